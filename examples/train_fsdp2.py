@@ -1,0 +1,240 @@
+"""Train a small Llama-style model with FSDP2 on synthetic text.
+
+    torchrun --nproc_per_node=8 examples/train_fsdp2.py                 # npu devices, hccl
+    torchrun --nproc_per_node=8 examples/train_fsdp2.py --device cpu    # CPU tensors, Gloo
+    python examples/train_fsdp2.py --device cpu                         # one process, no FSDP
+
+The weights and the global batch depend only on the seed, so all three show the same losses.
+"""
+
+import argparse
+import json
+import os
+import resource
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
+
+VOCABULARY = 256
+BACKENDS = {"npu": "hccl", "cpu": "gloo"}
+
+# torchrun sets these.
+DISTRIBUTED = "RANK" in os.environ
+RANK = int(os.environ.get("RANK", "0"))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", "0"))
+WORLD_SIZE = int(os.environ["WORLD_SIZE"]) if DISTRIBUTED else 1
+
+
+class Rotary(nn.Module):
+    """Rotary position embedding."""
+
+    cos: Tensor
+    sin: Tensor
+
+    def __init__(self, head_dim: int, seq_len: int) -> None:
+        super().__init__()
+        frequencies = 10_000.0 ** (-torch.arange(0, head_dim, 2) / head_dim)
+        angles = torch.outer(torch.arange(seq_len), frequencies).repeat(1, 2)
+        self.register_buffer("cos", angles.cos(), persistent=False)
+        self.register_buffer("sin", angles.sin(), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return x * self.cos + torch.cat((-second, first), dim=-1) * self.sin
+
+
+class Attention(nn.Module):
+    def __init__(self, dim: int, heads: int, seq_len: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.rotary = Rotary(dim // heads, seq_len)
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.out = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, seq_len, _ = x.shape
+        q, k, v = self.qkv(x).view(batch, seq_len, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        y = functional.scaled_dot_product_attention(
+            self.rotary(q), self.rotary(k), v, is_causal=True
+        )
+        output: Tensor = self.out(y.transpose(1, 2).flatten(2))
+        return output
+
+
+class SwiGLU(nn.Module):
+    def __init__(self, dim: int, hidden: int) -> None:
+        super().__init__()
+        self.gate_and_up = nn.Linear(dim, 2 * hidden, bias=False)
+        self.down = nn.Linear(hidden, dim, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_and_up(x).chunk(2, dim=-1)
+        output: Tensor = self.down(functional.silu(gate) * up)
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, dim: int, heads: int, seq_len: int) -> None:
+        super().__init__()
+        self.attention = nn.Sequential(nn.RMSNorm(dim, eps=1e-5), Attention(dim, heads, seq_len))
+        self.feed_forward = nn.Sequential(nn.RMSNorm(dim, eps=1e-5), SwiGLU(dim, 3 * dim))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(x)
+        output: Tensor = x + self.feed_forward(x)
+        return output
+
+
+class Llama(nn.Module):
+    def __init__(self, layers: int, dim: int, heads: int, seq_len: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARY, dim)
+        self.blocks = nn.Sequential(*(Block(dim, heads, seq_len) for _ in range(layers)))
+        self.norm = nn.RMSNorm(dim, eps=1e-5)
+        self.head = nn.Linear(dim, VOCABULARY, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.norm(self.blocks(self.embedding(tokens))))
+        return logits
+
+
+def global_batches(size: int, seq_len: int, seed: int) -> Iterator[Tensor]:
+    """Yield text in which every token has two possible successors: the best loss is ln 2."""
+    generator = torch.Generator().manual_seed(seed)
+    successors = torch.randint(VOCABULARY, (VOCABULARY, 2), generator=generator)
+    while True:
+        tokens = [torch.randint(VOCABULARY, (size,), generator=generator)]
+        for choice in torch.randint(2, (seq_len, size), generator=generator):
+            tokens.append(successors[tokens[-1], choice])
+        yield torch.stack(tokens, dim=1)
+
+
+def build_model(args: argparse.Namespace, device: torch.device) -> Llama:
+    # Initialised on the CPU, so that every kind of device starts from the same weights.
+    torch.manual_seed(args.seed)
+    model = Llama(args.layers, args.dim, args.heads, args.seq_len)
+    if not DISTRIBUTED:
+        return model.to(device)
+    # The default mesh would be on the current accelerator, even with --device cpu.
+    mesh = init_device_mesh(device.type, (WORLD_SIZE,))
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    return model
+
+
+def train_step(model: Llama, optimizer: torch.optim.Optimizer, tokens: Tensor) -> float:
+    """Train on this rank's share of a batch and return the mean loss over all ranks."""
+    logits = model(tokens[:, :-1])
+    loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+    loss.backward()  # type: ignore[no-untyped-call]
+    optimizer.step()
+    optimizer.zero_grad()
+    mean_loss = loss.detach() / WORLD_SIZE
+    if DISTRIBUTED:
+        dist.all_reduce(mean_loss)
+    # item() waits for the device, so the step is over when this returns.
+    return mean_loss.item()
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "npu":
+        return int(torch.npu.max_memory_allocated())  # type: ignore[attr-defined]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def log(message: str) -> None:
+    if RANK == 0:
+        print(message, flush=True)
+
+
+def train(args: argparse.Namespace, device: torch.device) -> None:
+    model = build_model(args, device)
+    # The default for foreach depends on the device; this way all devices do the same work.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, foreach=True)
+    batches = global_batches(args.batch_size, args.seq_len, args.seed)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    layout = f"{WORLD_SIZE} ranks, FSDP2 over {dist.get_backend()}" if DISTRIBUTED else "1 process"
+    log(f"Training {parameters:,} parameters on {device.type} ({layout})")
+
+    memory_label = "peak memory" if device.type == "npu" else "peak RSS"
+    losses, seconds = [], []
+    for step in range(1, args.steps + 1):
+        tokens = next(batches).chunk(WORLD_SIZE)[RANK]
+        start = time.perf_counter()
+        losses.append(train_step(model, optimizer, tokens.to(device)))
+        seconds.append(time.perf_counter() - start)
+        if step in (1, args.steps) or step % args.log_every == 0:
+            log(
+                f"step {step:3}/{args.steps}  loss {losses[-1]:.4f}"
+                f"  {args.batch_size * args.seq_len / seconds[-1]:8,.0f} tokens/s"
+                f"  {memory_label} {peak_memory_bytes(device) / 2**20:.1f} MiB"
+            )
+
+    if args.report and RANK == 0:
+        report = {
+            "device": device.type,
+            "world_size": WORLD_SIZE,
+            "losses": losses,
+            "step_seconds": seconds,
+            "peak_memory_bytes": peak_memory_bytes(device),
+        }
+        args.report.write_text(json.dumps(report, indent=2) + "\n")
+
+
+def parse_args() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description="Train a small Llama-style model with FSDP2 on synthetic text.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("--device", choices=BACKENDS, default="npu", help="where to train")
+    parser.add_argument("--steps", type=int, default=40, help="optimizer steps")
+    parser.add_argument("--layers", type=int, default=4, help="transformer blocks")
+    parser.add_argument("--dim", type=int, default=128, help="model width")
+    parser.add_argument("--heads", type=int, default=4, help="attention heads")
+    parser.add_argument("--seq-len", type=int, default=32, help="tokens per sequence")
+    parser.add_argument("--batch-size", type=int, default=16, help="sequences over all ranks")
+    parser.add_argument("--lr", type=float, default=2e-3, help="learning rate")
+    parser.add_argument("--seed", type=int, default=0, help="seed of the weights and the data")
+    parser.add_argument("--log-every", type=int, default=5, help="steps between progress lines")
+    parser.add_argument(
+        "--report", type=Path, metavar="FILE", help="write losses, times and peak memory as JSON"
+    )
+    args = parser.parse_args()
+
+    for name in ("steps", "layers", "dim", "heads", "seq_len", "batch_size", "lr", "log_every"):
+        if not getattr(args, name) > 0:
+            parser.error(f"--{name.replace('_', '-')} must be positive, not {getattr(args, name)}")
+    if args.batch_size % WORLD_SIZE:
+        parser.error(f"--batch-size {args.batch_size} must be a multiple of the {WORLD_SIZE} ranks")
+    if args.dim % (2 * args.heads):
+        parser.error(f"--dim {args.dim} must be a multiple of twice --heads ({2 * args.heads})")
+    if args.report and RANK == 0 and (args.report.is_dir() or not args.report.parent.is_dir()):
+        parser.error(f"--report {args.report} must name a file in an existing folder")
+    if args.device == "npu" and not hasattr(torch, "npu"):
+        parser.error("PyTorch has no npu device: install torch_npu, or pass --device cpu")
+    return args
+
+
+def main() -> None:
+    args = parse_args()
+    on_npu = args.device == "npu"
+    device = torch.device("npu", LOCAL_RANK) if on_npu else torch.device("cpu")
+    if on_npu:
+        torch.npu.set_device(device)  # type: ignore[attr-defined]
+    if DISTRIBUTED:
+        dist.init_process_group(BACKENDS[args.device], device_id=device if on_npu else None)
+    train(args, device)
+    if DISTRIBUTED:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

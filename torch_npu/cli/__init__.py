@@ -1,0 +1,28 @@
+"""The ``torch-npu`` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from torch_npu.cli import bench
+from torch_npu.cli._errors import CommandError
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run ``torch-npu`` with ``argv`` (default: the command line) and return its exit status."""
+    parser = argparse.ArgumentParser(
+        prog="torch-npu", description="Tools for the npu device and the hccl backend."
+    )
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+    bench._add_command(commands)
+    args = parser.parse_args(argv)
+    try:
+        return int(args.run(args))
+    except CommandError as error:
+        print(f"{parser.prog} {args.command}: error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT

@@ -1,0 +1,177 @@
+"""``torch-npu bench``: latency and bandwidth of collectives, as nccl-tests reports them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import timedelta
+from functools import partial
+
+import torch
+
+import torch_npu
+from torch_npu.cli import _cases, _launch, _measure, _options, _process_group
+from torch_npu.cli._errors import CommandError, UsageError
+
+__all__: list[str] = []
+
+_DEFAULT_SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20)
+_DEFAULT_GLOO_RANKS = 8
+_TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_ROW = "{:<15} {:>12} {:>12} {:>12} {:>13} {:>13} {:>7}"
+_HEADINGS = ("operation", "size (B)", "count", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong")
+
+
+def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "bench",
+        help="measure the latency and bandwidth of collectives",
+        description="Measure collectives as nccl-tests does, and check their results. Starts its"
+        " own ranks on this machine, or joins the job under `torchrun -m torch_npu.cli bench`."
+        " The exit status is 1 if an element is wrong or a rank fails.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument(
+        "--backend",
+        choices=_process_group.DEVICE_TYPES,
+        default="hccl",
+        help="hccl on npu tensors (default) or gloo on CPU tensors",
+    )
+    parser.add_argument(
+        "--ranks",
+        type=_options.positive_int,
+        help=f"ranks to start (default: one per device, or {_DEFAULT_GLOO_RANKS} for gloo)",
+    )
+    parser.add_argument(
+        "--ops",
+        action=_options.ListOf,
+        item=_options.one_of(_cases.OPERATIONS),
+        default=_cases.OPERATIONS,
+        metavar="OP",
+        help=f"any of {', '.join(_cases.OPERATIONS)} (default: all)",
+    )
+    parser.add_argument(
+        "--sizes",
+        action=_options.ListOf,
+        item=_options.byte_size,
+        default=_DEFAULT_SIZES,
+        metavar="SIZE",
+        help="sizes of the larger buffer, rounded down to whole elements; K, M and G are powers of"
+        f" 1024 (default: {', '.join(map(_options.format_size, _DEFAULT_SIZES))})",
+    )
+    parser.add_argument(
+        "--dtype", choices=_cases.DTYPES, default="float32", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--time-ms",
+        type=_options.positive_int,
+        default=200,
+        metavar="MS",
+        help="length of each case's timed loop (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=_options.positive_int,
+        default=120,
+        metavar="SECONDS",
+        help="how long to wait for another rank (default: %(default)s)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def _run(args: argparse.Namespace) -> int:
+    if args.backend == "hccl" and not hasattr(torch, "npu"):
+        raise UsageError("the npu device is not registered here; only --backend gloo can run")
+    under_torchrun = all(name in os.environ for name in _TORCHRUN_VARIABLES)
+    ranks = _ranks_in_job(args) if under_torchrun else _ranks_to_start(args)
+    dtype = getattr(torch, args.dtype)
+    cases = [_cases.Case.of_size(op, size, dtype, ranks) for op in args.ops for size in args.sizes]
+
+    # Ranks may be a whole timed loop apart without anything being wrong.
+    timeout = timedelta(seconds=args.timeout, milliseconds=2 * args.time_ms)
+    work = partial(_measure_cases, args, cases, timeout)
+    if under_torchrun:
+        wrong = work(_launch.join_torchrun_job(timeout))
+    else:
+        wrong = _launch.run_ranks(work, ranks, timeout, steps=len(cases))
+    if wrong:
+        raise CommandError(f"{args.backend} returned {wrong} wrong elements")
+    return 0
+
+
+def _ranks_in_job(args: argparse.Namespace) -> int:
+    try:
+        ranks = _options.positive_int(os.environ["WORLD_SIZE"])
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"WORLD_SIZE: {error}") from None
+    if args.ranks not in (None, ranks):
+        raise UsageError(f"torchrun started {ranks} ranks, not {args.ranks}: leave out --ranks")
+    return ranks
+
+
+def _ranks_to_start(args: argparse.Namespace) -> int:
+    if args.backend == "gloo":
+        return args.ranks or _DEFAULT_GLOO_RANKS
+    devices = int(torch.get_device_module("npu").device_count())
+    if devices == 0:
+        return 1  # Its first use of the device says why there is none.
+    if args.ranks and args.ranks > devices:
+        hint = ", or set TORCH_NPU_HOST_DEVICES" if torch_npu.driver_name() == "host" else ""
+        raise UsageError(
+            f"{args.ranks} ranks need a device each and there are {devices}: lower --ranks{hint}"
+        )
+    return args.ranks or devices
+
+
+def _measure_cases(
+    args: argparse.Namespace,
+    cases: Sequence[_cases.Case],
+    timeout: timedelta,
+    member: _launch.Member,
+) -> int:
+    """Do one rank's part, with rank 0 printing, and return the job's count of wrong elements."""
+    prints_table = member.rank == 0 and not args.json
+    results = []
+    with _process_group.process_group(args.backend, member, timeout) as comm:
+        driver = torch_npu.driver_name() if args.backend == "hccl" else None
+        if prints_table:
+            print(f"# {_describe(driver)}, {member.ranks} ranks, {args.dtype}")
+            print(_ROW.format(*_HEADINGS), flush=True)
+        for case in cases:
+            results.append(_measure.measure(comm, case, args.time_ms / 1000))
+            if prints_table:
+                print(_format_row(results[-1]), flush=True)
+
+    wrong = sum(result.wrong for result in results)
+    if member.rank == 0 and args.json:
+        report = {
+            "backend": args.backend,
+            "driver": driver,
+            "ranks": member.ranks,
+            "dtype": args.dtype,
+            "wrong": wrong,
+            "results": [asdict(result) for result in results],
+        }
+        print(json.dumps(report, indent=2), flush=True)
+    return wrong
+
+
+def _describe(driver: str | None) -> str:
+    if driver is None:
+        return "gloo on CPU tensors"
+    return f"hccl on the {driver} driver" + (" (CPU memory, no card)" if driver == "host" else "")
+
+
+def _format_row(result: _measure.Result) -> str:
+    return _ROW.format(
+        result.op,
+        result.size_bytes,
+        result.count,
+        f"{result.time_us:.1f}",
+        f"{result.algbw_gb_s:.3f}",
+        f"{result.busbw_gb_s:.3f}",
+        result.wrong,
+    )
