@@ -1,0 +1,130 @@
+#include "core/device.h"
+
+#include <pthread.h>
+
+#include <array>
+#include <cstdio>
+
+#include "core/errors.h"
+
+namespace npu {
+namespace {
+
+// Never destroyed: tensors and stream threads may outlive static destructors.
+struct Runtime {
+  std::unique_ptr<driver::Driver> driver;
+  std::mutex mutex;
+  std::string notice;
+  driver::Inventory inventory;  // Set before `count`.
+  std::atomic<int> count{0};
+  std::array<std::atomic<driver::Device*>, kMaxDevices> devices{};
+};
+
+Runtime* runtime = nullptr;
+bool forked = false;
+
+thread_local DeviceIndex current = 0;
+thread_local bool selected = false;
+
+}  // namespace
+
+void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice) {
+  runtime = new Runtime;
+  runtime->driver = std::move(chosen);
+  runtime->notice = std::move(notice);
+}
+
+driver::Driver& claim_driver() {
+  check_not_forked();
+  [[maybe_unused]] static const int registered =
+      pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  return *runtime->driver;
+}
+
+bool in_bad_fork() {
+  return forked;
+}
+
+void check_not_forked() {
+  if (!forked) return;
+  raise(framework_error(Code::kUnavailable,
+                        "Cannot re-initialize NPU in forked subprocess: its parent had already "
+                        "used the NPU. Use the 'spawn' start method of multiprocessing, or fork "
+                        "before the first use of a device."));
+}
+
+driver::Inventory inventory() {
+  return is_initialized() ? runtime->inventory : runtime->driver->inventory();
+}
+
+void initialize() {
+  if (is_initialized()) return;
+  std::lock_guard lock(runtime->mutex);
+  if (is_initialized()) return;
+  const driver::Inventory found = runtime->driver->inventory();
+  if (found.count == 0) {
+    raise(framework_error(Code::kUnavailable, "No NPU is available. ", found.problem));
+  }
+  runtime->inventory = found;
+  runtime->count = std::min<int>(found.count, kMaxDevices);
+}
+
+bool is_initialized() {
+  return runtime->count.load() > 0;
+}
+
+DeviceIndex checked_index(int64_t index) {
+  initialize();
+  if (index == -1) return current;
+  const int count = runtime->count.load();
+  if (index < 0 || index >= count) {
+    const std::string& problem = runtime->inventory.problem;
+    raise(framework_error(Code::kValue, "Invalid device index ", index, ": this process has ",
+                          count, count == 1 ? " NPU" : " NPUs", ". Use an index from 0 to ",
+                          count - 1, ". ",
+                          problem.empty() ? "ASCEND_RT_VISIBLE_DEVICES and, on the host driver, "
+                                            "TORCH_NPU_HOST_DEVICES set the number."
+                                          : problem));
+  }
+  return static_cast<DeviceIndex>(index);
+}
+
+driver::Device& open_device(DeviceIndex index) {
+  check_not_forked();
+  std::atomic<driver::Device*>& slot = runtime->devices[checked_index(index)];
+  if (driver::Device* device = slot.load()) return *device;
+  std::lock_guard lock(runtime->mutex);
+  if (slot.load() == nullptr) {
+    slot = with_torch_errors([&] { return claim_driver().open(checked_index(index)).release(); });
+    if (!selected) set_suffix_device(checked_index(index));
+    std::fputs(std::exchange(runtime->notice, "").c_str(), stderr);
+  }
+  return *slot.load();
+}
+
+bool is_open(DeviceIndex index) {
+  return !forked && index >= 0 && index < kMaxDevices && runtime->devices[index].load() != nullptr;
+}
+
+void check_fault(DeviceIndex index) {
+  with_torch_errors([&] { open_device(index).fault().check(); });
+}
+
+DeviceIndex current_device() {
+  return current;
+}
+
+DeviceIndex exchange_device(DeviceIndex checked) noexcept {
+  return std::exchange(current, checked);
+}
+
+void select_device(int64_t index) {
+  current = checked_index(index);
+  selected = true;
+}
+
+bool has_selected_device() {
+  return selected;
+}
+
+}  // namespace npu

@@ -1,0 +1,43 @@
+// The process's driver and devices. Devices open on first use and stay open until the process ends.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "driver/driver.h"
+
+namespace npu {
+
+using c10::DeviceIndex;
+
+inline constexpr c10::DeviceType kNpu = c10::DeviceType::PrivateUse1;
+inline constexpr DeviceIndex kMaxDevices = 64;
+
+// Once, before anything else. `notice`, if any, goes to stderr when the first device opens.
+void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice);
+// For calls that take hold of something that a forked child cannot inherit.
+driver::Driver& claim_driver();
+// Whether this process was forked from one that had called claim_driver().
+bool in_bad_fork();
+void check_not_forked();
+
+// Reads the settings anew until initialize() has been called.
+driver::Inventory inventory();
+// Fixes the number of devices, and throws if there are none. Opens nothing.
+void initialize();
+bool is_initialized();
+
+// Turns -1 into the current device, and refuses an index out of range.
+DeviceIndex checked_index(int64_t index);
+driver::Device& open_device(DeviceIndex index);
+bool is_open(DeviceIndex index);
+// Throws the device's asynchronous error, if it has one.
+void check_fault(DeviceIndex index);
+
+// Each thread has its own current device, at first 0.
+DeviceIndex current_device();
+DeviceIndex exchange_device(DeviceIndex checked) noexcept;
+// As exchange_device, but as the user's choice and not for the length of a call.
+void select_device(int64_t index);
+bool has_selected_device();
+
+}  // namespace npu

@@ -1,0 +1,21 @@
+// Gives our errors the exception types that PyTorch's users catch.
+#pragma once
+
+#include "driver/error.h"
+
+namespace npu {
+
+// DistBackendError for the distributed module; otherwise OutOfMemoryError, NotImplementedError or
+// RuntimeError, by the code. An npu::Error that is thrown as it is reaches Python as RuntimeError.
+[[noreturn]] void raise(const Error& error);
+
+template <typename Function>
+decltype(auto) with_torch_errors(Function&& function) {
+  try {
+    return function();
+  } catch (const Error& error) {
+    raise(error);
+  }
+}
+
+}  // namespace npu

@@ -1,0 +1,28 @@
+#pragma once
+
+#include "core/stream.h"
+
+namespace npu {
+
+// A driver event that knows its device. It is recorded from the start.
+class Event {
+ public:
+  explicit Event(c10::Stream stream, bool timing = false);
+
+  void record(c10::Stream stream);
+  // Makes later work on the stream wait. The caller does not.
+  void block(c10::Stream stream) const;
+  // Whether it is reached. That says nothing about whether the work before it succeeded.
+  bool query() const;
+  // Throws the device's asynchronous error, also while it waits.
+  void synchronize() const;
+  double milliseconds_until(const Event& end) const;
+
+  DeviceIndex device() const { return device_; }
+
+ private:
+  DeviceIndex device_;
+  std::unique_ptr<driver::Event> event_;
+};
+
+}  // namespace npu

@@ -1,0 +1,92 @@
+#include "core/generator.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include "core/errors.h"
+
+namespace npu {
+namespace {
+
+// Philox makes four numbers at a time, so offsets are multiples of four.
+constexpr uint64_t kOffsetStep = 4;
+
+class GeneratorImpl final : public c10::GeneratorImpl {
+ public:
+  explicit GeneratorImpl(DeviceIndex index)
+      : c10::GeneratorImpl({kNpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+
+  uint64_t current_seed() const override { return position_.seed; }
+  void set_current_seed(uint64_t seed) override { position_ = {seed, 0}; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return position_.seed;
+  }
+
+  uint64_t get_offset() const override { return position_.offset; }
+  void set_offset(uint64_t offset) override {
+    if (offset % kOffsetStep != 0) {
+      raise(framework_error(Code::kValue, "The offset of an NPU generator must be a multiple of ",
+                            kOffsetStep, ", but got ", offset, "."));
+    }
+    position_.offset = offset;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase state = at::detail::empty_cpu({sizeof(position_)}, at::kByte);
+    std::memcpy(state.mutable_data_ptr(), &position_, sizeof(position_));
+    return state.getIntrusivePtr();
+  }
+
+  void set_state(const c10::TensorImpl& state) override {
+    at::detail::check_rng_state(state);
+    if (state.numel() != sizeof(position_)) {
+      raise(framework_error(Code::kValue, "The state of an NPU generator has ", sizeof(position_),
+                            " bytes, but got ", state.numel(),
+                            ". Pass what torch.npu.get_rng_state() returned."));
+    }
+    RandomPosition restored{};
+    std::memcpy(&restored, state.data(), sizeof(restored));
+    set_offset(restored.offset);
+    position_.seed = restored.seed;
+  }
+
+ private:
+  GeneratorImpl* clone_impl() const override {
+    auto* copy = new GeneratorImpl(device().index());
+    copy->position_ = position_;
+    return copy;
+  }
+
+  RandomPosition position_{c10::default_rng_seed_val, 0};
+};
+
+}  // namespace
+
+at::Generator create_generator(DeviceIndex index) {
+  return at::make_generator<GeneratorImpl>(index);
+}
+
+const at::Generator& default_generator(DeviceIndex index) {
+  static const auto& generators = *[] {
+    auto* all = new std::vector<at::Generator>;
+    for (DeviceIndex each = 0; each < kMaxDevices; ++each) {
+      all->emplace_back(create_generator(each)).seed();
+    }
+    return all;
+  }();
+  return generators.at(index);
+}
+
+RandomPosition draw_position(const std::optional<at::Generator>& given, DeviceIndex index) {
+  at::Generator generator = given && given->defined() ? *given : default_generator(index);
+  if (generator.device().type() != kNpu) {
+    raise(ops_error(Code::kParam, "Expected a 'npu' device type for generator but found '",
+                    generator.device(), "'. Create it with torch.Generator('npu')."));
+  }
+  std::lock_guard lock(generator.mutex());
+  const RandomPosition position{generator.current_seed(), generator.get_offset()};
+  generator.set_offset(position.offset + kOffsetStep);
+  return position;
+}
+
+}  // namespace npu

@@ -1,0 +1,90 @@
+// What torch.Stream, torch.Event, device guards and autograd call.
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include "core/allocator.h"
+#include "core/event.h"
+#include "core/registration.h"
+
+namespace npu {
+namespace {
+
+using c10::Device;
+using c10::Stream;
+
+Event& as_event(void* handle) {
+  return *static_cast<Event*>(handle);
+}
+
+// Whoever is told that work has ended will go on to read its output.
+bool vouch_for(bool ended, DeviceIndex device) {
+  check_fault(device);
+  return ended;
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kNpu; }
+
+  DeviceIndex deviceCount() const noexcept override {
+    try {
+      return static_cast<DeviceIndex>(inventory().count);
+    } catch (const Error&) {
+      return 0;  // A malformed setting, which the first use of a device reports.
+    }
+  }
+
+  Device getDevice() const override { return {kNpu, current_device()}; }
+  void setDevice(Device device) const override { select_device(device.index()); }
+  Device exchangeDevice(Device device) const override {
+    return {kNpu, exchange_device(checked_index(device.index()))};
+  }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    if (device.has_index()) exchange_device(device.index());
+  }
+
+  Stream getStream(Device device) const override { return current_stream(device.index()); }
+  Stream getDefaultStream(Device device) const override { return default_stream(device.index()); }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return pool_stream(device.index());
+  }
+  Stream getNewStream(Device device, int) const override { return pool_stream(device.index()); }
+  Stream exchangeStream(Stream stream) const override { return exchange_stream(stream); }
+  void* getStreamNativeHandle(const Stream stream) const override { return &driver_stream(stream); }
+  bool queryStream(const Stream& stream) const override {
+    return vouch_for(driver_stream(stream).query(), stream.device_index());
+  }
+  void synchronizeStream(const Stream& stream) const override { synchronize(stream); }
+  void synchronizeDevice(const DeviceIndex index) const override { synchronize_device(index); }
+
+  void record(void** event, const Stream& stream, const DeviceIndex,
+              const c10::EventFlag flag) const override {
+    if (*event != nullptr) return as_event(*event).record(stream);
+    *event = new Event(stream, /*timing=*/flag == c10::EventFlag::BACKEND_DEFAULT);
+  }
+  void destroyEvent(void* event, const DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
+  void block(void* event, const Stream& stream) const override {
+    if (event != nullptr) as_event(event).block(stream);
+  }
+  bool queryEvent(void* event) const override {
+    return event == nullptr || vouch_for(as_event(event).query(), as_event(event).device());
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event != nullptr) as_event(event).synchronize();
+  }
+  double elapsedTime(void* start, void* end, const DeviceIndex) const override {
+    return as_event(start).milliseconds_until(as_event(end));
+  }
+
+  void recordDataPtrOnStream(const c10::DataPtr& data, const Stream& stream) const override {
+    allocator().recordStream(data, stream);
+  }
+};
+
+}  // namespace
+
+void register_guard() {
+  c10::impl::registerDeviceGuard(kNpu, new Guard);
+}
+
+}  // namespace npu

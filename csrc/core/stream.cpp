@@ -1,0 +1,128 @@
+#include "core/stream.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <array>
+
+#include "core/errors.h"
+#include "core/wait.h"
+
+namespace npu {
+namespace {
+
+constexpr int kPoolSize = 32;
+constexpr int kMaxStreams = 1984;  // A card's limit.
+
+struct StreamTable {
+  std::array<std::atomic<driver::Stream*>, kMaxStreams> streams{};
+  std::atomic<unsigned> pool_turn{0};
+  std::atomic<int> synchronizing{0};
+  std::atomic<int> leasable{0};  // How many ids behind the pool have been handed out.
+  std::array<bool, kMaxStreams> leased{};
+
+  int id_count() const { return 1 + kPoolSize + leasable.load(); }
+};
+
+std::array<StreamTable, kMaxDevices> tables;
+std::mutex mutex;  // Guards creation and leases.
+
+thread_local std::array<uint16_t, kMaxDevices> current_ids{};
+
+c10::Stream make_stream(DeviceIndex index, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(kNpu, index), id);
+}
+
+StreamTable& checked_table(c10::Stream stream) {
+  if (stream.device_type() == kNpu) {
+    StreamTable& table = tables[checked_index(stream.device_index())];
+    if (stream.id() >= 0 && stream.id() < table.id_count()) return table;
+  }
+  raise(framework_error(Code::kValue, "Expected an NPU stream, but got ", stream,
+                        ". Create one with torch.npu.Stream()."));
+}
+
+c10::Stream lease(DeviceIndex index) {
+  StreamTable& table = tables[index];
+  std::lock_guard lock(mutex);
+  int id = 1 + kPoolSize;
+  for (; id < table.id_count(); ++id) {
+    driver::Stream* stream = table.streams[id].load();
+    if (!table.leased[id] && (stream == nullptr || stream->query())) break;
+  }
+  if (id == kMaxStreams) {
+    raise(framework_error(Code::kUnavailable, "All ", kMaxStreams, " streams of npu:", int{index},
+                          " are in use. Destroy process groups that are no longer needed."));
+  }
+  if (id == table.id_count()) ++table.leasable;
+  table.leased[id] = true;
+  return make_stream(index, id);
+}
+
+}  // namespace
+
+c10::Stream default_stream(DeviceIndex index) {
+  return make_stream(checked_index(index), 0);
+}
+
+c10::Stream pool_stream(DeviceIndex index) {
+  index = checked_index(index);
+  return make_stream(index, 1 + tables[index].pool_turn++ % kPoolSize);
+}
+
+c10::Stream current_stream(DeviceIndex index) {
+  index = checked_index(index);
+  return make_stream(index, current_ids[index]);
+}
+
+c10::Stream exchange_stream(c10::Stream stream) {
+  checked_table(stream);
+  const c10::Stream previous = current_stream(stream.device_index());
+  current_ids[previous.device_index()] = static_cast<uint16_t>(stream.id());
+  return previous;
+}
+
+driver::Stream& driver_stream(c10::Stream stream) {
+  check_not_forked();
+  std::atomic<driver::Stream*>& slot = checked_table(stream).streams[stream.id()];
+  if (driver::Stream* existing = slot.load()) return *existing;
+  driver::Device& device = open_device(stream.device_index());
+  std::lock_guard lock(mutex);
+  if (slot.load() == nullptr) slot = device.create_stream().release();
+  return *slot.load();
+}
+
+void synchronize(c10::Stream stream) {
+  driver::Stream& target = driver_stream(stream);
+  if (!target.query()) {
+    wait_until([&](driver::Timeout slice) {
+      check_fault(stream.device_index());
+      return target.synchronize(slice);
+    });
+  }
+  check_fault(stream.device_index());
+}
+
+void synchronize_device(DeviceIndex index) {
+  check_not_forked();
+  index = checked_index(index);
+  StreamTable& table = tables[index];
+  ++table.synchronizing;
+  const auto done = c10::make_scope_exit([&] { --table.synchronizing; });
+  for (int id = 0; id < table.id_count(); ++id) {
+    if (table.streams[id].load() != nullptr) synchronize(make_stream(index, id));
+  }
+}
+
+bool is_synchronizing(DeviceIndex index) {
+  return tables[index].synchronizing.load() > 0;
+}
+
+StreamLease::StreamLease(DeviceIndex index) : stream_(lease(checked_index(index))) {}
+
+StreamLease::~StreamLease() {
+  if (in_bad_fork()) return;
+  std::lock_guard lock(mutex);
+  tables[stream_.device_index()].leased[stream_.id()] = false;
+}
+
+}  // namespace npu

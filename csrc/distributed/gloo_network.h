@@ -1,0 +1,22 @@
+// The host driver's network between nodes, on PyTorch's Gloo backend.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "driver/communicator.h"
+
+namespace npu::hccl {
+
+// PyTorch does not ship Gloo's headers, so the backend is built elsewhere and handed in.
+using GlooFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
+    const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+    std::chrono::milliseconds timeout)>;
+
+// Once, before any group is made.
+void set_gloo_factory(GlooFactory factory);
+
+std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
+                                              int rank, int size,
+                                              std::chrono::milliseconds timeout);
+
+}  // namespace npu::hccl

@@ -1,0 +1,92 @@
+#include "distributed/monitor.h"
+
+#include <pthread.h>
+
+#include <condition_variable>
+#include <thread>
+
+#include "distributed/submitter.h"
+
+namespace npu::hccl {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kPeriod = std::chrono::milliseconds(50);
+// A longer gap means that this process was stopped, and so probably were its peers.
+constexpr auto kLongestCountedGap = std::chrono::milliseconds(500);
+
+class Monitor {
+ public:
+  void add(const std::shared_ptr<Submitter>& group) {
+    std::lock_guard lock(mutex_);
+    groups_.push_back(group);
+    if (running_) return;
+    if (thread_.joinable()) thread_.join();
+    thread_ = std::thread([this] { run(); });
+    running_ = true;
+  }
+
+  std::vector<std::shared_ptr<Submitter>> open_groups() {
+    std::vector<std::shared_ptr<Submitter>> open;
+    std::lock_guard lock(mutex_);
+    std::erase_if(groups_, [&](const std::weak_ptr<Submitter>& entry) {
+      auto group = entry.lock();
+      if (!group || group->is_closed()) return true;
+      open.push_back(std::move(group));
+      return false;
+    });
+    return open;
+  }
+
+  void stop() {
+    std::unique_lock lock(mutex_);
+    groups_.clear();
+    emptied_.notify_all();
+    std::thread thread = std::move(thread_);
+    lock.unlock();
+    if (thread.joinable()) thread.join();
+  }
+
+ private:
+  bool sleep() {
+    std::unique_lock lock(mutex_);
+    running_ = !emptied_.wait_for(lock, kPeriod, [&] { return groups_.empty(); });
+    return running_;
+  }
+
+  void run() {
+    pthread_setname_np(pthread_self(), "hccl-monitor");
+    for (auto last = Clock::now(); sleep();) {
+      const auto now = Clock::now();
+      const auto elapsed = std::min<driver::Timeout>(now - last, kLongestCountedGap);
+      last = now;
+      for (const auto& group : open_groups()) group->inspect(elapsed);
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable emptied_;
+  std::vector<std::weak_ptr<Submitter>> groups_;
+  std::thread thread_;
+  bool running_ = false;
+};
+
+Monitor& instance() {
+  static auto& monitor = *new Monitor;
+  return monitor;
+}
+
+}  // namespace
+
+void monitor(const std::shared_ptr<Submitter>& group) {
+  instance().add(group);
+}
+
+void finish_all_groups(bool drain) {
+  if (in_bad_fork()) return;
+  for (const auto& group : instance().open_groups()) drain ? group->shut_down() : group->close();
+  instance().stop();
+}
+
+}  // namespace npu::hccl

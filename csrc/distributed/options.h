@@ -1,0 +1,39 @@
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "driver/communicator.h"
+
+namespace npu::hccl {
+
+inline constexpr const char* kBackendName = "hccl";
+
+struct Options : c10d::Backend::Options {
+  Options() : c10d::Backend::Options(kBackendName) {}
+
+  driver::Config hccl_config;
+  // Scripts set these, and they have no effect.
+  std::chrono::milliseconds op_timeout = std::chrono::seconds(10);
+  bool is_high_priority_stream = false;
+};
+
+// Throws if a known key has a wrong type or value; warns about an unknown one.
+void check_config(const driver::Config& config);
+
+// MULTI_STREAM_MEMORY_REUSE: how long an operation on another stream keeps a tensor's memory.
+enum class MemoryReuse {
+  kRecordStream = 0,    // Until that stream has passed the point where the tensor was freed.
+  kAfterWait = 1,       // Until wait(), if the tensor still exists then.
+  kHoldUntilWait = 2,   // The work object keeps the tensor until wait().
+  kAlsoFreedEarly = 3,  // Until wait(), even if the tensor was freed before.
+};
+
+// The variables that are read when a group is made.
+struct Settings {
+  static Settings read();
+
+  MemoryReuse memory_reuse;
+  bool blocking_wait;
+};
+
+}  // namespace npu::hccl

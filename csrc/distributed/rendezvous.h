@@ -1,0 +1,40 @@
+// How the members of a new group find each other through the job's store.
+//
+// A store outlives groups and restarts, and group names repeat, so any key may be left over from
+// before. Only keys under a random token count, and a rank learns the token in answer to a random
+// greeting of its own. Rank 0 gathers, so traffic grows with the ranks and not with their square.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+namespace npu::hccl {
+
+class Rendezvous {
+ public:
+  Rendezvous(c10::intrusive_ptr<c10d::Store> store, std::string group_name, int rank,
+             std::vector<int> global_ranks, std::chrono::milliseconds timeout);
+
+  // Every member's text, by rank. Blocks until all have called it, or throws naming who has not.
+  std::vector<std::string> all_gather(const std::string& mine);
+  // A part of the store that only the members of the last all_gather know.
+  c10::intrusive_ptr<c10d::Store> fresh_store() const;
+
+ private:
+  std::vector<std::string> gather(const std::string& mine);
+  std::vector<std::string> take_part(const std::string& mine);
+  std::optional<std::string> look_up(const std::string& key) const;
+  std::vector<int> ranks_without_greeting() const;
+  void await(c10::function_ref<bool()> done, c10::function_ref<std::vector<int>()> missing) const;
+
+  int size() const { return static_cast<int>(global_ranks_.size()); }
+
+  const c10::intrusive_ptr<c10d::Store> store_;
+  const std::string group_name_;
+  const int rank_;
+  const std::vector<int> global_ranks_;
+  const std::chrono::milliseconds timeout_;
+  std::chrono::steady_clock::time_point deadline_;
+  std::string token_;
+};
+
+}  // namespace npu::hccl

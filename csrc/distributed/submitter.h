@@ -1,0 +1,108 @@
+// The one path that every operation of a group takes: check, number, order after the caller's
+// stream, launch, track. Deadlines and memory lifetimes attach here.
+//
+// The process group, its work objects and the monitor share it, from any thread.
+#pragma once
+
+#include "distributed/options.h"
+#include "distributed/request.h"
+#include "distributed/work.h"
+
+namespace npu::hccl {
+
+class Submitter : public std::enable_shared_from_this<Submitter> {
+ public:
+  struct Manner {
+    bool async;
+    std::chrono::milliseconds timeout = c10d::kUnsetTimeout;  // Unset means the group's.
+    bool is_batch = false;                                    // Only a batch may send to itself.
+  };
+
+  // Blocks until all members have called it.
+  static std::shared_ptr<Submitter> create(const driver::GroupSpec& spec);
+
+  // Launches all the requests or none. A blocking call gets no work object: its operations are on
+  // the caller's stream.
+  c10::intrusive_ptr<Work> submit(std::span<Request> requests, const Manner& manner);
+
+  // Ties the group to a device for good. The first operation does it otherwise.
+  void bind(DeviceIndex device);
+  std::optional<DeviceIndex> device() const;
+
+  // Lets awaited and sending operations end, then leaves the group.
+  void shut_down();
+  // Leaves at once. Whoever waits for an unfinished operation gets an error.
+  void abort(const std::string& reason);
+  void close();
+  bool is_closed() const { return closed_.load(); }
+
+  // For the monitor.
+  void inspect(driver::Timeout elapsed);
+  void time_out(const Flight& flight, driver::Timeout limit);
+  std::optional<Error> failure();
+  // Why the group no longer works.
+  Error ending();
+  [[noreturn]] void raise_ending();
+
+  void set_timeout(driver::Timeout timeout);
+  // Adds to the timeout of new operations, until the first of them has ended.
+  void extend_timeout(driver::Timeout extension);
+
+  int rank() const { return rank_; }
+  const Settings& settings() const { return settings_; }
+  uint64_t collective_count() const { return collectives_.count.load(); }
+  uintptr_t handle() const { return handle_; }
+  // Of the collectives, or of one peer and direction; -1 before the first use.
+  c10::StreamId stream_id(driver::Kind kind, int peer);
+
+ private:
+  // Operations that run one after another.
+  struct Lane {
+    std::optional<StreamLease> stream;
+    std::atomic<uint64_t> count{0};
+  };
+
+  explicit Submitter(const driver::GroupSpec& spec);
+
+  std::shared_ptr<driver::Communicator> communicator() const;
+
+  // These need `mutex_`.
+  void check_usable();
+  void bind_locked(DeviceIndex device);
+  void check(std::span<const Request> requests, const Manner& manner);
+  Lane& lane_of(const driver::Operation& operation);
+  c10::Stream own_stream(Lane& lane);
+  void follow_last_collective(c10::Stream stream);
+  bool run_here(Request& request, c10::Stream stream, const Manner& manner);
+  Work::Unit launch(std::span<Request> requests, c10::Stream caller, const Manner& manner);
+  std::shared_ptr<Flight> track(const driver::Operation& operation,
+                                std::shared_ptr<driver::Receipt> receipt, const Manner& manner);
+  void keep_memory(const Request& request, c10::Stream stream, bool async, Work::Unit& unit) const;
+
+  const std::string name_;
+  const int rank_;
+  const int global_rank_;
+  const Settings settings_ = Settings::read();
+  const driver::Config config_;
+  Flights flights_;
+  std::atomic<DeviceIndex> device_{-1};
+  std::atomic<bool> closed_{false};
+  uintptr_t handle_ = 0;
+
+  // Held for a whole submission, and never while waiting for a peer longer than a moment.
+  std::mutex mutex_;
+  Lane collectives_;
+  std::map<std::pair<driver::Kind, int>, Lane> transfers_;
+  std::optional<Event> last_collective_;  // Unless it is known to have ended.
+  driver::Timeout timeout_;
+  driver::Timeout extension_{};
+  std::shared_ptr<Flight> first_extended_;
+
+  // close() drops the communicator, so that its sockets and memory do not wait for the last work
+  // object. That takes both mutexes; either is enough to read these.
+  mutable std::mutex closing_mutex_;
+  std::shared_ptr<driver::Communicator> communicator_;
+  std::optional<Error> final_failure_;
+};
+
+}  // namespace npu::hccl

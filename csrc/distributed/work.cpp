@@ -1,0 +1,145 @@
+#include "distributed/work.h"
+
+#include <c10/core/StreamGuard.h>
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "core/errors.h"
+#include "core/wait.h"
+#include "distributed/submitter.h"
+
+namespace npu::hccl {
+namespace {
+
+using c10d::OpType;
+using driver::Kind;
+
+OpType type_of(const Work::Unit& unit) {
+  if (unit.flights.size() != 1) return OpType::COALESCED;
+  switch (unit.flights.front()->kind) {
+    case Kind::kBarrier:
+      return OpType::BARRIER;
+    case Kind::kAllReduce:
+      return OpType::ALLREDUCE;
+    case Kind::kReduce:
+      return OpType::REDUCE;
+    case Kind::kReduceScatter:
+      return OpType::REDUCE_SCATTER;
+    case Kind::kBroadcast:
+      return OpType::BROADCAST;
+    case Kind::kAllGather:
+      return OpType::ALLGATHER;
+    case Kind::kGather:
+      return OpType::GATHER;
+    case Kind::kScatter:
+      return OpType::SCATTER;
+    case Kind::kAllToAll:
+      return OpType::ALLTOALL;
+    case Kind::kSend:
+      return OpType::SEND;
+    case Kind::kRecv:
+      return OpType::RECV;
+  }
+  return OpType::UNKNOWN;
+}
+
+}  // namespace
+
+Work::Work(std::shared_ptr<Submitter> group, Unit unit)
+    : c10d::Work(group->rank(), type_of(unit)), group_(std::move(group)), unit_(std::move(unit)) {}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
+  synchronize();
+  if (timeout != kNoTimeout || opType_ == OpType::BARRIER || group_->settings().blocking_wait) {
+    block_caller(timeout);
+  }
+  return true;
+}
+
+void Work::synchronize() {
+  raise_if_failed();
+  if (unit_.ends.empty()) return;
+  const c10::Stream stream = current_stream(unit_.ends.front().device());
+  order_after(stream);
+
+  std::unique_lock lock(mutex_);
+  const auto claims = std::exchange(unit_.claims, {});
+  const auto held = std::exchange(unit_.held, {});
+  lock.unlock();
+  const bool even_if_freed = group_->settings().memory_reuse == MemoryReuse::kAlsoFreedEarly;
+  for (const Allocator::Claim& claim : claims) allocator().settle(claim, stream, even_if_freed);
+  if (c10d::allow_inflight_collective_as_graph_input()) {
+    c10d::unregister_work(c10::intrusive_ptr<Work>::unsafe_reclaim_from_nonowning(this));
+  }
+}
+
+void Work::order_after(c10::Stream stream) {
+  for (const auto& flight : unit_.flights) flight->is_awaited = true;
+  for (const Event& end : unit_.ends) end.block(stream);
+}
+
+void Work::block_caller(std::chrono::milliseconds timeout) {
+  if (timeout != kNoTimeout) {
+    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    poll_until([&] { return isCompleted() || std::chrono::steady_clock::now() >= deadline; });
+    for (const auto& flight : unit_.flights) {
+      if (!flight->has_ended()) group_->time_out(*flight, timeout);
+    }
+  }
+  for (const Event& end : unit_.ends) end.synchronize();
+  raise_if_failed();
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  std::lock_guard lock(mutex_);
+  if (future_) return future_;
+  std::vector<c10::Device> devices;
+  std::optional<StreamLease> lease;
+  c10::OptionalStreamGuard guard;
+  if (!unit_.ends.empty()) {
+    // A future takes its event from the current stream. The group's own may have later work on it.
+    const c10::Stream stream = lease.emplace(unit_.ends.front().device()).get();
+    order_after(stream);
+    guard.reset_stream(stream);
+    devices.push_back(stream.device());
+  }
+  future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
+  if (const std::exception_ptr error = exception()) {
+    future_->setError(error);
+  } else {
+    future_->markCompleted(c10::IValue(unit_.outputs));
+  }
+  return future_;
+}
+
+bool Work::isCompleted() {
+  return std::ranges::all_of(unit_.flights, &Flight::has_ended);
+}
+
+std::exception_ptr Work::exception() const {
+  if (std::ranges::none_of(unit_.flights, &Flight::has_failed)) return nullptr;
+  try {
+    raise(group_->ending());
+  } catch (const c10::Error&) {
+    return std::current_exception();
+  }
+}
+
+void Work::raise_if_failed() const {
+  check_not_forked();
+  if (std::ranges::any_of(unit_.flights, &Flight::has_failed)) group_->raise_ending();
+}
+
+void Work::abort() {
+  if (!isCompleted()) group_->abort("Work.abort() was called");
+}
+
+int Work::sourceRank() const {
+  return opType_ == OpType::RECV ? unit_.flights.front()->peer : c10d::Work::sourceRank();
+}
+
+uint64_t Work::getSequencenumber() const {
+  return unit_.flights.empty() ? 0 : unit_.flights.back()->sequence;
+}
+
+}  // namespace npu::hccl

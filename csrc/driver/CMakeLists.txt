@@ -1,0 +1,23 @@
+# The seam and its drivers. They need neither torch nor Python, so tests/driver builds them alone.
+file(GLOB driver_sources CONFIGURE_DEPENDS *.cpp host/*.cpp)
+list(FILTER driver_sources EXCLUDE REGEX "reduce_kernel.cpp$")
+find_package(Threads REQUIRED)
+
+add_library(npu_driver STATIC ${driver_sources})
+target_include_directories(npu_driver PUBLIC ..)
+target_link_libraries(npu_driver PUBLIC Threads::Threads)
+
+function(add_reduce_kernel name)
+  add_library(reduce_${name} OBJECT host/reduce_kernel.cpp)
+  target_include_directories(reduce_${name} PRIVATE ..)
+  target_compile_definitions(reduce_${name} PRIVATE REDUCE_KERNEL=reduce_${name})
+  # A fused multiply-add rounds differently, and every instruction set must give the same bits.
+  target_compile_options(reduce_${name} PRIVATE -O3 -ffp-contract=off -fno-strict-aliasing ${ARGN})
+  target_sources(npu_driver PRIVATE $<TARGET_OBJECTS:reduce_${name}>)
+endfunction()
+
+add_reduce_kernel(default)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_reduce_kernel(avx2 -mavx2 -mf16c)
+  add_reduce_kernel(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprefer-vector-width=512)
+endif()

@@ -1,0 +1,104 @@
+// The communication half of the seam.
+//
+// A driver moves data and reports what it sees. Deadlines, and the decision that a missing peer
+// is a failure, belong to the layer above, which ends a stuck operation with fail().
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "driver/operation.h"
+#include "driver/runtime.h"
+
+namespace npu::driver {
+
+// Bytes between ranks on different nodes, for a driver without a network of its own.
+class Network {
+ public:
+  struct Message {
+    int peer;
+    int channel;  // Messages of one peer and channel arrive in order.
+    void* data;
+    size_t bytes;  // To receive: at least the size of what is sent.
+  };
+
+  virtual ~Network() = default;
+  // Blocks until both have ended. Throws when a connection is lost or close() is called.
+  virtual void exchange(const std::optional<Message>& send,
+                        const std::optional<Message>& receive) = 0;
+  // From any thread. Peers see their connections drop.
+  virtual void close() = 0;
+};
+
+// Tuning that users pass through to the vendor's library, by the vendor's names.
+using Config = std::map<std::string, std::variant<int64_t, double, std::string>>;
+
+struct GroupSpec {
+  std::string name;
+  int rank = 0;
+  std::vector<int> global_ranks;  // Of each member; messages use these.
+  Config config;
+  Timeout timeout{};  // For setting up.
+  // Every member calls these in the same order. They block, with the group's deadline.
+  std::function<std::vector<std::string>(const std::string& mine)> all_gather;
+  std::function<std::shared_ptr<Network>()> connect_network;
+};
+
+enum class Stage : uint8_t { kQueued, kRunning, kDone, kFailed };
+
+// Follows one launch.
+class Receipt {
+ public:
+  virtual ~Receipt() = default;
+  virtual Stage stage() const = 0;
+};
+
+struct Launch {
+  Operation operation;
+  Stream* stream;
+};
+
+// Why an operation has not ended, as far as the driver can tell. Ranks are of the group.
+struct Holdup {
+  std::vector<int> awaited;  // Ranks whose part is missing.
+  std::vector<int> gone;     // Those of them that have exited or closed the communicator.
+};
+
+// The caller serialises bind, launch and run_here, orders collectives one after another, and
+// gives each peer and direction a stream of its own. The rest may be called from any thread.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  // Once, before the first launch.
+  virtual void bind(Device& device) = 0;
+  virtual bool can_reduce(const DType& dtype, Reduction reduction) const = 0;
+
+  // Enqueues operations as one unit, and returns a receipt for each.
+  virtual std::vector<std::shared_ptr<Receipt>> launch(std::span<const Launch> unit) = 0;
+
+  // Starts a collective on the calling thread, if the driver can and the stream is idle; null
+  // otherwise. One that has not ended within a moment carries on as if it had been enqueued.
+  virtual std::shared_ptr<Receipt> run_here(const Launch& /*launch*/) { return nullptr; }
+
+  // For the oldest unfinished collective, or the oldest such transfer with `peer`.
+  virtual Holdup holdup(Kind kind, int peer) = 0;
+
+  // The first error, whether it arose here or on a peer.
+  virtual std::optional<Error> failure() = 0;
+  // Ends all operations as failed, here and on the peers, and sets the device's Fault.
+  virtual void fail(const Error& error) = 0;
+  // Leaves the group. Unfinished operations end as failed, without a Fault.
+  virtual void close() = 0;
+
+  // What the vendor's library calls this communicator.
+  virtual uintptr_t handle() const = 0;
+};
+
+}  // namespace npu::driver

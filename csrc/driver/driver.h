@@ -1,0 +1,34 @@
+// The seam's entry point. Nothing under driver/ includes a torch header.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "driver/communicator.h"
+#include "driver/runtime.h"
+
+namespace npu::driver {
+
+struct Inventory {
+  int count;
+  std::string problem;  // Why there are fewer devices than the user may expect, if so.
+};
+
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  // Starts no thread and opens no device, so it is safe before a fork.
+  virtual Inventory inventory() const = 0;
+  // At most once per index. The device must outlive all that it creates.
+  virtual std::unique_ptr<Device> open(int index) = 0;
+
+  // Host memory that streams can copy to and from while the caller goes on.
+  virtual void* allocate_pinned(size_t bytes) = 0;
+  virtual void free_pinned(void* memory) = 0;
+
+  // Called by all members when their group is made, which may be before its device is known.
+  virtual std::unique_ptr<Communicator> create_communicator(const GroupSpec& spec) = 0;
+};
+
+}  // namespace npu::driver

@@ -1,0 +1,45 @@
+// A device's asynchronous errors. While one is set, everything that could hand on the output of
+// failed work throws it. Safe to use from any thread.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "driver/error.h"
+
+namespace npu::driver {
+
+class Fault {
+ public:
+  // `owner` identifies what failed, such as a communicator.
+  void set(const Error& error, const void* owner);
+
+  // The owner is gone. Its error goes too, but only after somebody has been thrown it.
+  void retire(const void* owner);
+
+  // Throws the oldest error.
+  void check() {
+    if (is_set_.load()) report();
+  }
+
+  // The oldest error whose owner is still there, without counting it as thrown.
+  std::optional<Error> peek() const;
+
+ private:
+  struct Entry {
+    Error error;
+    const void* owner;  // Null once retired.
+    bool reported = false;
+  };
+
+  void report();
+  void drop_settled();
+
+  mutable std::mutex mutex_;
+  std::vector<Entry> entries_;
+  std::atomic<bool> is_set_{false};
+};
+
+}  // namespace npu::driver

@@ -1,0 +1,88 @@
+#include "driver/host/communicator.h"
+
+#include "driver/host/collective.h"
+#include "driver/host/transfer.h"
+
+namespace npu::host {
+namespace {
+
+using driver::Launch;
+using driver::Receipt;
+
+// How long a collective may wait on its caller's thread, where nothing can interrupt it.
+constexpr auto kMoment = std::chrono::milliseconds(20);
+
+class Communicator final : public driver::Communicator {
+ public:
+  explicit Communicator(const driver::GroupSpec& spec) : group_(Group::join(spec)) {}
+  ~Communicator() override { group_->close(); }
+
+  void bind(driver::Device& device) override { group_->bind(static_cast<Device&>(device)); }
+
+  bool can_reduce(const driver::DType& dtype, driver::Reduction reduction) const override {
+    return host::can_reduce(dtype.arithmetic, reduction);
+  }
+
+  std::vector<std::shared_ptr<Receipt>> launch(std::span<const Launch> unit) override {
+    std::vector<std::shared_ptr<Receipt>> receipts;
+    for (const auto& [operation, stream] : unit) {
+      std::unique_ptr<OperationTask> task;
+      if (is_transfer(operation.kind)) {
+        task = std::make_unique<Transfer>(group_, operation);
+      } else {
+        task = std::make_unique<Collective>(group_, operation);
+      }
+      receipts.push_back(task->receipt());
+      static_cast<Stream*>(stream)->enqueue(std::move(task));
+    }
+    return receipts;
+  }
+
+  std::shared_ptr<Receipt> run_here(const Launch& launch) override {
+    auto& stream = *static_cast<Stream*>(launch.stream);
+    auto collective = std::make_unique<Collective>(group_, launch.operation);
+    std::shared_ptr<Receipt> receipt = collective->receipt();
+    std::unique_ptr<Task> task = std::move(collective);
+    if (group_->topology().node_count() == 1) {
+      return stream.run_here(task, Clock::now() + kMoment) ? receipt : nullptr;
+    }
+    // A wait on the network cannot pause.
+    if (!stream.query()) return nullptr;
+    stream.enqueue(std::move(task));
+    return receipt;
+  }
+
+  driver::Holdup holdup(driver::Kind kind, int peer) override {
+    if (is_transfer(kind)) return transfer_holdup(*group_, kind, peer);
+    const Topology& topology = group_->topology();
+    const ControlBlock& control = group_->control();
+    driver::Holdup holdup;
+    const uint64_t meeting = control.seat(topology.seat).meetings.load();
+    for (int rank : topology.locals()) {
+      // In this order: a peer that did its part and then left is not missed.
+      const bool gone = group_->is_gone(rank);
+      if (control.seat(topology.seat_of[rank]).meetings.load() >= meeting) continue;
+      holdup.awaited.push_back(rank);
+      if (gone) holdup.gone.push_back(rank);
+    }
+    const int node = control.header().awaited_node.load() - 1;
+    if (node >= 0 && node < topology.node_count()) holdup.awaited = topology.members[node];
+    return holdup;
+  }
+
+  std::optional<Error> failure() override { return group_->failure(); }
+  void fail(const Error& error) override { group_->fail(error); }
+  void close() override { group_->close(); }
+  uintptr_t handle() const override { return reinterpret_cast<uintptr_t>(group_.get()); }
+
+ private:
+  const std::shared_ptr<Group> group_;
+};
+
+}  // namespace
+
+std::unique_ptr<driver::Communicator> create_communicator(const driver::GroupSpec& spec) {
+  return std::make_unique<Communicator>(spec);
+}
+
+}  // namespace npu::host

@@ -1,0 +1,33 @@
+#include "driver/host/device.h"
+
+#include <cstring>
+
+#include "driver/host/stream.h"
+
+namespace npu::host {
+
+void* Device::allocate(size_t bytes) {
+  void* range = reserve(bytes);
+  if (range == nullptr || map(range, round_up(bytes, Arena::kGranularity))) return range;
+  release(range);
+  return nullptr;
+}
+
+void Device::free(void* memory) {
+  unmap(memory);
+  release(memory);
+}
+
+void Device::copy(void* destination, const void* source, size_t bytes, driver::CopyKind) {
+  if (bytes > 0) std::memcpy(destination, source, bytes);
+}
+
+std::unique_ptr<driver::Stream> Device::create_stream() {
+  return std::make_unique<Stream>();
+}
+
+std::unique_ptr<driver::Event> Device::create_event(bool timing) {
+  return std::make_unique<Event>(timing);
+}
+
+}  // namespace npu::host

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "driver/host/arena.h"
+#include "driver/runtime.h"
+
+namespace npu::host {
+
+class Device final : public driver::Device {
+ public:
+  Device(int physical_id, size_t capacity) : physical_id_(physical_id), arena_(capacity) {}
+
+  std::string name() const override { return "Host CPU"; }
+  driver::MemoryInfo memory_info() const override {
+    return {.free = arena_.capacity() - arena_.mapped(), .total = arena_.capacity()};
+  }
+  driver::MemoryRules memory_rules() const override {
+    return {.padding = 0, .granularity = Arena::kGranularity};
+  }
+
+  void* allocate(size_t bytes) override;
+  void free(void* memory) override;
+
+  void* reserve(size_t bytes) override { return arena_.reserve(bytes); }
+  bool map(void* piece, size_t bytes) override { return arena_.map(piece, bytes); }
+  void unmap(void* piece) override { arena_.unmap(piece); }
+  void release(void* range) override { arena_.release(range); }
+
+  void copy(void* destination, const void* source, size_t bytes, driver::CopyKind) override;
+
+  std::unique_ptr<driver::Stream> create_stream() override;
+  std::unique_ptr<driver::Event> create_event(bool timing) override;
+
+  int physical_id() const { return physical_id_; }
+  const Arena& arena() const { return arena_; }
+
+ private:
+  const int physical_id_;
+  Arena arena_;
+};
+
+}  // namespace npu::host

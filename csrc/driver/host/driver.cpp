@@ -1,0 +1,75 @@
+#include "driver/host/driver.h"
+
+#include <cstdlib>
+
+#include "driver/host/communicator.h"
+#include "driver/host/device.h"
+#include "driver/settings.h"
+
+namespace npu::host {
+namespace {
+
+constexpr int kDefaultDevices = 8;
+constexpr uint64_t kLargestCapacity = uint64_t{2} << 40;
+
+settings::VisibleDevices visible_devices() {
+  const auto installed = settings::integer("TORCH_NPU_HOST_DEVICES", 1, kMostDevices);
+  return settings::visible_devices(static_cast<int>(installed.value_or(kDefaultDevices)));
+}
+
+// A drill or a strict test that passed because its setting was ignored would mislead.
+void refuse_unsupported_settings() {
+  const char* name = settings::text("TORCH_NPU_FAULTS") ? "TORCH_NPU_FAULTS"
+                     : settings::flag("TORCH_NPU_HOST_STRICT").value_or(false)
+                         ? "TORCH_NPU_HOST_STRICT"
+                         : nullptr;
+  if (name != nullptr) {
+    throw framework_error(Code::kNotSupported, name,
+                          " is not supported by this release. Unset it.");
+  }
+}
+
+class Driver final : public driver::Driver {
+ public:
+  driver::Inventory inventory() const override {
+    const auto visible = visible_devices();
+    return {static_cast<int>(visible.physical_ids.size()), visible.problem};
+  }
+
+  std::unique_ptr<driver::Device> open(int index) override {
+    refuse_unsupported_settings();
+    const auto ids = visible_devices().physical_ids;
+    if (index < 0 || index >= std::ssize(ids)) {
+      throw framework_error(Code::kValue, "The host driver has no device ", index,
+                            ". Set the device variables before the first use of a device.");
+    }
+    const auto capacity =
+        settings::bytes("TORCH_NPU_HOST_MEMORY", Arena::kGranularity, kLargestCapacity);
+    return std::make_unique<Device>(ids[index], capacity ? *capacity : usable_memory());
+  }
+
+  void* allocate_pinned(size_t bytes) override {
+    constexpr size_t kAlignment = 64;
+    void* memory = std::aligned_alloc(kAlignment, round_up(bytes, kAlignment));
+    if (memory == nullptr) {
+      throw framework_error(Code::kMemory, "Could not allocate ", bytes,
+                            " bytes of pinned memory.");
+    }
+    return memory;
+  }
+
+  void free_pinned(void* memory) override { std::free(memory); }
+
+  std::unique_ptr<driver::Communicator> create_communicator(
+      const driver::GroupSpec& spec) override {
+    return host::create_communicator(spec);
+  }
+};
+
+}  // namespace
+
+std::unique_ptr<driver::Driver> create_driver() {
+  return std::make_unique<Driver>();
+}
+
+}  // namespace npu::host

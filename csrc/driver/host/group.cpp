@@ -1,0 +1,225 @@
+#include "driver/host/group.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <thread>
+
+namespace npu::host {
+namespace {
+
+void add_own_cores(ControlHeader& header) {
+  cpu_set_t own;
+  if (sched_getaffinity(0, sizeof(own), &own) != 0) return;
+  for (int core = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &own)) header.cores[core / 64].fetch_or(uint64_t{1} << (core % 64));
+  }
+}
+
+size_t count_cores(const ControlHeader& header) {
+  size_t count = 0;
+  for (const auto& word : header.cores) count += std::popcount(word.load());
+  return count;
+}
+
+}  // namespace
+
+std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
+  const PeerListener listener;
+  std::vector<std::string> addresses, identities;
+  for (const std::string& card : spec.all_gather(listener.address() + " " + node_identity())) {
+    addresses.push_back(card.substr(0, card.find(' ')));
+    identities.push_back(card.substr(card.find(' ') + 1));
+  }
+  Topology topology(identities, spec.rank);
+  for (const std::vector<int>& members : topology.members) {
+    if (members.size() > kMostDevices) {
+      throw dist_error(Code::kValue, "One node holds ", members.size(),
+                       " ranks of this group; the ", "host driver allows ", kMostDevices,
+                       ". Split them with TORCH_NPU_NODE_ID.");
+    }
+  }
+  auto group = std::make_shared<Group>(spec, std::move(topology));
+  // Every member is past the exchange above, so a peer that takes long now has died.
+  const auto patience = std::min<driver::Timeout>(spec.timeout, std::chrono::seconds(30));
+  group->connect_node(listener, addresses, Clock::now() + patience);
+  if (group->topology_.node_count() > 1) group->network_ = spec.connect_network();
+  return group;
+}
+
+Group::Group(const driver::GroupSpec& spec, Topology topology)
+    : name_(spec.name),
+      global_ranks_(spec.global_ranks),
+      topology_(std::move(topology)),
+      control_(topology_.locals().size(), topology_.size()),
+      neighbours_(topology_.locals().size()),
+      lanes_(2 * topology_.size()) {}
+
+void Group::connect_node(const PeerListener& listener, const std::vector<std::string>& addresses,
+                         Deadline deadline) {
+  const std::vector<int>& locals = topology_.locals();
+  const auto broken = [&] {
+    return dist_error(Code::kUnavailable, "Group '", name_,
+                      "' could not be set up, because one of ", name_ranks(locals),
+                      " stopped answering. See that rank's output.");
+  };
+  for (int seat = 0; seat < topology_.seat; ++seat) {
+    neighbours_[seat].socket = PeerSocket::connect(addresses[locals[seat]]);
+    neighbours_[seat].socket.send(topology_.seat);
+  }
+  Fd file;
+  if (topology_.seat == 0) file = create_memory_file("torch_npu-group", control_.bytes());
+  for (int left = std::ssize(locals) - topology_.seat - 1; left > 0; --left) {
+    auto socket = listener.accept(deadline);
+    const auto hello = socket ? socket->receive(deadline) : std::nullopt;
+    if (!hello || hello->number <= topology_.seat || hello->number >= std::ssize(locals)) {
+      throw broken();
+    }
+    if (file) socket->send(0, file);
+    neighbours_[hello->number].socket = std::move(*socket);
+  }
+  if (!file) {
+    auto note = neighbours_[0].socket.receive(deadline);
+    if (!note) throw broken();
+    file = std::move(note->file);
+  }
+  control_.attach(Mapping::of(file, Mapping::kReadWrite));
+  add_own_cores(control_.header());
+}
+
+std::string Group::name_ranks(std::vector<int> ranks) const {
+  for (int& rank : ranks) rank = global_ranks_[rank];
+  return npu::name_ranks(ranks);
+}
+
+void Group::bind(Device& device) {
+  {
+    std::lock_guard lock(mutex_);
+    device_ = &device;
+  }
+  for (int seat = 0; seat < std::ssize(neighbours_); ++seat) {
+    if (seat != topology_.seat) neighbours_[seat].socket.send(0, device.arena().file());
+  }
+  control_.seat(topology_.seat).device.store(device.physical_id() + 1);
+  if (neighbours_.size() > count_cores(control_.header())) Patience::set_crowded();
+}
+
+const std::byte* Group::memory_of(int rank, uint64_t offset, uint64_t bytes) {
+  Neighbour& neighbour = neighbours_[topology_.seat_of[rank]];
+  std::call_once(neighbour.mapped, [&] {
+    // A rank sends its file when it is bound, so it is here before anything that the rank posts.
+    const auto note =
+        rank == topology_.rank ? std::nullopt : neighbour.socket.receive(Clock::now());
+    if (note) neighbour.arena = Mapping::of(note->file, Mapping::kReadOnly);
+    if (rank == topology_.rank) neighbour.arena = device_->arena().mapping();
+  });
+  const auto& arena = neighbour.arena;
+  if (!arena || offset > arena->size() || bytes > arena->size() - offset) {
+    throw dist_error(Code::kInternal, "The buffer of ", name_ranks({rank}), " cannot be read.");
+  }
+  return arena->data() + offset;
+}
+
+void Group::check_devices_differ(int rank, int other) const {
+  const int device = control_.seat(topology_.seat_of[rank]).device.load();
+  if (rank == other || device != control_.seat(topology_.seat_of[other]).device.load()) return;
+  throw dist_error(Code::kParam, "Two ranks use the same device: ",
+                   name_ranks({std::min(rank, other), std::max(rank, other)}),
+                   " are both on device ", device - 1, " of one node. Give each rank its own with ",
+                   "torch.npu.set_device(int(os.environ['LOCAL_RANK'])). If they stand for ",
+                   "different nodes, give them different values of TORCH_NPU_NODE_ID.");
+}
+
+bool Group::is_gone(int local_rank) const {
+  return local_rank != topology_.rank &&
+         neighbours_[topology_.seat_of[local_rank]].socket.peer_gone();
+}
+
+void Group::arrive() {
+  check();
+  control_.seat(topology_.seat).meetings.fetch_add(1);
+}
+
+bool Group::await_meeting(Deadline pause) {
+  const uint64_t meeting = control_.seat(topology_.seat).meetings.load(std::memory_order_relaxed);
+  int next = 0;
+  const auto all_arrived = [&] {
+    while (next < std::ssize(neighbours_) && control_.seat(next).meetings.load() >= meeting) ++next;
+    return next == std::ssize(neighbours_);
+  };
+  // Only the last to arrive rings, so the others sleep through to the end.
+  if (!all_arrived()) return await(control_.header().meetings, all_arrived, pause);
+  control_.header().meetings.ring();
+  return true;
+}
+
+std::optional<Error> Group::failure() {
+  if (!has_ended()) return std::nullopt;
+  {
+    std::lock_guard lock(mutex_);
+    if (failure_) return failure_;
+  }
+  const ControlHeader& header = control_.header();
+  // The peer is writing its message, unless it was killed just then.
+  const Deadline deadline = Clock::now() + std::chrono::seconds(1);
+  while (header.state.load() == ControlHeader::kFailing && Clock::now() < deadline) {
+    std::this_thread::yield();
+  }
+  switch (header.state.load()) {
+    case ControlHeader::kHealthy:
+      return std::nullopt;
+    case ControlHeader::kFailing:
+      return dist_error(Code::kHccl, "Group '", name_, "' has failed.");
+    default:
+      return dist_error(
+          header.failure_code,
+          std::string_view(header.failure_text,
+                           strnlen(header.failure_text, sizeof(header.failure_text))));
+  }
+}
+
+void Group::throw_ending() {
+  throw failure().value_or(dist_error(Code::kUnavailable, "Group '", name_, "' was left by ",
+                                      name_ranks({topology_.rank}),
+                                      " before all its operations had ended."));
+}
+
+void Group::fail(const Error& error) {
+  {
+    std::lock_guard lock(mutex_);
+    if (!failure_) {
+      failure_ = error;
+      if (device_ != nullptr && !closed_) device_->fault().set(error, this);
+      ended_here_ = true;
+    }
+  }
+  ControlHeader& header = control_.header();
+  uint32_t healthy = ControlHeader::kHealthy;
+  if (header.state.compare_exchange_strong(healthy, ControlHeader::kFailing)) {
+    header.failure_code = error.code();
+    error.message().copy(header.failure_text, sizeof(header.failure_text) - 1);
+    header.state.store(ControlHeader::kFailed);
+  }
+  wake_waiters();
+}
+
+void Group::close() {
+  {
+    std::lock_guard lock(mutex_);
+    if (closed_.exchange(true)) return;
+    ended_here_ = true;
+    if (device_ != nullptr) device_->fault().retire(this);
+  }
+  wake_waiters();
+  for (const Neighbour& neighbour : neighbours_) neighbour.socket.hang_up();
+}
+
+void Group::wake_waiters() {
+  control_.header().meetings.ring();
+  for (int from = 0; from < std::ssize(neighbours_); ++from) {
+    for (int to = 0; to < std::ssize(neighbours_); ++to) control_.channel(from, to).doorbell.ring();
+  }
+  if (network_) network_->close();
+}
+
+}  // namespace npu::host

@@ -1,0 +1,110 @@
+// One rank's membership of a group: its links to the peers, the meetings of its node, and the
+// group's first failure. The communicator and its unfinished tasks share it.
+#pragma once
+
+#include <mutex>
+
+#include "driver/communicator.h"
+#include "driver/host/control_block.h"
+#include "driver/host/device.h"
+#include "driver/host/patience.h"
+#include "driver/host/peer_socket.h"
+#include "driver/host/topology.h"
+
+namespace npu::host {
+
+class Group {
+ public:
+  // What this rank's transfer with one peer, in one direction, is doing.
+  enum class Lane : uint8_t { kIdle, kWaiting, kLost };
+
+  // Blocks until the members have found each other.
+  static std::shared_ptr<Group> join(const driver::GroupSpec& spec);
+  Group(const driver::GroupSpec& spec, Topology topology);
+
+  const Topology& topology() const { return topology_; }
+  const ControlBlock& control() const { return control_; }
+  driver::Network& network() const { return *network_; }
+  std::atomic<Lane>& lane(driver::Kind kind, int peer) {
+    return lanes_[2 * peer + (kind == driver::Kind::kRecv)];
+  }
+
+  // For messages, which speak of global ranks.
+  const std::string& name() const { return name_; }
+  const std::vector<int>& global_ranks() const { return global_ranks_; }
+  std::string name_ranks(std::vector<int> ranks) const;
+
+  void bind(Device& device);
+  Device& device() const { return *device_; }
+  // Bytes in the arena of a local rank that has posted them.
+  const std::byte* memory_of(int rank, uint64_t offset, uint64_t bytes);
+  // Throws if two bound local ranks use one device.
+  void check_devices_differ(int rank, int other) const;
+  bool is_gone(int local_rank) const;
+
+  // A meeting is a barrier of the node's ranks. Arriving vouches for what this rank has read
+  // from its peers so far, so it throws if one of them may have left early.
+  void arrive();
+  // False if `pause` came first.
+  bool await_meeting(Deadline pause);
+  // Waits on a doorbell of the control block. Throws when the group fails or closes.
+  template <typename Condition>
+  bool await(Doorbell& doorbell, Condition holds, Deadline pause);
+
+  // Throws if the group has failed or closed.
+  void check() {
+    if (has_ended()) throw_ending();
+  }
+  bool is_closed() const { return closed_.load(); }
+  std::optional<Error> failure();
+  void fail(const Error& error);
+  void close();
+
+  // Used only by the running collective, and collectives run one at a time.
+  struct CollectiveState {
+    uint64_t started = 0;
+    std::vector<std::byte> outgoing_frame;
+    std::vector<std::byte> partial_result;
+  } collectives;
+
+ private:
+  struct Neighbour {
+    PeerSocket socket;
+    std::once_flag mapped;
+    std::shared_ptr<const Mapping> arena;
+  };
+
+  void connect_node(const PeerListener& listener, const std::vector<std::string>& addresses,
+                    Deadline deadline);
+  bool has_ended() const {
+    return control_.header().state.load() != ControlHeader::kHealthy || ended_here_.load();
+  }
+  [[noreturn]] void throw_ending();
+  void wake_waiters();
+
+  const std::string name_;
+  const std::vector<int> global_ranks_;
+  const Topology topology_;
+  ControlBlock control_;
+  std::vector<Neighbour> neighbours_;  // By seat.
+  std::vector<std::atomic<Lane>> lanes_;
+  std::shared_ptr<driver::Network> network_;  // Null if the group has one node.
+
+  std::mutex mutex_;  // Guards the two below against fail() and close().
+  Device* device_ = nullptr;
+  std::optional<Error> failure_;
+  std::atomic<bool> ended_here_{false};
+  std::atomic<bool> closed_{false};
+};
+
+template <typename Condition>
+bool Group::await(Doorbell& doorbell, Condition holds, Deadline pause) {
+  const auto holds_or_ended = [&] { return holds() || has_ended(); };
+  for (Patience patience; !holds_or_ended() && patience.linger();) {
+  }
+  if (!doorbell.wait(holds_or_ended, pause)) return false;
+  if (!holds()) throw_ending();
+  return true;
+}
+
+}  // namespace npu::host

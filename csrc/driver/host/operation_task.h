@@ -1,0 +1,34 @@
+// What collectives and transfers have in common as tasks: the receipt, and failing the group.
+#pragma once
+
+#include "driver/host/group.h"
+#include "driver/host/stream.h"
+
+namespace npu::host {
+
+class OperationTask : public Task {
+ public:
+  OperationTask(std::shared_ptr<Group> group, driver::Operation operation)
+      : group_(std::move(group)), operation_(std::move(operation)) {}
+
+  std::shared_ptr<driver::Receipt> receipt() const { return receipt_; }
+  bool advance(Deadline pause) noexcept final;
+
+ protected:
+  // As advance(), but throws on failure.
+  virtual bool run(Deadline pause) = 0;
+
+  const std::shared_ptr<Group> group_;
+  const driver::Operation operation_;
+
+ private:
+  struct Receipt final : driver::Receipt {
+    driver::Stage stage() const override { return current.load(std::memory_order_acquire); }
+    void set(driver::Stage stage) { current.store(stage, std::memory_order_release); }
+    std::atomic<driver::Stage> current{driver::Stage::kQueued};
+  };
+
+  const std::shared_ptr<Receipt> receipt_ = std::make_shared<Receipt>();
+};
+
+}  // namespace npu::host

@@ -1,0 +1,92 @@
+// The runtime half of the seam: devices, memory, streams and events, shaped after a card.
+//
+// Every call may come from any thread; a driver whose vendor binds threads to devices does that
+// itself. Errors are thrown as npu::Error. Nothing blocks without a timeout argument.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <memory>
+#include <string>
+
+#include "driver/fault.h"
+
+namespace npu::driver {
+
+using Timeout = std::chrono::nanoseconds;
+
+class Event;
+
+enum class CopyKind { kHostToDevice, kDeviceToHost, kDeviceToDevice };
+
+// Work on a stream runs in the order it was enqueued.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Later work waits for the event's latest record. The caller does not.
+  virtual void wait(const Event& event) = 0;
+  // Host memory must be pinned, and both buffers must last until the stream has passed the copy.
+  virtual void copy(void* destination, const void* source, size_t bytes, CopyKind kind) = 0;
+  // Whether all work has ended, well or not.
+  virtual bool query() = 0;
+  // Waits for that; false if the timeout came first. Failures are in the device's Fault.
+  [[nodiscard]] virtual bool synchronize(Timeout timeout) = 0;
+};
+
+// A position on a stream. One that was never recorded counts as reached.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  // The stream must be of the event's device; a stream of any device may wait for it.
+  virtual void record(Stream& stream) = 0;
+  virtual bool query() const = 0;
+  [[nodiscard]] virtual bool synchronize(Timeout timeout) const = 0;
+  // Both events must have been created with timing, and reached.
+  virtual double milliseconds_until(const Event& end) const = 0;
+};
+
+struct MemoryInfo {
+  size_t free;
+  size_t total;
+};
+
+// What a block carved out of an allocation must respect.
+struct MemoryRules {
+  size_t padding;      // Bytes that kernels may touch behind a block.
+  size_t granularity;  // Of reserve() and map().
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string name() const = 0;
+  virtual MemoryInfo memory_info() const = 0;
+  virtual MemoryRules memory_rules() const = 0;
+
+  // Null when memory is short. Only the driver's own operators may dereference the result.
+  virtual void* allocate(size_t bytes) = 0;
+  // Immediate: no queued work may still use the memory.
+  virtual void free(void* memory) = 0;
+
+  // Virtual memory: an address range, backed piece by piece. Null or false when short.
+  virtual void* reserve(size_t bytes) = 0;
+  [[nodiscard]] virtual bool map(void* piece, size_t bytes) = 0;
+  virtual void unmap(void* piece) = 0;
+  virtual void release(void* range) = 0;
+
+  // Done on return, and ordered after no stream. The host memory need not be pinned.
+  virtual void copy(void* destination, const void* source, size_t bytes, CopyKind kind) = 0;
+
+  virtual std::unique_ptr<Stream> create_stream() = 0;
+  virtual std::unique_ptr<Event> create_event(bool timing) = 0;
+
+  Fault& fault() { return fault_; }
+
+ private:
+  Fault fault_;
+};
+
+}  // namespace npu::driver

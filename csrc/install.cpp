@@ -1,0 +1,36 @@
+#include "install.h"
+
+#include "core/device.h"
+#include "core/registration.h"
+#include "distributed/foreign_tensors.h"
+#include "driver/absent.h"
+#include "driver/host/driver.h"
+#include "ops/registration.h"
+
+namespace npu {
+namespace {
+
+void install(std::unique_ptr<driver::Driver> driver, const std::string& notice) {
+  c10::register_privateuse1_backend("npu");
+  set_driver(std::move(driver), notice);
+  register_guard();
+  register_hooks();
+  register_allocator();
+  register_pinned_allocator();
+  ops::register_factories();
+  ops::register_views();
+  hccl::register_foreign_tensor_check();
+}
+
+}  // namespace
+
+void install_host_driver(const std::string& notice) {
+  install(host::create_driver(), notice);
+  ops::register_host_operators();
+}
+
+void install_without_driver(const std::string& reason) {
+  install(std::make_unique<driver::AbsentDriver>(reason), "");
+}
+
+}  // namespace npu

@@ -1,0 +1,13 @@
+// Makes `npu` a device of PyTorch. Loading the library alone registers nothing.
+#pragma once
+
+#include <string>
+
+namespace npu {
+
+// Call one of these, once. `notice` goes to stderr when the first device opens.
+void install_host_driver(const std::string& notice);
+// A device type without devices, whose first use fails with `reason`.
+void install_without_driver(const std::string& reason);
+
+}  // namespace npu

@@ -1,0 +1,86 @@
+// Copies to, from and between devices. Only plain bytes cross; layouts and dtypes are converted
+// on one side.
+#include "core/allocator.h"
+#include "core/pinned_memory.h"
+#include "ops/registration.h"
+
+namespace npu::ops {
+namespace {
+
+using at::Tensor;
+using driver::CopyKind;
+
+DeviceCopy copy_on_device = nullptr;
+
+bool has_same_bytes(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         a.sizes() == b.sizes() &&
+         ((a.is_contiguous() && b.is_contiguous()) ||
+          (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
+}
+
+void copy_between_devices(const Tensor& destination, const Tensor& source) {
+  const c10::Stream from = current_stream(source.device().index());
+  const c10::Stream to = current_stream(destination.device().index());
+  check_fault(from.device_index());
+  Event(from).block(to);
+  driver_stream(to).copy(destination.mutable_data_ptr(), source.const_data_ptr(), source.nbytes(),
+                         CopyKind::kDeviceToDevice);
+  Event(to).block(from);
+}
+
+void copy_with_host(const Tensor& destination, const Tensor& source, bool non_blocking) {
+  const bool upload = source.is_cpu();
+  const CopyKind kind = upload ? CopyKind::kHostToDevice : CopyKind::kDeviceToHost;
+  const c10::Stream stream = current_stream((upload ? destination : source).device().index());
+  const c10::DataPtr& host = (upload ? source : destination).storage().data_ptr();
+  void* to = destination.mutable_data_ptr();
+  if (non_blocking && record_pinned_use(host, stream)) {
+    check_fault(stream.device_index());
+    driver_stream(stream).copy(to, source.const_data_ptr(), source.nbytes(), kind);
+  } else {
+    synchronize(stream);
+    open_device(stream.device_index()).copy(to, source.const_data_ptr(), source.nbytes(), kind);
+  }
+}
+
+void copy_across(const Tensor& destination, const Tensor& source, bool non_blocking) {
+  if (destination.device() == source.device()) return copy_on_device(destination, source);
+  if (has_same_bytes(destination, source)) {
+    if (destination.numel() == 0) return;
+    if (destination.is_cpu() || source.is_cpu()) {
+      return copy_with_host(destination, source, non_blocking);
+    }
+    return copy_between_devices(destination, source);
+  }
+  const bool is_plain =
+      destination.is_non_overlapping_and_dense() && !destination.is_conj() && !destination.is_neg();
+  if (is_plain) {
+    const Tensor staged = at::empty_strided(destination.sizes(), destination.strides(),
+                                            destination.options().device(source.device()));
+    copy_across(destination, staged.copy_(source), non_blocking);
+  } else {
+    const Tensor staged = at::empty(destination.sizes(), destination.options());
+    copy_across(staged, source, /*non_blocking=*/false);
+    destination.copy_(staged);
+  }
+}
+
+Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_blocking) {
+  check_not_forked();
+  copy_across(destination, source, non_blocking);
+  return destination;
+}
+
+}  // namespace
+
+void register_copy(DeviceCopy device_copy) {
+  copy_on_device = device_copy;
+  open_library("aten").impl("_copy_from", TORCH_FN(copy_from));
+  // Resolving these bits is itself a copy, so the copy must see them.
+  for (auto key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    open_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
+  }
+}
+
+}  // namespace npu::ops

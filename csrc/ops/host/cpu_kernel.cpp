@@ -1,0 +1,164 @@
+#include "ops/host/cpu_kernel.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/PhiloxRNGEngine.h>
+
+#include <span>
+
+#include "core/errors.h"
+#include "core/generator.h"
+#include "ops/host/cpu_views.h"
+
+namespace npu::ops {
+namespace {
+
+using at::Tensor;
+using c10::Argument;
+using c10::IValue;
+
+constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
+
+bool is_tensor_list(const IValue& value) {
+  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
+}
+
+template <typename Visit>
+void for_each_tensor(const IValue& value, Visit visit) {
+  const auto items = is_tensor_list(value) ? value.toListRef() : c10::ArrayRef<IValue>(value);
+  for (const IValue& item : items) {
+    if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
+  }
+}
+
+// Lists are rebuilt, because the caller may share them.
+template <typename Convert>
+void convert_tensors(IValue& value, Convert convert) {
+  if (value.isTensor()) {
+    value = convert(std::move(value).toTensor());
+  } else if (is_tensor_list(value)) {
+    c10::impl::GenericList old = std::move(value).toList();
+    c10::impl::GenericList converted(old.elementType());
+    converted.reserve(old.size());
+    const bool is_ours = old.use_count() == 1;
+    for (size_t i = 0; i < old.size(); ++i) {
+      IValue item = is_ours ? old.extract(i) : old.get(i);
+      converted.push_back(item.isTensor() ? convert(std::move(item).toTensor()) : std::move(item));
+    }
+    value = std::move(converted);
+  }
+}
+
+bool is_written(const Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+// As on a card: scalars, indices and lengths may stay on the CPU.
+bool may_be_on_cpu(const Tensor& tensor, const Argument& argument, const IValue& value) {
+  if (!tensor.is_cpu() || is_written(argument)) return false;
+  const std::string& name = argument.name();
+  return tensor.dim() == 0 || value.isOptionalTensorList() || name == "scalars" ||
+         name.ends_with("lengths");
+}
+
+struct Placement {
+  std::optional<c10::Device> device;
+  std::optional<c10::Device> other;  // Of a tensor that should be on `device` and is not.
+};
+
+Placement locate(const c10::FunctionSchema& schema, std::span<const IValue> values) {
+  Placement placement;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (values[i].isDevice() && values[i].toDevice().type() == kNpu && !placement.device) {
+      placement.device = c10::Device(kNpu, checked_index(values[i].toDevice().index()));
+    }
+    for_each_tensor(values[i], [&](const Tensor& tensor) {
+      if (tensor.is_privateuseone() && !placement.device) placement.device = tensor.device();
+      if (tensor.device() != placement.device &&
+          !may_be_on_cpu(tensor, schema.arguments()[i], values[i])) {
+        placement.other = tensor.device();
+      }
+    });
+  }
+  if (!placement.device) placement.device = c10::Device(kNpu, checked_index(-1));
+  return placement;
+}
+
+// The CPU's kernels draw from a Mersenne Twister. Seeding it would use only 32 bits, and a long
+// run would repeat dropout masks, so Philox fills its whole state.
+at::Generator cpu_generator(RandomPosition position) {
+  at::Philox4_32 philox(position.seed, /*subsequence=*/position.offset);
+  at::mt19937 engine;
+  at::mt19937_data_pod data = engine.data();
+  for (uint32_t& word : data.state_) word = philox();
+  engine.set_data(data);
+  at::Generator generator = at::detail::createCPUGenerator();
+  generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
+  return generator;
+}
+
+void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  const std::vector<Argument>& arguments = op.schema().arguments();
+  const size_t base = stack.size() - arguments.size();
+  const Launch launch(device);
+  CpuViews views(launch);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    IValue& value = stack[base + i];
+    if (value.isDevice()) {
+      value = c10::Device(c10::kCPU);
+    } else if (value.isGenerator() || (value.isNone() && arguments[i].name() == "generator")) {
+      value = cpu_generator(draw_position(value.toOptional<at::Generator>(), device));
+    } else {
+      convert_tensors(value, [&](Tensor tensor) {
+        const bool on_device = tensor.defined() && tensor.is_privateuseone();
+        return on_device ? views.view(tensor, is_written(arguments[i])) : std::move(tensor);
+      });
+    }
+  }
+  op.redispatchBoxed(kCpuKeys, &stack);
+  views.write_back();
+  for (size_t i = base; i < stack.size(); ++i) {
+    convert_tensors(stack[i], [&](Tensor result) { return views.adopt(std::move(result)); });
+  }
+}
+
+std::span<const IValue> arguments_of(const c10::OperatorHandle& op,
+                                     const torch::jit::Stack& stack) {
+  return std::span(stack).last(op.schema().arguments().size());
+}
+
+}  // namespace
+
+void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto [device, other] = locate(op.schema(), arguments_of(op, *stack));
+  if (other) {
+    raise(ops_error(Code::kParam, "Expected all tensors to be on the same device, but found at ",
+                    "least two devices, ", *device, " and ", *other, ", in ", op.operator_name(),
+                    ". Move them to one device with .to()."));
+  }
+  if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+    raise(ops_error(Code::kNotSupported, "The operator ", op.operator_name(),
+                    " is not available on the host driver, because it has no CPU kernel."));
+  }
+  run_on(device->index(), op, *stack);
+}
+
+void run_cpu_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto values = arguments_of(op, *stack);
+  const auto [device, other] = locate(op.schema(), values);
+  bool has_cpu_list_item = false;
+  for (const IValue& value : values) {
+    if (!value.isTensorList()) continue;
+    for_each_tensor(value, [&](const Tensor& tensor) { has_cpu_list_item |= tensor.is_cpu(); });
+  }
+  // The CPU's foreach kernels are loops over ordinary operators, which then dispatch one by one.
+  if (other || has_cpu_list_item) return op.redispatchBoxed(kCpuKeys, stack);
+  // Those operators would have told autograd about each write.
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!is_written(op.schema().arguments()[i])) continue;
+    for_each_tensor(values[i],
+                    [](const Tensor& tensor) { tensor.unsafeGetTensorImpl()->bump_version(); });
+  }
+  run_on(device->index(), op, *stack);
+}
+
+}  // namespace npu::ops

@@ -1,0 +1,30 @@
+// The scope in which every host kernel runs, on its caller's thread.
+#pragma once
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "core/stream.h"
+
+namespace npu::ops {
+
+// Waits for the device's current stream. Until it ends, what ATen allocates "on the CPU" on this
+// thread is scratch memory of the device, and calls go straight to the CPU's kernels.
+class Launch {
+ public:
+  explicit Launch(DeviceIndex device);
+  Launch(const Launch&) = delete;
+  Launch& operator=(const Launch&) = delete;
+  ~Launch();
+
+  c10::Stream stream() const { return stream_; }
+
+ private:
+  const c10::Stream stream_;
+  const c10::impl::ExcludeDispatchKeyGuard below_autograd_;
+  const Launch* const outer_;
+};
+
+// PyTorch's CPU allocator from the first launch on. Outside a launch it passes calls through.
+c10::Allocator& kernel_allocator();
+
+}  // namespace npu::ops

@@ -1,0 +1,24 @@
+// Operators are registered at run time, once the driver is known, and stay for good.
+#pragma once
+
+#include <torch/library.h>
+
+namespace npu::ops {
+
+inline torch::Library& open_library(const char* name_space,
+                                    c10::DispatchKey key = c10::DispatchKey::PrivateUse1) {
+  return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
+}
+
+// Copies between two tensors of one device, with broadcasting and conversion.
+using DeviceCopy = void (*)(const at::Tensor& destination, const at::Tensor& source);
+
+// For every driver.
+void register_factories();
+void register_views();
+void register_copy(DeviceCopy device_copy);
+
+// The rest of ATen on the host driver, with its part of the copy.
+void register_host_operators();
+
+}  // namespace npu::ops

@@ -1,0 +1,16 @@
+// Bindings hold no logic, and release the GIL around anything that can block.
+#pragma once
+
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace npu::python {
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_device(py::module_& module);
+void bind_distributed(py::module_& module);
+// Lets the core's waits release the GIL and run signal handlers.
+void connect_interpreter();
+
+}  // namespace npu::python

@@ -1,0 +1,15 @@
+#include "driver/error.h"
+#include "install.h"
+#include "python/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  npu::python::connect_interpreter();
+  module.def("install_host_driver", npu::install_host_driver);
+  module.def("install_without_driver", npu::install_without_driver);
+  module.def("error_suffix", [](int part, int code) {
+    return npu::error_suffix(static_cast<npu::Module>(part), static_cast<npu::Code>(code));
+  });
+  npu::python::bind_device(module);
+  py::module_ distributed = module.def_submodule("_distributed_c10d");
+  npu::python::bind_distributed(distributed);
+}

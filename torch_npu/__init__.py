@@ -1,0 +1,21 @@
+"""An `npu` device and an `hccl` backend for PyTorch. `import torch` loads this package."""
+
+
+def _autoload() -> None:
+    """The entry point for `import torch`, which has imported this module by the time it calls.
+
+    It stands above the imports because it is also called in the middle of them, when a program
+    imports this package before torch.
+    """
+
+
+# isort: off
+from torch_npu import _compatibility  # noqa: E402, F401  (must run before the extension loads)
+from torch_npu import _registration, distributed, npu  # noqa: E402
+from torch_npu._driver import driver_name  # noqa: E402
+from torch_npu.npu.memory import erase_stream  # noqa: E402
+from torch_npu.version import __version__  # noqa: E402
+
+__all__ = ["__version__", "distributed", "driver_name", "erase_stream", "npu"]
+
+_registration.register()

@@ -1,0 +1,22 @@
+"""Checks, on import, that the extension can be loaded. Under another torch it would crash."""
+
+import importlib.util
+import pkgutil
+
+import torch
+
+import torch_npu
+from torch_npu.version import __version__
+
+if torch.__version__.partition("+")[0] != __version__:
+    raise ImportError(
+        f"torch-npu {__version__} was built for torch {__version__}, but torch "
+        f"{torch.__version__} is installed. Run `pip install torch=={__version__}`, or remove "
+        "this package with `pip uninstall torch-npu`."
+    )
+
+if importlib.util.find_spec("torch_npu._C") is None:
+    # Python was started in a checkout, whose sources hide the installed package.
+    torch_npu.__path__[:] = pkgutil.extend_path(torch_npu.__path__, "torch_npu")
+    if importlib.util.find_spec("torch_npu._C") is None:
+        raise ImportError("torch_npu has not been built. Run `pip install .` in the checkout.")

@@ -1,0 +1,20 @@
+"""Hands the device, its module and the `hccl` backend to PyTorch."""
+
+import torch
+
+from torch_npu import _C, _driver, npu
+from torch_npu.distributed.hccl import _backend
+
+
+def register() -> None:
+    choice = _driver.chosen()
+    if not choice.registers:
+        return
+    if choice.name == "host":
+        _C.install_host_driver(choice.notice)
+    else:
+        _C.install_without_driver(choice.problem)
+    torch.utils.rename_privateuse1_backend("npu")
+    torch._register_device_module("npu", npu)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _backend.register()

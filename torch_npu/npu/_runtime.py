@@ -1,0 +1,73 @@
+"""Counting devices, starting the runtime, and reading a `device` argument."""
+
+import warnings
+from typing import Protocol, TypeAlias, runtime_checkable
+
+import torch
+
+from torch_npu import _C, _driver
+from torch_npu.utils._error_code import ErrCode, pta_error
+
+
+@runtime_checkable
+class _DeviceContext(Protocol):
+    idx: int
+
+
+Device: TypeAlias = torch.device | str | int | _DeviceContext | None
+
+
+def device_count() -> int:
+    """The number of visible devices. Opens nothing, so it is safe before a fork."""
+    choice = _driver.chosen()
+    if choice.is_malformed:
+        _driver.driver_name()
+    if not choice.registers:
+        return 0
+    count, problem = _C.inventory()
+    if problem:
+        warnings.warn(problem, stacklevel=1)  # From one place, so that it shows once.
+    return count
+
+
+def is_available() -> bool:
+    return device_count() > 0
+
+
+def init() -> None:
+    """Starts the runtime. The first use of a device does it otherwise."""
+    _driver.driver_name()
+    _C.initialize()
+
+
+def is_initialized() -> bool:
+    return _driver.chosen().registers and _C.is_initialized()
+
+
+def given_index(device: Device) -> int:
+    """The index that an argument names, unchecked. -1 stands for the current device."""
+    if _driver.chosen().name is None:
+        _driver.driver_name()
+    if device is None:
+        return -1
+    if isinstance(device, int):
+        return device
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != "npu":
+            raise ValueError(
+                f"Expected an npu device, but got {device}." + pta_error(ErrCode.VALUE)
+            )
+        return -1 if device.index is None else device.index
+    if isinstance(device, _DeviceContext):
+        return device.idx
+    raise TypeError(
+        f"Expected an index, a string or a torch.device, but got {device!r}."
+        + pta_error(ErrCode.TYPE)
+    )
+
+
+def index_of(device: Device) -> int:
+    """The index of an existing device."""
+    return _C.checked_index(given_index(device))

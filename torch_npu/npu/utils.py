@@ -1,0 +1,97 @@
+"""The current device and stream."""
+
+import torch
+
+from torch_npu import _C
+from torch_npu.npu._runtime import Device, given_index, index_of
+from torch_npu.npu.streams import Stream
+from torch_npu.utils._error_code import ErrCode, pta_error
+
+_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+
+
+def current_device() -> int:
+    return index_of(None)
+
+
+def set_device(device: Device) -> None:
+    """Selects this thread's device. A negative index has no effect."""
+    index = given_index(device)
+    if index >= 0:
+        _C.select_device(index)
+
+
+class device:
+    """A context that selects a device. A negative index selects nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self.idx = device if isinstance(device, int) else index_of(device)
+        self._previous: list[int] = []
+
+    def __enter__(self) -> None:
+        if self.idx >= 0:
+            self._previous.append(_C.exchange_device(given_index(self.idx)))
+
+    def __exit__(self, *exception: object) -> None:
+        if self.idx >= 0:
+            _C.exchange_device(self._previous.pop())
+
+
+class device_of(device):
+    """A context that selects the device of a tensor or storage, if that is an NPU."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else -1)
+
+
+def synchronize(device: Device = None) -> None:
+    """Waits for all streams of a device."""
+    _C.synchronize(given_index(device))
+
+
+def current_stream(device: Device = None) -> Stream:
+    stream_id, index = _C.current_stream(given_index(device))
+    return Stream(stream_id=stream_id, device_index=index, device_type=_DEVICE_TYPE)
+
+
+def default_stream(device: Device = None) -> Stream:
+    return Stream(stream_id=0, device_index=index_of(device), device_type=_DEVICE_TYPE)
+
+
+def _switch_to(stream: torch.Stream) -> tuple[int, tuple[int, int]]:
+    if not isinstance(stream, torch.Stream) or stream.device_type != _DEVICE_TYPE:
+        raise TypeError(f"Expected an NPU stream, but got {stream!r}." + pta_error(ErrCode.TYPE))
+    previous_stream = _C.exchange_stream(stream.stream_id, stream.device_index)
+    return _C.exchange_device(stream.device_index), previous_stream
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    """Selects a stream and its device. None has no effect."""
+    if stream is not None:
+        _switch_to(stream)
+
+
+class StreamContext:
+    """A context that selects a stream and its device. None selects nothing."""
+
+    def __init__(self, stream_ctx: torch.Stream | None) -> None:
+        self.stream = stream_ctx
+        self._previous: list[tuple[int, tuple[int, int]]] = []
+
+    def __enter__(self) -> None:
+        if self.stream is not None:
+            self._previous.append(_switch_to(self.stream))
+
+    def __exit__(self, *exception: object) -> None:
+        if self.stream is not None:
+            index, stream = self._previous.pop()
+            _C.exchange_stream(*stream)
+            _C.exchange_device(index)
+
+
+def stream(stream: torch.Stream | None) -> StreamContext:
+    return StreamContext(stream)
+
+
+def is_bf16_supported(including_emulation: bool = False) -> bool:
+    return True

@@ -1,0 +1,1 @@
+"""Helpers that other Ascend packages import."""
