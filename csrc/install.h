@@ -5,7 +5,7 @@
 
 namespace npu {
 
-// Call one of these, once. `notice` goes to stderr when the first device opens.
+// Call one of these, once. `notice` goes to stderr when local rank 0 first opens a device.
 void install_host_driver(const std::string& notice);
 // A device type without devices, whose first use fails with `reason`.
 void install_without_driver(const std::string& reason);

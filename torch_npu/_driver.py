@@ -47,8 +47,7 @@ def choose(environment: Mapping[str, str], root: Path = Path("/")) -> Choice:
         "torch_npu: no Ascend card was found, so `npu` runs on this machine's CPU (the host "
         "driver). Set TORCH_NPU_DRIVER=host to hide this line.\n"
     )
-    is_first = environment.get("LOCAL_RANK", "").strip() in ("", "0")
-    return Choice("host", notice=notice if is_first else "")
+    return Choice("host", notice=notice)
 
 
 def _ascend_sign(environment: Mapping[str, str], root: Path) -> str | None:

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "core/errors.h"
+#include "driver/settings.h"
 
 namespace npu {
 namespace {
@@ -97,7 +98,8 @@ driver::Device& open_device(DeviceIndex index) {
   if (slot.load() == nullptr) {
     slot = with_torch_errors([&] { return claim_driver().open(checked_index(index)).release(); });
     if (!selected) set_suffix_device(checked_index(index));
-    std::fputs(std::exchange(runtime->notice, "").c_str(), stderr);
+    const std::string notice = std::exchange(runtime->notice, "");
+    if (settings::text("LOCAL_RANK").value_or("0") == "0") std::fputs(notice.c_str(), stderr);
   }
   return *slot.load();
 }

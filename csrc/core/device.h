@@ -12,7 +12,7 @@ using c10::DeviceIndex;
 inline constexpr c10::DeviceType kNpu = c10::DeviceType::PrivateUse1;
 inline constexpr DeviceIndex kMaxDevices = 64;
 
-// Once, before anything else. `notice`, if any, goes to stderr when the first device opens.
+// Once, before anything else. `notice`, if any, goes to stderr when local rank 0 opens a device.
 void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice);
 // For calls that take hold of something that a forked child cannot inherit.
 driver::Driver& claim_driver();

@@ -1,0 +1,107 @@
+"""Runs whole programs, for what depends on how a process starts or ends."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+    def __str__(self):
+        return f"exit status {self.status}\n--- stdout\n{self.stdout}\n--- stderr\n{self.stderr}"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Program:
+    """A command in a scratch folder. Leaving the block ends it and all that it started.
+
+    A value of None in `env` unsets the variable.
+    """
+
+    def __init__(self, command, env=None, cwd=None):
+        self._mark = uuid.uuid4().hex
+        self._scratch = tempfile.TemporaryDirectory()
+        self._logs = [Path(self._scratch.name, name) for name in ("stdout", "stderr")]
+        merged = {**os.environ, "TEST_PROGRAM_MARK": self._mark, **(env or {})}
+        with self._logs[0].open("w") as stdout, self._logs[1].open("w") as stderr:
+            self.process = subprocess.Popen(
+                [str(part) for part in command],
+                env={name: str(value) for name, value in merged.items() if value is not None},
+                cwd=cwd or self._scratch.name,
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait(10)
+        self._scratch.cleanup()
+
+    def processes(self):
+        """All that descend from this program, also those whose parent has gone."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("TEST_PROGRAM_MARK") == self._mark:
+                    found.append(process)
+        return found
+
+    def outcome(self):
+        return Outcome(self.process.poll(), *(log.read_text(errors="replace") for log in self._logs))
+
+    def wait_for_output(self, text, count=1, timeout=120):
+        deadline = time.monotonic() + timeout
+        while (outcome := self.outcome()).stdout.count(text) < count:
+            assert outcome.status is None and time.monotonic() < deadline, str(outcome)
+            time.sleep(0.02)
+
+    def wait(self, timeout=300):
+        try:
+            self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"still running after {timeout} s: {self.outcome()}") from None
+        _, survivors = psutil.wait_procs(self.processes(), timeout=5)
+        assert not survivors, f"{survivors} outlived the program: {self.outcome()}"
+        return self.outcome()
+
+
+def run(command, env=None, cwd=None, timeout=300, check=True):
+    with Program(command, env, cwd) as program:
+        outcome = program.wait(timeout)
+    assert not check or outcome.status == 0, str(outcome)
+    return outcome
+
+
+def run_python(code, env=None, check=True):
+    return run([sys.executable, "-c", textwrap.dedent(code)], env, check=check)
+
+
+def torchrun(ranks, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    return [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *arguments]
