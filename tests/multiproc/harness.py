@@ -7,6 +7,7 @@ second. The first rank to fail ends the job, and the failure shows every rank's 
 import faulthandler
 import multiprocessing
 import multiprocessing.connection
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -16,16 +17,19 @@ import tempfile
 import threading
 import time
 import traceback
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+_PRELOAD = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"]
+_context.set_forkserver_preload(_PRELOAD)
 
 
 @dataclass
@@ -98,6 +102,22 @@ def run_ranks(
             None if rank in killed else pickle.loads(Path(folder, f"{rank}.result").read_bytes())
             for rank in range(size)
         ]
+
+
+@contextmanager
+def preloading(module):
+    """Inside, ranks come from a server that has also imported `module`. Other ranks never do."""
+    server = multiprocessing.forkserver._forkserver
+    server._stop()
+    server.set_forkserver_preload([*_PRELOAD, module])
+    try:
+        # Older Pythons do not hand sys.path to the server.
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+            server.ensure_running()
+        yield
+    finally:
+        server._stop()
+        server.set_forkserver_preload(_PRELOAD)
 
 
 def _watch(ranks, killed, deadline):

@@ -1,0 +1,97 @@
+"""The tests that do not count as passed, by reason. docs/torch-suite.md lists the same."""
+
+# Strict: each must fail, and with this text in a rank's output.
+FAILING = {
+    "The host driver lacks the operators of `SyncBatchNorm`, which have no CPU kernels": (
+        "aten::batch_norm_stats is not available",
+        [
+            "test_DistributedDataParallel_SyncBatchNorm",
+            "test_DistributedDataParallel_SyncBatchNorm_2D_Input",
+            "test_DistributedDataParallel_SyncBatchNorm_Channels_Last",
+            "test_DistributedDataParallel_SyncBatchNorm_Diff_Input_Sizes_Running_Value",
+            "test_DistributedDataParallel_SyncBatchNorm_Diff_Input_Sizes_gradient",
+            "test_DistributedDataParallel_SyncBatchNorm_No_Affine",
+            "test_DistributedDataParallel_SyncBatchNorm_Single_Input_Per_Process",
+            "test_DistributedDataParallel_SyncBatchNorm_half",
+            "test_ddp_uneven_inputs_stop_iteration_sync_bn",
+        ],
+    ),
+    "`npu` registers no timer with DDP, so the logged times are zero": (
+        "0 not greater than or equal to 1",
+        ["test_ddp_logging_data_cpu", "test_ddp_logging_data_gpu"],
+    ),
+    "`barrier()` takes device 0 on every rank if the script has selected none": (
+        "Two ranks use the same device",
+        ["test_batch_isend_irecv_no_rank_zero_nccl", "test_batch_isend_irecv_self_nccl"],
+    ),
+}
+
+NOT_RUN = {
+    "`hccl` records no profiler events": [
+        "test_ddp_profiling_autograd_profiler",
+        "test_ddp_profiling_execution_trace",
+        "test_ddp_profiling_torch_profiler",
+        "test_ddp_sync_bn_training_vs_eval",
+        "test_isend_autograd_profiler",
+        "test_isend_torch_profiler",
+        "test_send_recv_autograd_profiler",
+        "test_send_recv_nccl_autograd_profiler",
+        "test_send_recv_nccl_torch_profiler",
+        "test_send_recv_torch_profiler",
+        "test_send_recv_with_tag_autograd_profiler",
+        "test_send_recv_with_tag_torch_profiler",
+    ],
+    "`hccl` refuses `monitored_barrier`, as NCCL does": [
+        "test_monitored_barrier_failure_order",
+        "test_monitored_barrier_gloo",
+        "test_monitored_barrier_gloo_rank_0_timeout",
+        "test_monitored_barrier_gloo_subgroup",
+        "test_monitored_barrier_wait_all_ranks",
+    ],
+    "`hccl` refuses to receive from any source, as NCCL does": [
+        "test_send_recv_any_source",
+        "test_send_recv_any_source_autograd_profiler",
+        "test_send_recv_any_source_torch_profiler",
+    ],
+    "`npu` has no sparse tensors, and `hccl` refuses them": [
+        "test_sparse_all_reduce_sum",
+        "test_sparse_all_reduce_sum_cuda",
+    ],
+    "`npu` has no autocast or `GradScaler`": [
+        "test_DistributedDataParallel_with_amp_and_grad_is_view",
+    ],
+    "Expects Gloo's timeout text while the peers destroy the group, which `hccl` reports instead": [
+        "test_barrier_timeout_arg",
+    ],
+    "Disabled upstream as failing: its ranks launch different numbers of collectives": [
+        "test_ddp_has_finalized",
+    ],
+    "Needs torchvision, and only converts a model": ["test_SyncBatchNorm_process_group"],
+}
+
+# These run and must succeed, but say nothing about hccl's operations, so they count as skipped.
+IDLE_REASON = "Runs and succeeds, but launches no operation on `hccl`"
+IDLE = [
+    "test_Backend_enum_class",
+    "test_DistributedDataParallel_requires_grad",
+    "test_all_reduce_coalesced_max_complex_unsupported",
+    "test_all_reduce_complex_unsupported_ops",
+    "test_batch_isend_irecv_mixed_backend_err",
+    "test_batch_isend_irecv_op_err",
+    "test_batch_isend_irecv_op_list_err",
+    "test_destroy_full_group",
+    "test_destroy_group",
+    "test_dump_DDP_relevant_env_vars",
+    "test_get_backend",
+    "test_get_rank",
+    "test_get_rank_size_full_group",
+    "test_get_rank_size_group",
+    "test_new_subgroups",
+    "test_new_subgroups_by_enumeration",
+    "test_new_subgroups_by_enumeration_input_rank_exceeds_world_size",
+    "test_new_subgroups_by_enumeration_negative_input_rank",
+    "test_new_subgroups_group_size_exceeds_world_size",
+    "test_new_subgroups_overlap_not_allowed",
+    "test_new_subgroups_with_group_param",
+    "test_new_subgroups_world_size_not_divisible_by_group_size",
+]
