@@ -1,5 +1,8 @@
 #include "core/storage.h"
 
+#include <ATen/EmptyTensor.h>
+#include <c10/core/DeviceGuard.h>
+
 #include "core/allocator.h"
 #include "core/errors.h"
 
@@ -16,8 +19,26 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
                                driver::CopyKind::kDeviceToDevice);
     allocator().recordStream(storage.data_ptr(), stream);
   }
+  storage.clear_materializer();  // A lazy clone now has memory of its own.
   storage.set_data_ptr_noswap(std::move(resized));
   storage.set_nbytes(bytes);
+}
+
+void check_has_memory(const c10::TensorImpl& tensor) {
+  if (tensor.numel() == 0) return;
+  const size_t needed = at::detail::computeStorageNbytes(
+      tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
+  const size_t present = tensor.storage().data() == nullptr ? 0 : tensor.storage().nbytes();
+  if (needed <= present) return;
+  raise(ops_error(Code::kPointer, "A tensor of size ", tensor.sizes(), " needs ", needed,
+                  " bytes, but its storage has ", present, ". The storage was freed or shrunk, ",
+                  "as FSDP does with the parameters of a module until it is unsharded."));
+}
+
+void prepare_for_writing(const c10::Storage& storage) {
+  if (!storage.unsafeGetStorageImpl()->has_materializer()) return;
+  const c10::DeviceGuard guard(storage.device());
+  storage.mutable_data();
 }
 
 }  // namespace npu

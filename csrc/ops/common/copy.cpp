@@ -2,6 +2,7 @@
 // on one side.
 #include "core/allocator.h"
 #include "core/pinned_memory.h"
+#include "core/storage.h"
 #include "ops/registration.h"
 
 namespace npu::ops {
@@ -48,6 +49,8 @@ void copy_across(const Tensor& destination, const Tensor& source, bool non_block
   if (destination.device() == source.device()) return copy_on_device(destination, source);
   if (has_same_bytes(destination, source)) {
     if (destination.numel() == 0) return;
+    check_has_memory(*destination.unsafeGetTensorImpl());
+    check_has_memory(*source.unsafeGetTensorImpl());
     if (destination.is_cpu() || source.is_cpu()) {
       return copy_with_host(destination, source, non_blocking);
     }
@@ -68,6 +71,7 @@ void copy_across(const Tensor& destination, const Tensor& source, bool non_block
 
 Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_blocking) {
   check_not_forked();
+  prepare_for_writing(destination.storage());
   copy_across(destination, source, non_blocking);
   return destination;
 }

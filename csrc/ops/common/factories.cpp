@@ -30,11 +30,13 @@ c10::Device checked_target(optional<at::Layout> layout, optional<at::Device> dev
   return {kNpu, checked_index(device ? device->index() : -1)};
 }
 
-Tensor filled_if_deterministic(Tensor tensor) {
+bool fills_new_memory() {
   const at::Context& context = at::globalContext();
-  if (context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory()) {
-    at::native::fill_empty_deterministic_(tensor);
-  }
+  return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory();
+}
+
+Tensor filled_if_deterministic(Tensor tensor) {
+  if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
   return tensor;
 }
 
@@ -80,8 +82,10 @@ const Tensor& resize(const Tensor& self, IntArrayRef size, optional<at::MemoryFo
   if (format == at::MemoryFormat::Preserve) {
     raise(ops_error(Code::kParam, "resize_ cannot take the memory format ", *format, "."));
   }
+  const auto old_bytes = static_cast<int64_t>(self.storage().nbytes());
   if (self.sizes() != size) reshape_in_storage(self, size, std::nullopt, self.storage_offset());
   if (format) self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+  if (fills_new_memory()) at::native::fill_resize_deterministic_(self, old_bytes);
   return self;
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/errors.h"
 #include "core/generator.h"
+#include "core/storage.h"
 #include "ops/host/cpu_views.h"
 
 namespace npu::ops {
@@ -101,6 +102,11 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
   const size_t base = stack.size() - arguments.size();
   const Launch launch(device);
   CpuViews views(launch);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!is_written(arguments[i])) continue;
+    for_each_tensor(stack[base + i],
+                    [](const Tensor& each) { prepare_for_writing(each.storage()); });
+  }
   for (size_t i = 0; i < arguments.size(); ++i) {
     IValue& value = stack[base + i];
     if (value.isDevice()) {

@@ -2,6 +2,7 @@
 
 #include "core/allocator.h"
 #include "core/errors.h"
+#include "core/storage.h"
 
 namespace npu::ops {
 namespace {
@@ -58,14 +59,9 @@ Pair& CpuViews::Twins<Pair>::add(Pair pair) {
 
 at::Tensor CpuViews::view(const at::Tensor& original, bool is_written) {
   const TensorImpl& impl = *original.unsafeGetTensorImpl();
-  // Asking for mutable data gives a lazy clone its own memory.
-  if (is_written) impl.storage().mutable_data();
   TensorPair* pair = tensors_.find(&impl);
   if (pair == nullptr) {
-    if (impl.numel() > 0 && impl.storage().data() == nullptr) {
-      raise(ops_error(Code::kPointer, "A tensor of size ", impl.sizes(), " has no memory: its ",
-                      "storage was freed, as FSDP does with the parameters of a sharded module."));
-    }
+    check_has_memory(impl);
     at::Tensor cpu = twin_of(impl, view(impl.storage()), c10::DispatchKey::CPU);
     if (impl.is_wrapped_number()) cpu.unsafeGetTensorImpl()->set_wrapped_number(true);
     pair = &tensors_.add({original.getIntrusivePtr(), cpu.unsafeReleaseIntrusivePtr(), false});

@@ -14,6 +14,7 @@ class CpuViews {
  public:
   explicit CpuViews(const Launch& launch) : stream_(launch.stream()) {}
 
+  // Call prepare_for_writing() on all that will be written before the first view is taken.
   at::Tensor view(const at::Tensor& original, bool is_written);
   // Gives the written originals the sizes and the memory that the kernel gave their views.
   void write_back();
