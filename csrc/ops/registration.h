@@ -17,6 +17,8 @@ using DeviceCopy = void (*)(const at::Tensor& destination, const at::Tensor& sou
 void register_factories();
 void register_views();
 void register_copy(DeviceCopy device_copy);
+void register_recurrent_cells();
+void register_refusals();
 
 // The rest of ATen on the host driver, with its part of the copy.
 void register_host_operators();

@@ -14,11 +14,16 @@ using at::Tensor;
 using c10::DispatchKey;
 
 // Composite operators that are better run whole: convolutions would otherwise look for a vendor
-// kernel, and the others, which FSDP uses, would launch once per chunk.
+// kernel, _chunk_cat, which FSDP uses, would launch once per chunk, and mode refuses this device.
 constexpr std::string_view kRunWhole[] = {
-    "aten::convolution", "aten::_convolution",          "aten::convolution_backward",
-    "aten::_chunk_cat",  "aten::split_with_sizes_copy",
+    "aten::convolution", "aten::_convolution", "aten::convolution_backward",
+    "aten::_chunk_cat",  "aten::mode",
 };
+
+bool loops_over_lists(const c10::OperatorName& name) {
+  return name.name == "aten::split_with_sizes_copy" ||
+         (name.name.starts_with("aten::_foreach_") && !name.overload_name.ends_with("out"));
+}
 
 void copy_on_host(const Tensor& destination, const Tensor& source) {
   const Launch launch(destination.device().index());
@@ -46,7 +51,7 @@ void register_over_composites(torch::Library& aten) {
         op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
         op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
     if (!is_composite) continue;
-    if (name.name.starts_with("aten::_foreach_") && !name.overload_name.ends_with("out")) {
+    if (loops_over_lists(name)) {
       aten.impl(c10::toString(name).c_str(),
                 torch::CppFunction::makeFromBoxedFunction<run_cpu_foreach>());
     } else if (op->hasKernelForDispatchKey(DispatchKey::CPU) ||
@@ -61,6 +66,8 @@ void register_over_composites(torch::Library& aten) {
 
 void register_host_operators() {
   register_copy(copy_on_host);
+  register_recurrent_cells();
+  register_refusals();
   torch::Library& aten = open_library("aten");
   aten.impl("native_dropout", TORCH_FN(native_dropout));
   // Attention picks the kernel that it would pick on the CPU; the choice reads no data.

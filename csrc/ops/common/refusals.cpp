@@ -1,0 +1,39 @@
+// What the device lacks. The dispatcher's own error would be a page about build options.
+#include "core/errors.h"
+#include "ops/registration.h"
+
+namespace npu::ops {
+namespace {
+
+void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
+  raise(
+      ops_error(Code::kNotSupported, "NPU tensors are dense, but ", op.operator_name(),
+                " was asked for a sparse, nested or quantized one. Keep such tensors on the CPU."));
+}
+
+void refuse_autocast(const c10::OperatorHandle&, torch::jit::Stack*) {
+  raise(ops_error(Code::kNotSupported,
+                  "Autocast on the NPU is not supported by this release. Cast the model with "
+                  ".to(dtype), or give FSDP a MixedPrecisionPolicy."));
+}
+
+// Only nn.TransformerEncoder asks, in evaluation, and on a yes it goes on to nested tensors.
+bool can_nest(const at::Tensor&, const at::Tensor&) {
+  return false;
+}
+
+}  // namespace
+
+void register_refusals() {
+  using c10::DispatchKey;
+  using torch::CppFunction;
+  for (auto key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
+                   DispatchKey::NestedTensorPrivateUse1, DispatchKey::QuantizedPrivateUse1}) {
+    open_library("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_layout>());
+  }
+  open_library("_", DispatchKey::AutocastPrivateUse1)
+      .fallback(CppFunction::makeFromBoxedFunction<refuse_autocast>());
+  open_library("aten").impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
+}
+
+}  // namespace npu::ops
