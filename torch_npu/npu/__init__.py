@@ -1,5 +1,7 @@
 """The device module, also known as `torch.npu`."""
 
+import typing as _typing
+
 import torch
 
 from torch_npu._C import in_bad_fork as _is_in_bad_fork  # noqa: F401  (PyTorch looks for it)
@@ -87,3 +89,12 @@ _lazy_init = init  # PyTorch calls it before the first tensor is made.
 
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16, torch.float32]
+
+
+if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
+
+    def __getattr__(name):
+        # Activation checkpointing replays a device's random state only if this is true.
+        if name == "_initialized":
+            return is_initialized()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
