@@ -1,3 +1,4 @@
+#include <torch/csrc/Event.h>
 #include <torch/csrc/Generator.h>
 
 #include "core/allocator.h"
@@ -38,6 +39,11 @@ void bind_device(py::module_& module) {
              [=](int64_t index) { return unpack(current_stream(checked_index(index))); });
   module.def("exchange_stream", [=](int64_t id, int64_t index) {
     return unpack(exchange_stream(c10::Stream::unpack3(id, checked_index(index), kNpu)));
+  });
+  // torch.Event.elapsed_time refuses subclasses. The caller checks that both are events.
+  module.def("elapsed_time", [](py::handle start, py::handle end) {
+    return reinterpret_cast<THPEvent*>(start.ptr())
+        ->event.elapsedTime(reinterpret_cast<THPEvent*>(end.ptr())->event);
   });
   module.def("erase_stream", [](const at::Tensor& tensor, c10::Stream stream) {
     allocator().erase_stream(tensor.storage().data_ptr(), stream);

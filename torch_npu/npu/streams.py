@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_npu import _C
 from torch_npu.npu._runtime import Device, index_of
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -38,3 +39,9 @@ class Event(torch.Event):
                 "Events cannot be shared between processes." + pta_error(ErrCode.NOT_SUPPORT)
             )
         return super().__new__(cls, device="npu", enable_timing=enable_timing, blocking=blocking)
+
+    def elapsed_time(self, end_event: torch.Event) -> float:
+        """Milliseconds from this event to `end_event`. Both need `enable_timing=True`."""
+        if not issubclass(type(end_event), torch.Event):
+            raise TypeError(f"Expected an event, but got {end_event!r}." + pta_error(ErrCode.TYPE))
+        return _C.elapsed_time(self, end_event)
