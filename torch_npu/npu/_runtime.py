@@ -1,7 +1,8 @@
 """Counting devices, starting the runtime, and reading a `device` argument."""
 
+import operator
 import warnings
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Protocol, SupportsIndex, TypeAlias, runtime_checkable
 
 import torch
 
@@ -14,7 +15,7 @@ class _DeviceContext(Protocol):
     idx: int
 
 
-Device: TypeAlias = torch.device | str | int | _DeviceContext | None
+Device: TypeAlias = torch.device | str | SupportsIndex | _DeviceContext | None
 
 
 def device_count() -> int:
@@ -51,8 +52,11 @@ def given_index(device: Device) -> int:
     if device is None:
         return -1
     if isinstance(device, int):
-        return device
+        return _clamped(device)
     if isinstance(device, str):
+        number = device.removeprefix("npu:")
+        if number != device and number.isdecimal():
+            return _clamped(int(number))  # torch.device keeps 8 bits, so npu:256 would be npu:0.
         device = torch.device(device)
     if isinstance(device, torch.device):
         if device.type != "npu":
@@ -61,11 +65,18 @@ def given_index(device: Device) -> int:
             )
         return -1 if device.index is None else device.index
     if isinstance(device, _DeviceContext):
-        return device.idx
+        return _clamped(device.idx)
+    if isinstance(device, SupportsIndex):
+        return _clamped(operator.index(device))
     raise TypeError(
         f"Expected an index, a string or a torch.device, but got {device!r}."
         + pta_error(ErrCode.TYPE)
     )
+
+
+def _clamped(index: int) -> int:
+    """Fits the extension's integers, so that it can say what is wrong with the index."""
+    return index if abs(index) < 2**63 else 2**63 - 1 if index > 0 else -(2**63)
 
 
 def index_of(device: Device) -> int:

@@ -1,0 +1,111 @@
+"""Selecting devices, and what happens with one that does not exist."""
+
+import copy
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+
+def test_a_tensor_prints_its_device():
+    tensor = torch.randn(2, 2).npu()
+    assert tensor.is_npu
+    assert repr(tensor).endswith("device='npu:0')")
+
+
+def test_npu_is_the_accelerator():
+    assert torch.accelerator.current_accelerator().type == "npu"
+    assert torch.accelerator.device_count() == torch.npu.device_count() == 8
+
+
+@pytest.mark.parametrize("name", [3, np.int64(3), "npu:3", torch.device("npu", 3)], ids=repr)
+def test_a_context_selects_and_restores(name):
+    with pytest.raises(ZeroDivisionError), torch.npu.device(name):
+        assert torch.ones(1, device="npu").device.index == torch.npu.current_device() == 3
+        raise ZeroDivisionError
+    assert torch.npu.current_device() == 0
+
+
+def test_some_contexts_select_nothing():
+    with torch.npu.device_of(torch.ones(1, device="npu:2")):
+        for context in (torch.npu.device(-1), torch.npu.device_of(torch.ones(1))):
+            with context:
+                torch.npu.set_device(-1)
+                assert torch.npu.current_device() == 2
+
+
+def test_each_thread_has_its_own_device():
+    def select():
+        first = torch.npu.current_device()
+        torch.npu.set_device(torch.npu.device(5))
+        return first, torch.npu.current_device()
+
+    with torch.npu.device(1), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(select).result() == (0, 5)
+        assert torch.npu.current_device() == 1
+
+
+def test_results_stay_on_the_device_of_their_inputs():
+    tensor = torch.ones(2, device="npu:4", requires_grad=True)
+    result = (tensor * 2).sum()
+    result.backward()
+    assert result.device == result.untyped_storage().device == tensor.grad.device == tensor.device
+    assert torch.npu.current_device() == 0
+
+
+def test_saving_and_copying_keep_the_device():
+    tensor = torch.arange(4.0, device="npu:1")
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()))
+    for twin in (loaded, copy.deepcopy(tensor), pickle.loads(pickle.dumps(tensor))):
+        assert torch.equal(twin, tensor)
+    assert torch.load(io.BytesIO(file.getvalue()), map_location="npu:2").device.index == 2
+
+
+@pytest.mark.parametrize("index", [8, 255, 256, "npu:8", "npu:256", 2**32, 2**70])
+@pytest.mark.parametrize(
+    "name", ["set_device", "synchronize", "Stream", "current_stream", "memory_allocated"]
+)
+def test_an_index_out_of_range_is_refused(name, index):
+    with pytest.raises(RuntimeError, match=r"Invalid device index .* from 0 to 7"):
+        getattr(torch.npu, name)(index)
+    assert torch.npu.current_device() == 0
+
+
+@pytest.mark.parametrize("index", [-2, -256, -(2**70)])
+def test_a_negative_index_is_refused(index):
+    with pytest.raises(RuntimeError, match="Invalid device index -"):
+        torch.npu.synchronize(index)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda device: torch.ones(1, device=device),
+        lambda device: torch.ones(1).to(device),
+        lambda device: torch.arange(0, device=device),
+        torch.Generator,
+        torch.Stream,
+    ],
+)
+def test_torch_cannot_use_a_missing_device(use):
+    with pytest.raises(RuntimeError, match=r"Invalid device index 8.*TORCH_NPU_HOST_DEVICES"):
+        use("npu:8")
+
+
+@pytest.mark.parametrize("name", ["get_device_name", "get_device_properties", "mem_get_info"])
+@pytest.mark.parametrize("index", [8, 256, -2])
+def test_queries_refuse_an_index_with_an_assertion_error(name, index):
+    with pytest.raises(AssertionError, match=r"(?s)from 0 to 7.*ERR00003"):
+        getattr(torch.npu, name)(index)
+
+
+def test_other_arguments_are_refused():
+    with pytest.raises(ValueError, match="Expected an npu device, but got cpu"):
+        torch.npu.set_device("cpu")
+    with pytest.raises(TypeError, match=r"but got 1\.5"):
+        torch.npu.set_device(1.5)
