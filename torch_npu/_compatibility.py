@@ -15,8 +15,15 @@ if torch.__version__.partition("+")[0] != __version__:
         "this package with `pip uninstall torch-npu`."
     )
 
-if importlib.util.find_spec("torch_npu._C") is None:
+
+def _finds_extension() -> bool:
+    # The folder of type stubs is found too, but has no origin.
+    spec = importlib.util.find_spec("torch_npu._C")
+    return spec is not None and spec.origin is not None
+
+
+if not _finds_extension():
     # Python was started in a checkout, whose sources hide the installed package.
     torch_npu.__path__[:] = pkgutil.extend_path(torch_npu.__path__, "torch_npu")
-    if importlib.util.find_spec("torch_npu._C") is None:
+    if not _finds_extension():
         raise ImportError("torch_npu has not been built. Run `pip install .` in the checkout.")

@@ -1,6 +1,7 @@
 """Hands the device, its module and the `hccl` backend to PyTorch."""
 
 import torch
+from torch.utils import backend_registration
 
 from torch_npu import _C, _driver, npu
 from torch_npu.distributed.hccl import _backend
@@ -14,7 +15,7 @@ def register() -> None:
         _C.install_host_driver(choice.notice)
     else:
         _C.install_without_driver(choice.problem)
-    torch.utils.rename_privateuse1_backend("npu")
+    backend_registration.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
-    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     _backend.register()

@@ -7,7 +7,7 @@ from torch_npu.npu._runtime import Device, given_index, index_of
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
 
-_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1)
+_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
 
 
 def current_device() -> int:
