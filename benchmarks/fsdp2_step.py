@@ -4,40 +4,20 @@ The two take turns over several rounds. Options not listed here are passed to th
 """
 
 import argparse
-import json
 import os
 import statistics
 import sys
-import tempfile
-from datetime import timedelta
-from pathlib import Path
+
+from example_job import run_example
 
 import torch_npu
-from torch_npu.cli import _launch, _options
+from torch_npu.cli import _options
 from torch_npu.cli._errors import CommandError
 
-EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train_fsdp2.py"
 CONTENDERS = {"npu": "npu, hccl", "cpu": "cpu, Gloo"}
 WARM_UP_STEPS = 5
 FLOOR = 1.5
 LOSS_TOLERANCE = 1e-4
-TIMEOUT = timedelta(minutes=10)
-
-
-def run_example(device: str, ranks: int, options: list[str]) -> tuple[float, list[float]]:
-    """Return the median seconds of a step after the warm-up, and the losses."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    # With port 0 the system picks a free one.
-    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={_launch.LOOPBACK}:0"]
-    torchrun += [f"--local-addr={_launch.LOOPBACK}"]
-    # The peer is stock PyTorch, so that any cost of loading torch_npu counts against npu only.
-    env = {**_launch.ONE_MACHINE_ENV, "TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(device == "npu"))}
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "report.json")
-        script = [str(EXAMPLE), *options, f"--device={device}", f"--report={path}"]
-        _launch.run_command([*torchrun, *script], TIMEOUT, env)
-        report = json.loads(path.read_text())
-    return statistics.median(report["step_seconds"][WARM_UP_STEPS:]), report["losses"]
 
 
 def median_and_range(values: list[float], unit: str) -> str:
@@ -62,7 +42,9 @@ def main() -> None:
         losses = {}
         # Alternate the order, so that a drifting machine favours neither.
         for device in reversed(CONTENDERS) if number % 2 else CONTENDERS:
-            seconds, losses[device] = run_example(device, args.ranks, options)
+            report = run_example(device, args.ranks, options)
+            seconds = statistics.median(report["step_seconds"][WARM_UP_STEPS:])
+            losses[device] = report["losses"]
             step_ms[device].append(seconds * 1000)
             print(f"round {number + 1}: {device} {seconds * 1000:.1f} ms", file=sys.stderr)
         loss_gaps += [abs(npu - cpu) for npu, cpu in zip(*losses.values(), strict=True)]

@@ -186,6 +186,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             "step_seconds": seconds,
             "peak_memory_bytes": peak_memory_bytes(device),
         }
+        if device.type == "npu":
+            report["memory_stats"] = torch.npu.memory_stats()  # type: ignore[attr-defined]
         args.report.write_text(json.dumps(report, indent=2) + "\n")
 
 

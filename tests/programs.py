@@ -73,7 +73,9 @@ class Program:
         return found
 
     def outcome(self):
-        return Outcome(self.process.poll(), *(log.read_text(errors="replace") for log in self._logs))
+        return Outcome(
+            self.process.poll(), *(log.read_text(errors="replace") for log in self._logs)
+        )
 
     def wait_for_output(self, text, count=1, timeout=120):
         deadline = time.monotonic() + timeout

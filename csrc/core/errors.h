@@ -5,7 +5,7 @@
 
 namespace npu {
 
-// DistBackendError for the distributed module; otherwise OutOfMemoryError, NotImplementedError or
+// DistBackendError when a group has failed; otherwise OutOfMemoryError, NotImplementedError or
 // RuntimeError, by the code. An npu::Error that is thrown as it is reaches Python as RuntimeError.
 [[noreturn]] void raise(const Error& error);
 

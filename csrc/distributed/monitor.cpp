@@ -85,7 +85,9 @@ void monitor(const std::shared_ptr<Submitter>& group) {
 
 void finish_all_groups(bool drain) {
   if (in_bad_fork()) return;
-  for (const auto& group : instance().open_groups()) drain ? group->shut_down() : group->close();
+  for (const auto& group : instance().open_groups()) {
+    drain ? group->shut_down() : group->abort("its process ended with an exception");
+  }
   instance().stop();
 }
 

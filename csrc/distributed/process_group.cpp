@@ -338,9 +338,10 @@ DeviceIndex ProcessGroupHCCL::choose_device(const std::vector<int64_t>& given) c
   if (bound_device_id_) return checked_index(bound_device_id_->index());
   if (has_selected_device() || current_device() != 0) return current_device();
   // The script has not said, so take the device that it has used, or the one it is likely to.
+  // Device 0 tells nothing: torch has just put a dummy tensor for the barrier there.
   const int count = inventory().count;
   std::vector<DeviceIndex> used;
-  for (DeviceIndex index = 0; index < count; ++index) {
+  for (DeviceIndex index = 1; index < count; ++index) {
     if (is_open(index)) used.push_back(index);
   }
   if (used.size() == 1) return used.front();

@@ -219,13 +219,12 @@ void Submitter::keep_memory(const Request& request, c10::Stream stream, bool asy
 }
 
 void Submitter::shut_down() {
-  if (in_bad_fork() || closed_) return;
-  const auto leave = c10::make_scope_exit([&] { close(); });
+  if (in_bad_fork()) return;
+  const auto leave = c10::make_scope_exit([&] { abort("it was destroyed"); });
   for (const auto& flight : flights_.unfinished()) {
     if (flight->kind == Kind::kRecv && !flight->is_awaited) continue;
-    if (flight->interruptions != interruption_count() || open_device(device_).fault().peek()) {
-      return abort("it was destroyed after an error or an interrupt");
-    }
+    const bool was_given_up = flight->interruptions != interruption_count();
+    if (closed_ || was_given_up || open_device(device_).fault().peek()) return;
     flight->is_awaited = true;
     poll_until([&] { return flight->has_ended(); });
     if (flight->has_failed()) {
@@ -237,28 +236,19 @@ void Submitter::shut_down() {
 
 void Submitter::abort(const std::string& reason) {
   if (in_bad_fork()) return;
-  {
-    // A collective that is running on its caller's thread is tracked once that lets go.
-    std::lock_guard lock(mutex_);
-    const auto unfinished = flights_.unfinished();
-    if (communicator_ &&
-        std::ranges::any_of(unfinished, [](auto& f) { return f->is_awaited.load(); })) {
-      communicator_->fail(dist_error(Code::kHccl, "Group '", name_, "' was aborted on rank ",
-                                     global_rank_, " with operations unfinished: ", reason, "."));
-    }
-  }
-  close();
-}
-
-void Submitter::close() {
   std::unique_lock lock(mutex_);
-  if (closed_) return;
+  // Set before looking, and work objects do the reverse, so no waiter slips between the two.
+  if (closed_.exchange(true)) return;
+  const auto is_awaited = [](const auto& flight) { return flight->is_awaited.load(); };
+  if (std::ranges::any_of(flights_.unfinished(), is_awaited)) {
+    communicator_->fail(dist_error(Code::kHccl, "Group '", name_, "' was aborted on rank ",
+                                   global_rank_, " with operations unfinished: ", reason, "."));
+  }
   std::shared_ptr<driver::Communicator> communicator;
   {
     std::lock_guard closing(closing_mutex_);
     final_failure_ = communicator_->failure();
     communicator = std::move(communicator_);
-    closed_ = true;
   }
   communicator->close();
   collectives_.stream.reset();

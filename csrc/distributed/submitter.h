@@ -33,7 +33,6 @@ class Submitter : public std::enable_shared_from_this<Submitter> {
   void shut_down();
   // Leaves at once. Whoever waits for an unfinished operation gets an error.
   void abort(const std::string& reason);
-  void close();
   bool is_closed() const { return closed_.load(); }
 
   // For the monitor.
@@ -98,7 +97,7 @@ class Submitter : public std::enable_shared_from_this<Submitter> {
   driver::Timeout extension_{};
   std::shared_ptr<Flight> first_extended_;
 
-  // close() drops the communicator, so that its sockets and memory do not wait for the last work
+  // abort() drops the communicator, so that its sockets and memory do not wait for the last work
   // object. That takes both mutexes; either is enough to read these.
   mutable std::mutex closing_mutex_;
   std::shared_ptr<driver::Communicator> communicator_;

@@ -57,10 +57,11 @@ bool Work::wait(std::chrono::milliseconds timeout) {
 }
 
 void Work::synchronize() {
-  raise_if_failed();
+  check_not_forked();
   if (unit_.ends.empty()) return;
   const c10::Stream stream = current_stream(unit_.ends.front().device());
   order_after(stream);
+  raise_if_failed();
 
   std::unique_lock lock(mutex_);
   const auto claims = std::exchange(unit_.claims, {});
@@ -117,7 +118,7 @@ bool Work::isCompleted() {
 }
 
 std::exception_ptr Work::exception() const {
-  if (std::ranges::none_of(unit_.flights, &Flight::has_failed)) return nullptr;
+  if (!has_failed()) return nullptr;
   try {
     raise(group_->ending());
   } catch (const c10::Error&) {
@@ -125,9 +126,15 @@ std::exception_ptr Work::exception() const {
   }
 }
 
+bool Work::has_failed() const {
+  const bool is_cancelled = group_->is_closed();
+  return std::ranges::any_of(unit_.flights, [&](const auto& flight) {
+    return (is_cancelled && !flight->has_ended()) || flight->has_failed();
+  });
+}
+
 void Work::raise_if_failed() const {
-  check_not_forked();
-  if (std::ranges::any_of(unit_.flights, &Flight::has_failed)) group_->raise_ending();
+  if (has_failed()) group_->raise_ending();
 }
 
 void Work::abort() {

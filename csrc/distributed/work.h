@@ -43,6 +43,7 @@ class Work final : public c10d::Work {
  private:
   void order_after(c10::Stream stream);
   void block_caller(std::chrono::milliseconds timeout);
+  bool has_failed() const;
   void raise_if_failed() const;
 
   const std::shared_ptr<Submitter> group_;

@@ -145,7 +145,7 @@ def _rank_main(rank, folder, function, size, port, nodes, env, init, timeout):
     faulthandler.register(signal.SIGUSR2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Thread(target=_end_with_test_process, daemon=True).start()
-    os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **env}, RANK=str(rank), LOCAL_RANK=str(rank))
     if nodes:
         os.environ["TORCH_NPU_NODE_ID"] = nodes[rank]
     try:

@@ -123,7 +123,7 @@ const std::byte* Group::memory_of(int rank, uint64_t offset, uint64_t bytes) {
 void Group::check_devices_differ(int rank, int other) const {
   const int device = control_.seat(topology_.seat_of[rank]).device.load();
   if (rank == other || device != control_.seat(topology_.seat_of[other]).device.load()) return;
-  throw dist_error(Code::kParam, "Two ranks use the same device: ",
+  throw dist_error(Code::kUnavailable, "Two ranks use the same device: ",
                    name_ranks({std::min(rank, other), std::max(rank, other)}),
                    " are both on device ", device - 1, " of one node. Give each rank its own with ",
                    "torch.npu.set_device(int(os.environ['LOCAL_RANK'])). If they stand for ",

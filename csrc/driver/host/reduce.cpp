@@ -9,11 +9,6 @@ namespace npu::host {
 using driver::Arithmetic;
 using driver::Reduction;
 
-// reduce_kernel.cpp, once per instruction set.
-void reduce_default(const ReduceJob& job);
-void reduce_avx2(const ReduceJob& job);
-void reduce_avx512(const ReduceJob& job);
-
 bool can_reduce(Arithmetic arithmetic, Reduction reduction) {
   const bool complex =
       arithmetic == Arithmetic::kComplex64 || arithmetic == Arithmetic::kComplex128;

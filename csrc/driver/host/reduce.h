@@ -29,6 +29,11 @@ size_t wide_size(const driver::DType& dtype);
 // Uses the best instruction set that the processor has and ATEN_CPU_CAPABILITY allows.
 void reduce(const ReduceJob& job);
 
+// reduce_kernel.cpp, once per instruction set.
+void reduce_default(const ReduceJob& job);
+void reduce_avx2(const ReduceJob& job);
+void reduce_avx512(const ReduceJob& job);
+
 struct ReduceKernel {
   const char* name;
   void (*run)(const ReduceJob&);

@@ -169,7 +169,13 @@ void reduce_halves(const ReduceJob& job) {
 
 template <typename Real>
 void reduce_complex(ReduceJob job) {
-  if (job.reduction == Reduction::kProduct) return reduce_all<Complex<Real>>(job, kProduct);
+  if (job.reduction == Reduction::kProduct) {
+#if defined(__AVX512F__)
+    return reduce_avx2(job);  // Here GCC 12 would fuse the multiply-adds, whatever it is told.
+#else
+    return reduce_all<Complex<Real>>(job, kProduct);
+#endif
+  }
   job.count *= 2;
   reduce_numbers<Real>(job);
 }

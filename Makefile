@@ -1,0 +1,79 @@
+# Given Python and a C++ compiler, every target sets up what it needs in .venv and build.
+PYTHON ?= python3
+VENV ?= .venv
+JOBS ?= $(shell nproc)
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+
+CPP_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := $(filter csrc/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.txt' -o -name '*.cmake') \
+	CMakeLists.txt pyproject.toml
+TOOLS := $(VENV)/.tools
+PACKAGE := $(VENV)/.package
+
+.PHONY: demo build test test-long test-driver test-sanitizers test-aarch64 lint format bench clean
+
+demo: $(PACKAGE)
+	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
+
+build: $(PACKAGE)
+
+test: $(PACKAGE) test-driver
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-long: $(PACKAGE)
+	$(BIN)/pytest -m long $(PYTEST_ARGS)
+
+# Builds the driver's own tests in build/$(1) with the CMake options $(2), and runs them under $(3).
+define driver_tests
+	$(BIN)/cmake -S tests/driver -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release $(2)
+	$(BIN)/cmake --build build/$(1) -j $(JOBS)
+	$(3) build/$(1)/driver_tests
+endef
+
+test-driver: $(TOOLS)
+	$(call driver_tests,driver)
+
+# Without address randomisation, which older sanitizers cannot cope with on newer kernels.
+test-sanitizers: $(TOOLS)
+	$(call driver_tests,thread,-DCMAKE_CXX_FLAGS='-g -fsanitize=thread',setarch -R)
+	$(call driver_tests,address,-DCMAKE_CXX_FLAGS='-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all',setarch -R)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-aarch64: $(TOOLS)
+	$(call driver_tests,aarch64,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++,qemu-aarch64 -L /usr/aarch64-linux-gnu)
+
+lint: $(TOOLS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+format: $(TOOLS)
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP_FILES)
+
+# Needs Open MPI (Debian's openmpi-bin and libopenmpi-dev).
+bench: $(PACKAGE)
+	$(BIN)/pip install --quiet mpi4py matplotlib
+	$(BIN)/python benchmarks/collectives.py --plot docs/collectives.svg
+	$(BIN)/python benchmarks/fsdp2_step.py
+	$(BIN)/python benchmarks/memory_reuse.py
+	$(BIN)/python benchmarks/startup.py --build
+
+clean:
+	rm -rf build $(VENV)
+
+$(TOOLS): requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(PACKAGE): $(TOOLS) $(BUILD_INPUTS)
+	@echo "Building torch_npu. The first build takes a few minutes."
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
+		--config-settings=build-dir=build/python \
+		--config-settings=cmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=ON
+	touch $@

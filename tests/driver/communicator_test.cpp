@@ -1,0 +1,172 @@
+#include <random>
+#include <thread>
+
+#include "check.h"
+#include "job.h"
+
+namespace npu::test {
+namespace {
+
+using driver::Kind;
+using driver::Operation;
+using driver::Reduction;
+using driver::Stage;
+using Values = std::vector<int32_t>;
+
+// What `source` has for `destination`, and the sum of that over all sources.
+Values part(int source, int destination, size_t count) {
+  Values values(count);
+  for (size_t i = 0; i < count; ++i)
+    values[i] = (source + 1) * static_cast<int>(i % 1009 + 7 * destination + 1);
+  return values;
+}
+
+Values sum_of_parts(int size, int destination, size_t count) {
+  return part(size * (size + 1) / 2 - 1, destination, count);
+}
+
+Values joined(int size, const std::function<Values(int)>& each) {
+  Values all;
+  for (int rank = 0; rank < size; ++rank) {
+    const Values next = each(rank);
+    all.insert(all.end(), next.begin(), next.end());
+  }
+  return all;
+}
+
+void check_collective(Rank& me, Kind kind, size_t count, int root, bool here) {
+  const bool reduces =
+      kind == Kind::kAllReduce || kind == Kind::kReduce || kind == Kind::kReduceScatter;
+  const bool splits =
+      kind == Kind::kReduceScatter || kind == Kind::kScatter || kind == Kind::kAllToAll;
+  const bool joins = kind == Kind::kAllGather || kind == Kind::kGather || kind == Kind::kAllToAll;
+  const bool from_root = kind == Kind::kBroadcast || kind == Kind::kScatter;
+  const bool to_root = kind == Kind::kReduce || kind == Kind::kGather;
+  const int mine = splits ? me.rank : 0;
+  const Values expected = reduces ? sum_of_parts(me.size, mine, count)
+                          : joins
+                              ? joined(me.size, [&](int from) { return part(from, mine, count); })
+                              : part(root, mine, count);
+  const Buffer input(
+      me.device, joined(splits ? me.size : 1, [&](int to) { return part(me.rank, to, count); }));
+  const Buffer output(me.device, Values(expected.size()));
+
+  Operation operation{.kind = kind,
+                      .dtype = kInt32,
+                      .reduction = reduces ? Reduction::kSum : Reduction::kNone,
+                      .peer = from_root || to_root ? root : -1};
+  if (!from_root || me.rank == root) operation.inputs = input.split(splits ? me.size : 1);
+  if (!to_root || me.rank == root) operation.outputs = output.split(joins ? me.size : 1);
+  check(me.run(operation, here) == Stage::kDone);
+  check(operation.outputs.empty() || output.read() == expected);
+}
+
+Operation transfer(Kind kind, const Buffer& buffer, int peer) {
+  Operation operation{.kind = kind, .dtype = kInt32, .peer = peer};
+  (kind == Kind::kSend ? operation.inputs : operation.outputs) = {buffer.span()};
+  return operation;
+}
+
+void await(const std::function<bool()>& condition) {
+  while (!condition()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+}
+
+}  // namespace
+
+TEST(every_collective_on_every_layout) {
+  for (const char* nodes : {"a", "aaa", "aabb", "abacb"}) {
+    run_job(nodes, [](Rank& me) {
+      std::mt19937 own(me.rank);
+      int turn = 0;
+      for (size_t count : {0, 1, 100, 4097, 140'001}) {
+        for (Kind kind : {Kind::kAllReduce, Kind::kReduce, Kind::kReduceScatter, Kind::kBroadcast,
+                          Kind::kAllGather, Kind::kGather, Kind::kScatter, Kind::kAllToAll}) {
+          check_collective(me, kind, count, ++turn % me.size, own() % 2);
+        }
+      }
+    });
+  }
+}
+
+TEST(a_fast_rank_does_not_overrun_a_slow_one) {
+  run_job("aaaa", [](Rank& me) {
+    std::mt19937 own(me.rank);
+    for (int round = 0; round < 500; ++round) {
+      // Long enough for a peer to hand its collective from the caller's thread to the stream's.
+      if (own() % 200 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+      check_collective(me, round % 3 ? Kind::kAllReduce : Kind::kBroadcast, 1 + round % 5,
+                       round % 4, true);
+    }
+  });
+}
+
+TEST(transfers_run_beside_each_other_and_collectives) {
+  for (const char* nodes : {"a", "aaa", "aab"}) {
+    run_job(nodes, [](Rank& me) {
+      const auto sending = me.device.create_stream(), receiving = me.device.create_stream();
+      const int next = (me.rank + 1) % me.size, previous = (me.rank + me.size - 1) % me.size;
+      for (size_t count : {0, 1, 50'000, 2, 3}) {
+        const Buffer out(me.device, part(me.rank, next, count)), in(me.device, Values(count));
+        me.launch(transfer(Kind::kSend, out, next), *sending);
+        check_collective(me, Kind::kAllGather, 5, 0, true);
+        me.launch(transfer(Kind::kRecv, in, previous), *receiving);
+        check(sending->synchronize(kLong) && receiving->synchronize(kLong));
+        check(in.read() == part(previous, me.rank, count));
+      }
+    });
+  }
+}
+
+TEST(ranks_that_disagree_move_no_data) {
+  for (const char* nodes : {"aaa", "aab", "abb"}) {
+    run_job(nodes, [](Rank& me) {
+      const Values before(me.rank == 2 ? 9000 : 4, 1);
+      const Buffer data(me.device, before);
+      check(me.run({.kind = Kind::kAllReduce,
+                    .dtype = kInt32,
+                    .reduction = Reduction::kSum,
+                    .inputs = {data.span()},
+                    .outputs = {data.span()}}) == Stage::kFailed);
+      check(me.communicator.failure().has_value() && data.read() == before);
+      check(!error_of([&] { me.device.fault().check(); }).empty());
+      me.meet();
+    });
+  }
+}
+
+TEST(a_holdup_names_the_missing_and_fail_ends_the_wait) {
+  run_job("aaa", [](Rank& me) {
+    if (me.rank == 2) {
+      me.meet();
+      me.communicator.close();
+      return;
+    }
+    const auto receipt = me.launch({.kind = Kind::kBarrier}, me.stream);
+    const auto holdup = [&] { return me.communicator.holdup(Kind::kBarrier, -1); };
+    await([&] { return holdup().awaited == std::vector{2}; });
+    check(holdup().gone.empty() && receipt->stage() == Stage::kRunning);
+    me.meet();
+    await([&] { return holdup().gone == std::vector{2}; });
+    if (me.rank == 0) me.communicator.fail(dist_error(Code::kTimeout, "given up"));
+    check(me.stream.synchronize(kLong) && receipt->stage() == Stage::kFailed);
+    check(me.communicator.failure()->message() == "given up");
+  });
+}
+
+TEST(closing_withdraws_a_receive_without_a_fault) {
+  for (const char* nodes : {"aa", "ab"}) {
+    run_job(nodes, [](Rank& me) {
+      if (me.rank == 0) {
+        const Buffer in(me.device, {0});
+        const auto receipt = me.launch(transfer(Kind::kRecv, in, 1), me.stream);
+        await([&] { return !me.communicator.holdup(Kind::kRecv, 1).awaited.empty(); });
+        me.communicator.close();
+        check(me.stream.synchronize(kLong) && receipt->stage() == Stage::kFailed);
+      }
+      me.meet();
+      check(!me.device.fault().peek() && !me.communicator.failure());
+    });
+  }
+}
+
+}  // namespace npu::test

@@ -1,0 +1,87 @@
+#include "job.h"
+
+#include <barrier>
+#include <thread>
+
+#include "check.h"
+#include "driver/host/driver.h"
+#include "thread_network.h"
+
+namespace npu::test {
+
+using driver::CopyKind;
+
+driver::Driver& the_driver() {
+  static const auto instance = host::create_driver();
+  return *instance;
+}
+
+Buffer::Buffer(driver::Device& device, const std::vector<int32_t>& values)
+    : device_(device), count_(values.size()), data_(device.allocate(4 * count_ + 1)) {
+  check(data_ != nullptr);
+  device_.copy(data_, values.data(), 4 * count_, CopyKind::kHostToDevice);
+}
+
+std::vector<driver::Span> Buffer::split(int parts) const {
+  std::vector<driver::Span> spans;
+  for (int i = 0; i < parts; ++i) {
+    spans.push_back({static_cast<int32_t*>(data_) + count_ / parts * i, count_ / parts});
+  }
+  return spans;
+}
+
+std::vector<int32_t> Buffer::read() const {
+  std::vector<int32_t> values(count_);
+  device_.copy(values.data(), data_, 4 * count_, CopyKind::kDeviceToHost);
+  return values;
+}
+
+std::shared_ptr<driver::Receipt> Rank::launch(const driver::Operation& operation,
+                                              driver::Stream& on) {
+  const driver::Launch unit[] = {{operation, &on}};
+  return communicator.launch(unit).front();
+}
+
+driver::Stage Rank::run(const driver::Operation& operation, bool here) {
+  auto receipt = here ? communicator.run_here({operation, &stream}) : nullptr;
+  if (!receipt) receipt = launch(operation, stream);
+  check(stream.synchronize(kLong));
+  return receipt->stage();
+}
+
+void run_job(const std::string& nodes, const std::function<void(Rank&)>& body) {
+  const int size = static_cast<int>(nodes.size());
+  std::barrier barrier(size);
+  std::vector<std::string> cards(size);
+  std::vector<int> global_ranks;
+  for (int rank = 0; rank < size; ++rank) global_ranks.push_back(rank);
+  Wires wires(size);
+
+  const auto rank_main = [&](int rank) {
+    const auto device = the_driver().open(rank);
+    const auto communicator = the_driver().create_communicator({
+        .name = "test",
+        .rank = rank,
+        .global_ranks = global_ranks,
+        .config = {},
+        .timeout = kLong,
+        // A card ends with the node's identity, and threads cannot differ in their environment.
+        .all_gather =
+            [&](const std::string& mine) {
+              cards[rank] = mine + nodes[rank];
+              barrier.arrive_and_wait();
+              return cards;
+            },
+        .connect_network = [&] { return std::make_shared<ThreadNetwork>(wires, rank); },
+    });
+    communicator->bind(*device);
+    const auto stream = device->create_stream();
+    Rank me{rank, size, *device, *stream, *communicator, [&] { barrier.arrive_and_wait(); }};
+    body(me);
+    me.meet();
+  };
+  std::vector<std::jthread> threads;
+  for (int rank = 0; rank < size; ++rank) threads.emplace_back(rank_main, rank);
+}
+
+}  // namespace npu::test

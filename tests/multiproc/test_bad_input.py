@@ -1,0 +1,165 @@
+"""A bad call raises before anything is enqueued, and the group stays usable."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import P2POp, ReduceOp
+
+from multiproc.harness import run_ranks
+from multiproc.reference import assert_group_works
+from torch_npu.distributed import all_gather_into_tensor_uneven, reduce_scatter_tensor_uneven
+
+
+def npu(*size, dtype=None, device="npu"):
+    return torch.ones(size, dtype=dtype, device=device)
+
+
+def freed():
+    tensor = npu(4)
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def batch(*tensors):
+    return dist.batch_isend_irecv([P2POp(dist.isend, tensor, 1) for tensor in tensors])
+
+
+BAD_CALLS = [
+    (
+        lambda: dist.all_reduce(torch.ones(2)),
+        r"CPU tensor.*\.npu\(\).*cpu:gloo,npu:hccl(?s:.*)ERR02002",
+    ),
+    (lambda: dist.all_reduce(torch.ones(2).to_sparse()), r"sparse.*to_dense(?s:.*)ERR02002"),
+    (lambda: dist.all_gather_single(npu(4), torch.ones(2)), "on the NPU, but one is on cpu"),
+    (lambda: dist.all_gather_single(npu(4, device="npu:5"), npu(2)), "one device.*npu:0 and npu:5"),
+    (lambda: dist.all_reduce(npu(2, device="npu:5")), "uses npu:0 .* npu:5.*set_device"),
+    (lambda: dist.send(npu(4, 4).t(), 1), r"Tensors must be contiguous(?s:.*)ERR02002"),
+    (lambda: dist.recv(npu(4, 4).t(), 1), "Tensors must be contiguous"),
+    (lambda: dist.broadcast(npu(4, 4)[:, 0], 0), "Tensors must be contiguous"),
+    (lambda: dist.all_gather(list(npu(2, 4).chunk(2, 1)), npu(2, 2)), "Tensors must be contiguous"),
+    (
+        lambda: reduce_scatter_tensor_uneven(
+            npu(1, dtype=torch.cfloat).conj(), npu(2, dtype=torch.cfloat)
+        ),
+        "resolve_conj",
+    ),
+    (lambda: dist.all_reduce(freed()), "storage has been freed"),
+    (lambda: dist.all_gather_single(npu(6), npu(2)), "2 elements in the input and 3 in the output"),
+    (lambda: dist.all_gather_single(npu(5), npu(2)), "cannot be split equally"),
+    (lambda: dist.all_gather_single(npu(4, dtype=torch.int32), npu(2)), "float32 and int32"),
+    (lambda: dist.all_gather([npu(2)], npu(2)), "one tensor for each of the 2 ranks"),
+    (lambda: dist.reduce_scatter_single(npu(3), npu(4)), "do not fit"),
+    (lambda: dist.gather(npu(2), [npu(2), npu(3)], 0), "must have 2 elements"),
+    (lambda: dist.scatter(npu(2), [npu(2), npu(3)], 0), "must have 2 elements"),
+    (lambda: dist.all_to_all_single(npu(3, 2), npu(3, 2)), "cannot be split equally"),
+    (lambda: dist.all_to_all_single(npu(4), npu(4), [2, 2], [2, 1]), "must add up to 4"),
+    (lambda: dist.all_to_all_single(npu(4), npu(4), [2, 2], [5, -1]), "must not be negative"),
+    (lambda: dist.all_to_all_single(npu(4), npu(4), [4], [4]), "one split size for each"),
+    (lambda: all_gather_into_tensor_uneven(npu(5), npu(2), [2, 2]), "must add up to 5"),
+    (lambda: reduce_scatter_tensor_uneven(npu(2), npu(5), [3, 2]), "do not fit"),
+    (lambda: dist.broadcast(npu(2), 2), r"root must be .* 0 to 1, but is 2(?s:.*)ERR02003"),
+    (lambda: dist.reduce(npu(2), -1), "root must be"),
+    (lambda: dist.isend(npu(2), 2), "peer must be"),
+    (lambda: dist.irecv(npu(2), -3), "peer must be"),
+    (lambda: dist.isend(npu(2), 0), "to itself only in a batch"),
+    (lambda: dist.batch_isend_irecv([P2POp(dist.isend, npu(2), 0)]), "matching receive"),
+    (lambda: dist.recv(npu(2)), r"any source(?s:.*)ERR02007"),
+    (lambda: dist.all_reduce(npu(2, dtype=torch.int32), ReduceOp.BAND), r"BAND(?s:.*)ERR02007"),
+    (
+        lambda: dist.all_reduce(npu(2, dtype=torch.int32), ReduceOp.AVG),
+        "AVG is not supported for int32",
+    ),
+    (lambda: dist.all_reduce(npu(2).to(torch.float8_e5m2)), "SUM is not supported for float8_e5m2"),
+    (
+        lambda: dist.reduce_scatter_single(
+            npu(1, dtype=torch.cfloat), npu(2, dtype=torch.cfloat), ReduceOp.MAX
+        ),
+        "MAX is not supported for complex64",
+    ),
+    (lambda: dist.group.WORLD.allreduce([npu(2), npu(2)]), "one tensor per call"),
+    # The good first half of these must not be sent either.
+    (lambda: batch(npu(2), npu(4, 4).t()), "Tensors must be contiguous"),
+    (lambda: batch(npu(2), torch.ones(2)), "CPU tensor"),
+    (lambda: batch(npu(2), npu(2, device="npu:5")), "one device"),
+]
+
+
+def test_bad_calls_on_one_rank_leave_the_group_usable():
+    def body(me):
+        for call, message in BAD_CALLS:
+            assert_group_works()
+            if me.rank == 0:
+                with pytest.raises(RuntimeError, match=message) as caught:
+                    call()
+                assert caught.type is not dist.DistBackendError  # That means a failed group.
+        data = torch.full((3,), me.rank + 4, device="npu")
+        dist.recv(data, 0) if me.rank else dist.send(data, 1)
+        assert data.tolist() == [4, 4, 4]
+
+    run_ranks(body, 2)
+
+
+@pytest.mark.parametrize("first_call", ["collective", "transfer"])
+def test_two_ranks_on_one_device(first_call):
+    def body(me):
+        data = npu(2, device="npu:3")
+        with pytest.raises(
+            dist.DistBackendError, match=r"ranks 0, 1 are both on device 3.*set_device"
+        ):
+            if first_call == "collective":
+                dist.all_reduce(data)
+            else:
+                dist.recv(data, 0) if me.rank else dist.send(data, 1)
+            data.cpu()
+
+    run_ranks(body, 2)
+
+
+def test_ranks_that_each_see_one_device_are_on_different_ones():
+    def body(me):
+        os.environ["ASCEND_RT_VISIBLE_DEVICES"] = str(me.rank + 2)
+        me.init()
+        assert_group_works()
+        assert torch.npu.device_count() == 1
+
+    run_ranks(body, 2, init=False)
+
+
+def test_a_malformed_setting_names_the_variable():
+    def body(me):
+        torch.npu.set_device(me.rank)
+        os.environ["MULTI_STREAM_MEMORY_REUSE"] = "4"
+        with pytest.raises(
+            RuntimeError, match=r"MULTI_STREAM_MEMORY_REUSE='4'.*0 to 3(?s:.*)ERR00003"
+        ):
+            me.init()
+        os.environ["MULTI_STREAM_MEMORY_REUSE"] = " 2\r"
+        me.init()
+        assert_group_works()
+
+    run_ranks(body, 2, init=False)
+
+
+def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it():
+    def body(me):
+        data = npu(2)
+        work = dist.all_reduce(data, async_op=True)
+        child = os.fork()
+        if child == 0:
+            status = 1
+            try:
+                for call in (lambda: dist.all_reduce(data), dist.barrier, work.wait):
+                    with pytest.raises(RuntimeError, match="spawn"):
+                        call()
+                dist.destroy_process_group()
+                status = 0
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        work.wait()
+        assert data.tolist() == [2, 2]
+        assert_group_works()
+
+    run_ranks(body, 2)

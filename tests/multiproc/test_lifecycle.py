@@ -1,0 +1,78 @@
+"""How jobs end and restart under the real torchrun."""
+
+import signal
+import textwrap
+
+import pytest
+
+from programs import Program, run, torchrun
+
+PROLOGUE = """
+    import os, sys, time, torch, torch.distributed as dist
+    rank = int(os.environ["RANK"])
+    attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+    torch.npu.set_device(rank)
+    data = torch.full((1 << 20,), rank + 1.0, device="npu")
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(body):
+        path = tmp_path / "job.py"
+        path.write_text(textwrap.dedent(PROLOGUE) + textwrap.dedent(body))
+        return path
+
+    return write
+
+
+def test_a_script_that_just_ends_still_delivers_its_send(script):
+    job = script("""
+        dist.init_process_group("hccl")
+        if rank == 0:
+            dist.send(data, 1)
+            dist.irecv(data.clone(), 1)
+        else:
+            time.sleep(2)
+            dist.recv(data, 0)
+            print("received", data.unique().item())
+    """)
+    assert "received 1.0" in run(torchrun(2, job)).stdout
+
+
+def test_a_restart_is_not_misled_by_the_keys_of_the_failed_attempt(script):
+    job = script("""
+        if attempt == 0 and rank == 0:
+            time.sleep(2)
+            sys.exit(1)
+        dist.init_process_group("hccl")
+        if attempt == 1 and rank == 1:
+            dist.all_reduce(data, async_op=True).wait()
+            raise ValueError("a crash must not wait for its pending collective")
+        if attempt == 1:
+            time.sleep(3600)
+        dist.all_reduce(data)
+        print(f"attempt {attempt} gives {data.unique().item()}")
+    """)
+    assert run(torchrun(2, "--max-restarts=2", job)).stdout.count("attempt 2 gives 3.0") == 2
+
+
+def test_ctrl_c_ends_a_stuck_job(script):
+    job = script("""
+        dist.init_process_group("hccl")
+        work = dist.isend(data, 1 - rank)
+        try:
+            print("stuck", flush=True)
+            work.wait()
+            data.cpu()
+        except KeyboardInterrupt:
+            print("interrupted", flush=True)
+        except dist.DistBackendError:
+            time.sleep(5)
+    """)
+    with Program(torchrun(2, job)) as program:
+        program.wait_for_output("stuck", count=2)
+        program.process.send_signal(signal.SIGINT)
+        outcome = program.wait()
+    assert "interrupted" in outcome.stdout
+    assert "forcefully" not in outcome.stderr

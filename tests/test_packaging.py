@@ -1,0 +1,71 @@
+"""The package as users get it: built from a git URL into a wheel, and run away from the checkout."""
+
+import importlib.metadata
+import os
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from programs import CHECKOUT, run
+
+PROGRAM = "import torch, torch_npu; print(torch.ones(2).npu() + 1, torch_npu._C.__file__)"
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    return subprocess.check_output(
+        ["git", *identity, *arguments], cwd=folder, text=True, timeout=60
+    )
+
+
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory):
+    """A new environment with the wheel installed. It borrows torch, but not this package."""
+    folder = tmp_path_factory.mktemp("packaging")
+    clone = folder / "clone"
+    for name in git(
+        CHECKOUT, "ls-files", "--cached", "--others", "--exclude-standard"
+    ).splitlines():
+        if (CHECKOUT / name).exists():
+            (clone / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, clone / name)
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
+        git(clone, *arguments)
+
+    tools = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    pip = [sys.executable, "-m", "pip"]
+    build = ["wheel", "--no-deps", "--no-build-isolation", "-w", folder, f"git+{clone.as_uri()}"]
+    run([*pip, *build], tools, timeout=900)
+    (wheel,) = folder.glob("torch_npu-2.13.0-*.whl")
+
+    root = folder / "environment"
+    venv.create(root)
+    packages = Path(next(root.glob("lib/python*/site-packages")))
+    for entry in Path(site.getsitepackages()[0]).iterdir():
+        if "torch_npu" not in entry.name:
+            (packages / entry.name).symlink_to(entry)
+    run([root / "bin/python", "-m", "pip", "install", "--no-deps", "--no-index", wheel])
+    return root
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("cwd", [None, CHECKOUT], ids=["elsewhere", "in the checkout"])
+def test_the_wheel_autoloads_and_computes(environment, cwd):
+    output = run([environment / "bin/python", "-c", PROGRAM], cwd=cwd).stdout
+    assert output.startswith(f"tensor([2., 2.], device='npu:0') {environment}")
+
+
+@pytest.mark.timeout(1200)
+def test_the_wheel_installs_the_command(environment):
+    command = [environment / "bin/torch-npu", "bench", "--ranks=2", "--sizes=64", "--time-ms=1"]
+    assert "all_reduce" in run(command).stdout
+
+
+def test_the_metadata_pins_the_torch_of_the_same_version():
+    version = importlib.metadata.version("torch-npu")
+    assert f"torch=={version}" in importlib.metadata.requires("torch-npu")
