@@ -2,6 +2,7 @@
 
 #include "core/device.h"
 #include "core/registration.h"
+#include "distributed/ddp_timer.h"
 #include "distributed/foreign_tensors.h"
 #include "driver/absent.h"
 #include "driver/host/driver.h"
@@ -20,6 +21,7 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice) 
   ops::register_factories();
   ops::register_views();
   hccl::register_foreign_tensor_check();
+  hccl::register_ddp_timer();
 }
 
 }  // namespace

@@ -134,7 +134,7 @@ def train_step(model: Llama, optimizer: torch.optim.Optimizer, tokens: Tensor) -
     """Train on this rank's share of a batch and return the mean loss over all ranks."""
     logits = model(tokens[:, :-1])
     loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
-    loss.backward()  # type: ignore[no-untyped-call]
+    loss.backward()
     optimizer.step()
     optimizer.zero_grad()
     mean_loss = loss.detach() / WORLD_SIZE

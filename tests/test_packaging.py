@@ -10,7 +10,6 @@ import venv
 from pathlib import Path
 
 import pytest
-
 from programs import CHECKOUT, run
 
 PROGRAM = "import torch, torch_npu; print(torch.ones(2).npu() + 1, torch_npu._C.__file__)"

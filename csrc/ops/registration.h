@@ -18,6 +18,7 @@ void register_factories();
 void register_views();
 void register_copy(DeviceCopy device_copy);
 void register_recurrent_cells();
+void register_sync_batch_norm();
 void register_refusals();
 
 // The rest of ATen on the host driver, with its part of the copy.

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 import torch
-
 from programs import Program, run, torchrun
+
 from torch_npu.cli._cases import Case
 from torch_npu.cli._measure import measure
 

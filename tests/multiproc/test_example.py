@@ -4,7 +4,6 @@ import json
 import sys
 
 import pytest
-
 from programs import CHECKOUT, run, torchrun
 
 EXAMPLE = CHECKOUT / "examples" / "train_fsdp2.py"

@@ -4,7 +4,6 @@ import signal
 import textwrap
 
 import pytest
-
 from programs import Program, run, torchrun
 
 PROLOGUE = """

@@ -8,7 +8,6 @@ import sys
 import uuid
 
 import pytest
-
 from programs import CHECKOUT, Program
 
 # Both agents start local ranks 0 and 1, so the job works only if they count as two nodes.

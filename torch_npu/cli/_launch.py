@@ -58,9 +58,7 @@ def run_ranks(work: Callable[[Member], _T], ranks: int, timeout: timedelta, step
                 pickle.dump(result, outcome)
                 outcome.flush()
 
-        job = start_processes(  # type: ignore[no-untyped-call]
-            rank_main, nprocs=ranks, join=False, daemon=True, start_method="fork"
-        )
+        job = start_processes(rank_main, nprocs=ranks, join=False, daemon=True, start_method="fork")
         try:
             while not job.join(max(0, deadline - time.monotonic()), grace_period=1):
                 if time.monotonic() >= deadline:

@@ -1,7 +1,6 @@
 #include "driver/host/collective.h"
 
-#include <cstring>
-
+#include "driver/host/copy.h"
 #include "driver/host/cross_node.h"
 
 namespace npu::host {
@@ -63,15 +62,15 @@ std::optional<Collective::Step> Collective::read() {
 void Collective::copy_from_locals() {
   const Topology& topology = group_->topology();
   const std::vector<int>& locals = topology.locals();
+  const size_t footprint = descriptors_.footprint();
   // Each rank starts with itself, so that they do not all read the same peer at once.
   for (size_t turn = 0; turn < locals.size(); ++turn) {
     const int source = locals[(topology.seat + turn) % locals.size()];
     if (!descriptors_.signature().flows(source, topology.rank)) continue;
     const Span& output = span_for(operation_.outputs, source);
     const void* input = descriptors_.input(source, topology.rank);
-    if (output.count > 0 && input != output.data) {
-      std::memcpy(output.data, input, output.count * operation_.dtype.size);
-    }
+    if (input == output.data) continue;
+    copy_part(output.data, input, output.count * operation_.dtype.size, footprint);
   }
 }
 
@@ -82,8 +81,8 @@ void Collective::gather_slices() {
   for (int turn = 1; turn < topology.size(); ++turn) {
     const int seat = (topology.seat + turn) % topology.size();
     const auto [begin, end] = slice(seat);
-    std::memcpy(result + begin * size, descriptors_.output(topology.locals()[seat]) + begin * size,
-                (end - begin) * size);
+    copy_part(result + begin * size, descriptors_.output(topology.locals()[seat]) + begin * size,
+              (end - begin) * size, descriptors_.footprint());
   }
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "driver/host/copy.h"
+
 namespace npu::host {
 namespace {
 
@@ -108,14 +110,15 @@ std::vector<Route> Crossing::routes(int from, int to) const {
 
 void Crossing::unpack(const Delivery& delivery) const {
   if (delivery.count == 0) return;
-  for_window(
-      routes(delivery.node, topology_.node), delivery.begin, delivery.count,
-      [&](const Route& route, uint64_t in_route, uint64_t in_frame, uint64_t count) {
-        if (!route.to_whole_node && route.destination != topology_.rank) return;
-        auto* output = static_cast<std::byte*>(span_for(operation_.outputs, route.source).data);
-        std::memcpy(output + in_route * element_,
-                    delivery.frame + delivery.offset + in_frame * element_, count * element_);
-      });
+  for_window(routes(delivery.node, topology_.node), delivery.begin, delivery.count,
+             [&](const Route& route, uint64_t in_route, uint64_t in_frame, uint64_t count) {
+               if (!route.to_whole_node && route.destination != topology_.rank) return;
+               auto* output =
+                   static_cast<std::byte*>(span_for(operation_.outputs, route.source).data);
+               copy_part(output + in_route * element_,
+                         delivery.frame + delivery.offset + in_frame * element_, count * element_,
+                         descriptors_.footprint());
+             });
 }
 
 void Crossing::follow() {

@@ -30,7 +30,13 @@ void Descriptors::post() {
   for (const Span& span : operation_.inputs) {
     *piece++ = mine.has_payload ? in_payload(span) : in_arena(span);
   }
-  for (const Span& span : operation_.outputs) *piece++ = in_arena(span);
+  uint64_t all_bytes = input_bytes;
+  for (const Span& span : operation_.outputs) {
+    *piece++ = in_arena(span);
+    const bool in_place = input_bytes > 0 && span.data == operation_.inputs.front().data;
+    if (!in_place) all_bytes += span.count * size;
+  }
+  footprint_ = all_bytes * group_.topology().locals().size();
 }
 
 void Descriptors::verify() const {

@@ -18,6 +18,8 @@ class Descriptors {
   // Whether no rank needs to wait for the others to finish reading.
   bool all_have_payloads() const;
 
+  // About how many bytes of buffers the node's ranks have in this collective.
+  size_t footprint() const { return footprint_; }
   const Signature& signature() const { return signature_; }
   // Elements that a local source offers to any rank, and a local destination expects from any.
   uint64_t offered(int source, int destination) const;
@@ -46,6 +48,7 @@ class Descriptors {
   const driver::Operation& operation_;
   const Signature signature_;
   uint64_t number_ = 0;
+  size_t footprint_ = 0;
 };
 
 }  // namespace npu::host

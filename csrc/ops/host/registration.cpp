@@ -67,6 +67,7 @@ void register_over_composites(torch::Library& aten) {
 void register_host_operators() {
   register_copy(copy_on_host);
   register_recurrent_cells();
+  register_sync_batch_norm();
   register_refusals();
   torch::Library& aten = open_library("aten");
   aten.impl("native_dropout", TORCH_FN(native_dropout));

@@ -1,30 +1,4 @@
-"""The tests that do not count as passed, by reason. docs/torch-suite.md lists the same."""
-
-# Strict: each must fail, and with this text in a rank's output.
-FAILING = {
-    "The host driver lacks the operators of `SyncBatchNorm`, which have no CPU kernels": (
-        "aten::batch_norm_stats is not available",
-        [
-            "test_DistributedDataParallel_SyncBatchNorm",
-            "test_DistributedDataParallel_SyncBatchNorm_2D_Input",
-            "test_DistributedDataParallel_SyncBatchNorm_Channels_Last",
-            "test_DistributedDataParallel_SyncBatchNorm_Diff_Input_Sizes_Running_Value",
-            "test_DistributedDataParallel_SyncBatchNorm_Diff_Input_Sizes_gradient",
-            "test_DistributedDataParallel_SyncBatchNorm_No_Affine",
-            "test_DistributedDataParallel_SyncBatchNorm_Single_Input_Per_Process",
-            "test_DistributedDataParallel_SyncBatchNorm_half",
-            "test_ddp_uneven_inputs_stop_iteration_sync_bn",
-        ],
-    ),
-    "`npu` registers no timer with DDP, so the logged times are zero": (
-        "0 not greater than or equal to 1",
-        ["test_ddp_logging_data_cpu", "test_ddp_logging_data_gpu"],
-    ),
-    "`barrier()` takes device 0 on every rank if the script has selected none": (
-        "Two ranks use the same device",
-        ["test_batch_isend_irecv_no_rank_zero_nccl", "test_batch_isend_irecv_self_nccl"],
-    ),
-}
+"""The tests that are skipped, by reason. docs/torch-suite.md lists the same."""
 
 NOT_RUN = {
     "`hccl` records no profiler events": [
@@ -65,6 +39,9 @@ NOT_RUN = {
     ],
     "Disabled upstream as failing: its ranks launch different numbers of collectives": [
         "test_ddp_has_finalized",
+    ],
+    "Expects DDP's log to name the backend, but PyTorch calls every added backend `custom`": [
+        "test_ddp_logging_data_cpu",
     ],
     "Needs torchvision, and only converts a model": ["test_SyncBatchNorm_process_group"],
 }

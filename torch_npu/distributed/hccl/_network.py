@@ -9,13 +9,12 @@ from concurrent.futures import Future
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 
-def connect_gloo(
-    store: dist.Store, rank: int, size: int, timeout: timedelta
-) -> dist.ProcessGroupGloo:
+def connect_gloo(store: Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
     """Threads: Gloo's set-up ignores signals, so it gets one that ends by `timeout`."""
     address = choose_address(os.environ, _interfaces())
     connected: Future[dist.ProcessGroupGloo] = Future()

@@ -2,12 +2,14 @@
 // arithmetic.
 #include "driver/host/reduce.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <random>
 #include <utility>
 
 #include "check.h"
+#include "driver/host/copy.h"
 
 namespace npu::test {
 namespace {
@@ -94,6 +96,19 @@ TEST(every_instruction_set_gives_the_same_bits) {
         kernel.run(job);
         check(results.back() == results.front() && results.back() != std::vector<uint8_t>(kRoom));
       }
+    }
+  }
+}
+
+TEST(a_copy_that_bypasses_the_cache_keeps_to_its_bytes) {
+  std::vector<uint8_t> source(200'000);
+  std::ranges::generate(source, std::mt19937(2));
+  for (size_t offset : {0, 1, 33, 64}) {
+    for (size_t bytes : {0, 5, 65'536, 131'101}) {
+      std::vector<uint8_t> actual(source.size()), expected(source.size());
+      host::copy_part(&actual[offset], &source[7], bytes, /*footprint=*/SIZE_MAX);
+      std::memcpy(&expected[offset], &source[7], bytes);
+      check(actual == expected);
     }
   }
 }
