@@ -1,4 +1,4 @@
-"""The package as users get it: built from a git URL into a wheel, and run away from the checkout."""
+"""The package as users get it: a wheel built from a git URL, run away from the checkout."""
 
 import importlib.metadata
 import os

@@ -142,8 +142,12 @@ def test_bad_options():
     def body(me):
         with pytest.raises(TypeError, match=r"ProcessGroupHCCL\.Options"):
             dist.new_group(pg_options={"hccl_buffer_size": 1})
-        for config, code in (({"hccl_buffer_size": "big"}, "ERR02002"), ({"hccl_algo": 1}, "ERR02002"),
-                             ({"hccl_buffer_size": 1.5}, "ERR02002"), ({"qos_service_level": 8}, "ERR02003")):  # fmt: skip
+        for config, code in (
+            ({"hccl_buffer_size": "big"}, "ERR02002"),
+            ({"hccl_algo": 1}, "ERR02002"),
+            ({"hccl_buffer_size": 1.5}, "ERR02002"),
+            ({"qos_service_level": 8}, "ERR02003"),
+        ):
             group = dist.new_group(pg_options=options_with(**config))
             with pytest.raises(RuntimeError, match=f"{next(iter(config))}(?s:.*){code}"):
                 assert_group_works(group)
