@@ -47,7 +47,7 @@ def reduce_scatter_tensor_uneven(
 
 def _make_hccl_premul_sum(factor: float | torch.Tensor) -> dist.ReduceOp:
     """The reduction that multiplies each rank's input by that rank's factor, then sums."""
-    return dist._make_nccl_premul_sum(factor)
+    return dist._make_nccl_premul_sum(factor)  # type: ignore[attr-defined]
 
 
 def _rows(sizes: Sequence[int] | None) -> list[int]:
