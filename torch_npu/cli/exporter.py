@@ -1,0 +1,71 @@
+"""``torch-npu exporter``: one metrics endpoint for all of a user's jobs on this machine."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+import sys
+
+from torch_npu.cli import _options
+from torch_npu.cli._errors import CommandError, UsageError
+from torch_npu.distributed.watchdog import _board, _metrics_server
+from torch_npu.distributed.watchdog._metrics_server import ADDRESS_VARIABLE, PORT_VARIABLE, warn
+
+__all__: list[str] = []
+
+_DEFAULT_PORT = 9479
+
+
+def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "exporter",
+        help="serve Prometheus metrics for all of your jobs on this machine",
+        description="Serve /metrics for every job that this user runs on this machine, until"
+        " interrupted. A fatal verdict stays on the page after its job has gone.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument("--port", help=f"default: ${PORT_VARIABLE}, or {_DEFAULT_PORT}")
+    parser.add_argument(
+        "--addr",
+        help=f"address to listen on (default: ${ADDRESS_VARIABLE}, or {_metrics_server.LOOPBACK})",
+    )
+    parser.add_argument(
+        "--keep",
+        type=_options.positive_int,
+        default=900,
+        metavar="SECONDS",
+        help="how long a fatal verdict stays, up to a day (default: %(default)s)",
+    )
+
+
+def _run(args: argparse.Namespace) -> int:
+    # Here, so that the other commands do not load prometheus-client.
+    from torch_npu.distributed.watchdog._metrics_http import Server
+    from torch_npu.distributed.watchdog._metrics_page import Page
+
+    try:
+        listener = _metrics_server.listen(args.addr or os.getenv(ADDRESS_VARIABLE), _port(args))
+    except OSError as error:
+        raise CommandError(str(error)) from None
+    page = Page()
+
+    def render(asked_at: float) -> bytes:
+        jobs = _board.read_jobs(_board.running_boards(warn), asked_at)
+        return page.render(jobs, _board.kept_verdicts(args.keep, warn))
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with Server(listener, render, warn) as server:
+        host, port = listener.getsockname()[:2]
+        print(f"Serving http://{f'[{host}]' if ':' in host else host}:{port}/metrics", flush=True)
+        server.serve_forever()
+    return 0
+
+
+def _port(args: argparse.Namespace) -> int:
+    try:
+        if args.port is not None:
+            return _metrics_server.parse_port(args.port)
+        return _metrics_server.parse_port(os.getenv(PORT_VARIABLE) or str(_DEFAULT_PORT))
+    except ValueError as error:
+        raise UsageError(f"{PORT_VARIABLE if args.port is None else '--port'}: {error}") from None
