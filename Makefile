@@ -12,14 +12,19 @@ BUILD_INPUTS := $(filter csrc/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.t
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package
 
-.PHONY: demo build test test-long test-driver test-sanitizers test-aarch64 lint format bench clean
+.PHONY: demo build prometheus test test-long test-driver test-sanitizers test-aarch64 lint format bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
 
 build: $(PACKAGE)
 
-test: $(PACKAGE) test-driver
+# Without it the tests that need it are skipped, except in CI.
+prometheus:
+	@test -x build/prometheus/prometheus || { command -v prometheus && command -v promtool; } >/dev/null \
+		|| tests/get_prometheus.sh build/prometheus || echo "Could not get Prometheus from apt."
+
+test: $(PACKAGE) prometheus test-driver
 	$(BIN)/pytest $(PYTEST_ARGS)
 
 test-long: $(PACKAGE)
