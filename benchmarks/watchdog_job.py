@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,8 @@ _FOLDER_VARIABLE = "WATCHDOG_BENCHMARK_FOLDER"
 # seconds each. The workers of torchrun are new interpreters, as always.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch.distributed.run", "torch_npu.cli"])
+# Starting a process polls all the others, which is not safe while another thread does.
+_POLLING = threading.Lock()
 
 
 def note(event: str, **fields: object) -> None:
@@ -67,7 +70,7 @@ def _notes(folder: Path, event: str) -> list[dict[str, Any]]:
 @dataclass
 class Job:
     folder: Path
-    children: list[BaseProcess]
+    children: dict[BaseProcess, str]  # With the letters of their nodes.
 
     def notes(self, event: str) -> list[dict[str, Any]]:
         return _notes(self.folder, event)
@@ -83,17 +86,21 @@ class Job:
     def output(self) -> str:
         return (self.folder / "output").read_text(errors="replace")
 
-    def has_ended(self) -> bool:
-        return not any(child.is_alive() for child in self.children)
+    def has_ended(self, node: str | None = None) -> bool:
+        """Whether the whole job has, or its part on one node."""
+        return not any(node in (self.children[child], None) for child in self._running())
+
+    def _running(self) -> list[BaseProcess]:
+        with _POLLING:
+            return [child for child in self.children if child.is_alive()]
 
     def send_signal(self, number: signal.Signals) -> None:
         """Signal every process of the job, torchrun included."""
         processes = []
-        for child in self.children:
+        for child in self._running():
             with contextlib.suppress(psutil.NoSuchProcess):
-                if child.is_alive():
-                    process = psutil.Process(child.pid)
-                    processes += [process, *process.children(recursive=True)]
+                process = psutil.Process(child.pid)
+                processes += [process, *process.children(recursive=True)]
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
@@ -109,7 +116,7 @@ def start_job(
     rank 0 does. Each node has its own incident folder.
     """
     with tempfile.TemporaryDirectory(prefix="watchdog-") as folder:
-        job = Job(Path(folder), [])
+        job = Job(Path(folder), {})
         for name in ("notes", "output"):
             Path(folder, name).touch()
         try:
@@ -122,13 +129,13 @@ def start_job(
                     place["TORCH_NPU_INCIDENT_DIR"] = str(job.folder / node)
                     arguments = argv, env | place, None if index else listener
                     child = CONTEXT.Process(target=_run_program, args=arguments)
-                    child.start()
-                    job.children.append(child)
+                    with _POLLING:
+                        child.start()
+                    job.children[child] = node
             yield job
         finally:
             job.send_signal(signal.SIGKILL)
-            for process in job.children:
-                process.join(10)
+            wait_until(job.has_ended, 10)
 
 
 _Launch = tuple[str, list[str], dict[str, str]]

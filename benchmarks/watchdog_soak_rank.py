@@ -64,7 +64,7 @@ class Trainer:
     def checkpoint(self) -> None:
         """One rank writes, perhaps without letting go of the GIL, past the stall limit."""
         writer = self.random.choice([0, self.random.randrange(RANKS)])
-        sleep = self.random.choice([time.sleep, ctypes.PyDLL(None).sleep])
+        sleep = time.sleep if self.random.random() < 0.5 else ctypes.PyDLL(None).sleep
         # A receive that is posted long before anyone sends or waits.
         early = dist.irecv(torch.empty_like(self.weights), (self.rank - 1) % RANKS)
         if self.rank == writer:
