@@ -13,7 +13,7 @@ TEXT_BYTES = 256 << 10
 def private_folder(tmpdir, name):
     root = tmpdir / f"torch_npu-{os.geteuid()}"
     root.mkdir(mode=0o700, exist_ok=True)
-    (root / name).mkdir(exist_ok=True)
+    (root / name).mkdir(mode=0o700, exist_ok=True)
     return root / name
 
 

@@ -31,7 +31,12 @@ INTERFACES = {
     ],
 )
 def test_choice(environment, address):
-    assert choose_address(environment, INTERFACES) == address
+    assert choose_address(environment, INTERFACES, None) == address
+
+
+@pytest.mark.parametrize("store_host", ["127.0.1.1", "localhost"])
+def test_a_job_on_several_hosts_does_not_default_to_loopback(store_host):
+    assert choose_address({}, INTERFACES, store_host) == "192.0.2.1"
 
 
 @pytest.mark.parametrize(
@@ -47,4 +52,4 @@ def test_choice(environment, address):
 )
 def test_refusal_names_the_variable_and_the_options(name, value, problem):
     with pytest.raises(ValueError, match=rf"{name}='{value}' {problem}.*ib0 \(198\.51\.100\.1\)"):
-        choose_address({name: value}, INTERFACES)
+        choose_address({name: value}, INTERFACES, None)

@@ -9,6 +9,9 @@ namespace npu {
 // RuntimeError, by the code. An npu::Error that is thrown as it is reaches Python as RuntimeError.
 [[noreturn]] void raise(const Error& error);
 
+// Lets the watchdog put its verdict into the error of a failed group. It may take a moment.
+void set_failure_explainer(Error (*explain)(const Error&));
+
 template <typename Function>
 decltype(auto) with_torch_errors(Function&& function) {
   try {

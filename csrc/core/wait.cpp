@@ -12,6 +12,8 @@ constexpr auto kSlice = std::chrono::milliseconds(50);
 
 Interpreter interpreter{[]() -> void* { return nullptr; }, [](void*) {}, [] {}};
 std::atomic<uint64_t> interruptions{0};
+std::atomic<int> waiting_threads{0};
+std::atomic<int64_t> blocked_nanoseconds{0};
 
 }  // namespace
 
@@ -20,8 +22,13 @@ void set_interpreter(const Interpreter& hooks) {
 }
 
 void wait_until(c10::function_ref<bool(driver::Timeout)> attempt) {
-  const auto resume =
-      c10::make_scope_exit([state = interpreter.suspend()] { interpreter.resume(state); });
+  const auto start = std::chrono::steady_clock::now();
+  ++waiting_threads;
+  const auto resume = c10::make_scope_exit([start, state = interpreter.suspend()] {
+    --waiting_threads;
+    add_blocked_time(std::chrono::steady_clock::now() - start);
+    interpreter.resume(state);
+  });
   while (!attempt(kSlice)) {
     try {
       interpreter.handle_signals();
@@ -45,6 +52,18 @@ void poll_until(c10::function_ref<bool()> condition) {
     }
     return true;
   });
+}
+
+bool is_blocked() {
+  return waiting_threads.load() > 0;
+}
+
+driver::Timeout blocked_time() {
+  return driver::Timeout(blocked_nanoseconds.load());
+}
+
+void add_blocked_time(driver::Timeout time) {
+  blocked_nanoseconds += time.count();
 }
 
 uint64_t interruption_count() {

@@ -25,6 +25,11 @@ void wait_until(c10::function_ref<bool(driver::Timeout slice)> attempt);
 // As wait_until, for a condition that cannot be slept on.
 void poll_until(c10::function_ref<bool()> condition);
 
+// Whether some thread is in one of these waits, and how long all of them have taken.
+bool is_blocked();
+driver::Timeout blocked_time();
+void add_blocked_time(driver::Timeout time);
+
 // How many waits a signal has ended. Nobody should wait again for work older than the last.
 uint64_t interruption_count();
 

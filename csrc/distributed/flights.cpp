@@ -5,19 +5,72 @@
 #include "core/stream.h"
 
 namespace npu::hccl {
+namespace {
 
 using driver::Stage;
 
-void Flights::add(std::shared_ptr<Flight> flight) {
+constexpr size_t kTimingsKept = 128;
+constexpr size_t kOpenCallsShown = 8;
+
+double as_seconds(driver::Timeout time) {
+  return std::chrono::duration<double>(time).count();
+}
+
+void keep_timing(std::deque<int>& latest, driver::Timeout time) {
+  if (latest.size() == kTimingsKept) latest.pop_front();
+  latest.push_back(static_cast<int>(std::clamp<int64_t>(time.count() / 1000, 0, INT32_MAX)));
+}
+
+}  // namespace
+
+void Flights::add(const std::shared_ptr<Flight>& flight) {
   std::lock_guard lock(mutex_);
-  while (!flights_.empty() && flights_.front()->has_ended()) flights_.pop_front();
-  flights_.push_back(std::move(flight));
+  const bool transfers = is_transfer(flight->kind);
+  Queue& queue = transfers ? transfers_[{flight->kind, flight->peer}] : collectives_;
+  queue.open.push_back(flight);
+  flight->sequence = queue.completed + std::ssize(queue.open);
+  flight->collectives = collectives_.completed + std::ssize(collectives_.open);
+  flight->transfers = transfer_count_ += transfers;
+  retire(queue);
+}
+
+void Flights::retire(Queue& queue) {
+  while (!queue.open.empty() && queue.open.front()->receipt->stage() == Stage::kDone) {
+    const Flight& flight = *queue.open.front();
+    const driver::Timeout duration = flight.receipt->ended_at() - flight.receipt->started_at();
+    diagnosis::Totals& totals = totals_[static_cast<size_t>(flight.kind)];
+    ++totals.count;
+    totals.bytes += flight.input_bytes;
+    totals.seconds += as_seconds(duration);
+    totals.buckets.resize(std::size(diagnosis::kDurationBounds) + 1);
+    ++totals.buckets[std::ranges::lower_bound(diagnosis::kDurationBounds, as_seconds(duration)) -
+                     diagnosis::kDurationBounds];
+    if (&queue == &collectives_) {
+      const Flight& previous = queue.last_completed ? *queue.last_completed : flight;
+      keep_timing(work_us_, flight.worked_time - previous.worked_time);
+      keep_timing(wait_us_, duration);
+    }
+    ++queue.completed;
+    queue.last_completed = std::move(queue.open.front());
+    queue.open.pop_front();
+  }
 }
 
 std::vector<std::shared_ptr<Flight>> Flights::unfinished() {
+  std::vector<std::shared_ptr<Flight>> flights;
+  const auto collect = [&](Queue& queue) {
+    retire(queue);
+    std::ranges::copy_if(queue.open, std::back_inserter(flights), std::not_fn(&Flight::has_ended));
+  };
   std::lock_guard lock(mutex_);
-  std::erase_if(flights_, [](const auto& flight) { return flight->has_ended(); });
-  return {flights_.begin(), flights_.end()};
+  collect(collectives_);
+  for (auto& [key, queue] : transfers_) collect(queue);
+  return flights;
+}
+
+uint64_t Flights::collective_count() {
+  std::lock_guard lock(mutex_);
+  return collectives_.completed + collectives_.open.size();
 }
 
 std::optional<Error> Flights::inspect(driver::Communicator& communicator, DeviceIndex device,
@@ -27,13 +80,13 @@ std::optional<Error> Flights::inspect(driver::Communicator& communicator, Device
   if (auto error = communicator.failure()) return error;
   if (auto error = open_device(device).fault().peek()) return error;
 
-  // To wait for a transfer is to wait for those ahead of it too.
-  std::set<std::pair<driver::Kind, int>> awaited_lanes;
+  // To wait for an operation is to wait for those ahead of it too.
+  std::set<std::pair<bool, int>> awaited_queues;
   for (auto each = flights.rbegin(); each != flights.rend(); ++each) {
     Flight& flight = **each;
-    const std::pair lane(flight.kind, flight.peer);
-    if (is_synchronizing(device) || awaited_lanes.contains(lane)) flight.is_awaited = true;
-    if (flight.is_awaited && is_transfer(flight.kind)) awaited_lanes.insert(lane);
+    const std::pair queue(flight.kind == driver::Kind::kSend, is_transfer(flight.kind) ? flight.peer : -1);
+    if (is_synchronizing(device) || awaited_queues.contains(queue)) flight.is_awaited = true;
+    if (flight.is_awaited) awaited_queues.insert(queue);
   }
   for (const auto& flight : flights) {
     if (is_transfer(flight->kind) && !flight->is_awaited) continue;
@@ -41,14 +94,14 @@ std::optional<Error> Flights::inspect(driver::Communicator& communicator, Device
       const driver::Holdup holdup = communicator.holdup(flight->kind, flight->peer);
       if (!holdup.gone.empty()) {
         // The peer may have said why on its way out.
-        return communicator.failure().value_or(
-            dist_error(Code::kHccl, describe(*flight), " cannot finish: ", name(holdup.gone),
-                       holdup.gone.size() == 1 ? " has" : " have",
-                       " exited or destroyed the group. The cause is in the output there."));
+        return communicator.failure().value_or(dist_error(
+            Code::kHccl, name(*flight), " cannot finish: ", name(holdup.gone),
+            holdup.gone.size() == 1 ? " has" : " have",
+            " exited or destroyed the group. The cause is in the output there."));
       }
     }
-    flight->waited += elapsed;
-    if (flight->waited >= flight->timeout && !flight->has_ended()) {
+    flight->waited = flight->waited.load() + elapsed;
+    if (flight->waited.load() >= flight->timeout && !flight->has_ended()) {
       return timed_out(*flight, communicator, flight->timeout);
     }
   }
@@ -58,22 +111,51 @@ std::optional<Error> Flights::inspect(driver::Communicator& communicator, Device
 Error Flights::timed_out(const Flight& flight, driver::Communicator& communicator,
                          driver::Timeout limit) const {
   const std::vector<int> awaited = communicator.holdup(flight.kind, flight.peer).awaited;
-  const std::string cause = !awaited.empty() ? "waiting for " + name(awaited)
-                            : flight.receipt->stage() == Stage::kQueued
-                                ? "behind earlier work on its stream"
-                                : "while moving data";
-  return dist_error(Code::kTimeout, describe(flight), " timed out after ",
-                    std::chrono::duration<double>(limit).count(), " s, ", cause,
+  const std::string cause = !awaited.empty()       ? "waiting for " + name(awaited)
+                            : flight.has_started() ? "while moving data"
+                                                   : "behind earlier work on its stream";
+  return dist_error(Code::kTimeout, name(flight), " timed out after ", as_seconds(limit), " s, ", cause,
                     ". Check that every rank makes the same calls, or raise the group's timeout.");
 }
 
-std::string Flights::describe(const Flight& flight) const {
-  return concat(name_of(flight.kind), " ", flight.sequence, " of group '", group_name_, "' on ",
-                name({rank_}));
+diagnosis::Membership Flights::describe() {
+  diagnosis::Membership view;
+  const auto add_queue = [&](Queue& queue, const char* kind, int peer) {
+    retire(queue);
+    diagnosis::Queue& shown = view.queues.emplace_back();
+    shown.kind = kind;
+    shown.peer = peer;
+    shown.started = shown.completed = queue.completed;
+    shown.enqueued = queue.completed + std::ssize(queue.open);
+    if (queue.last_completed) shown.calls.push_back(queue.last_completed->as_call());
+    for (const auto& flight : queue.open) {
+      if (shown.calls.size() > kOpenCallsShown) break;
+      shown.calls.push_back(flight->as_call());
+      if (flight->has_started()) shown.started = flight->sequence;
+      shown.awaited |= flight->is_awaited;
+    }
+    if (queue.open.empty()) return;
+    shown.waited = as_seconds(queue.open.front()->waited);
+    shown.timeout = as_seconds(queue.open.front()->timeout);
+  };
+  std::lock_guard lock(mutex_);
+  add_queue(collectives_, "collective", -1);
+  for (auto& [key, queue] : transfers_) add_queue(queue, name_of(key.first), group_->global_ranks[key.second]);
+  view.work_us.assign(work_us_.begin(), work_us_.end());
+  view.wait_us.assign(wait_us_.begin(), wait_us_.end());
+  for (size_t kind = 0; kind < totals_.size(); ++kind) {
+    if (totals_[kind].count > 0) view.totals.emplace_back(totals_[kind]).op = name_of(static_cast<driver::Kind>(kind));
+  }
+  return view;
+}
+
+std::string Flights::name(const Flight& flight) const {
+  return concat(name_of(flight.kind), " ", flight.sequence, " of group '", group_->name, "' on ",
+                name({group_->rank}));
 }
 
 std::string Flights::name(std::vector<int> ranks) const {
-  for (int& rank : ranks) rank = global_ranks_[rank];
+  for (int& rank : ranks) rank = group_->global_ranks[rank];
   return name_ranks(ranks);
 }
 

@@ -1,36 +1,24 @@
-// A group's unfinished operations, and their deadlines. Safe to use from any thread.
+// A group's operations from launch to completion: their deadlines, their totals, and the account
+// that the watchdog publishes. Safe to use from any thread.
 #pragma once
 
 #include <deque>
 #include <mutex>
 
-#include "core/device.h"
+#include "distributed/diagnosis/snapshot.h"
+#include "distributed/flight.h"
 
 namespace npu::hccl {
 
-struct Flight {
-  bool has_ended() const { return receipt->stage() >= driver::Stage::kDone; }
-  bool has_failed() const { return receipt->stage() == driver::Stage::kFailed; }
-
-  driver::Kind kind;
-  int peer;
-  uint64_t
-      sequence;  // Among the group's collectives, or the transfers with this peer and direction.
-  driver::Timeout timeout;
-  std::shared_ptr<driver::Receipt> receipt;
-  uint64_t interruptions;  // The process's count at the launch.
-  // A transfer's time runs only once this is set: a posted receive may stay open for any time.
-  std::atomic<bool> is_awaited{false};
-  driver::Timeout waited{};  // Touched only by inspect(), which one thread calls.
-};
-
 class Flights {
  public:
-  Flights(std::string group_name, std::vector<int> global_ranks, int rank)
-      : group_name_(std::move(group_name)), global_ranks_(std::move(global_ranks)), rank_(rank) {}
+  explicit Flights(std::shared_ptr<const GroupIdentity> group) : group_(std::move(group)) {}
 
-  void add(std::shared_ptr<Flight> flight);
+  // Numbers the flight.
+  void add(const std::shared_ptr<Flight>& flight);
+  // Oldest first within each queue.
   std::vector<std::shared_ptr<Flight>> unfinished();
+  uint64_t collective_count();
 
   // Counts `elapsed` against the deadlines. Returns the error that should end the group, if any.
   std::optional<Error> inspect(driver::Communicator& communicator, DeviceIndex device,
@@ -38,15 +26,27 @@ class Flights {
   Error timed_out(const Flight& flight, driver::Communicator& communicator,
                   driver::Timeout limit) const;
 
+  // The queues, timings and totals.
+  diagnosis::Membership describe();
+
  private:
-  std::string describe(const Flight& flight) const;
+  struct Queue {
+    int64_t completed = 0;
+    std::shared_ptr<const Flight> last_completed;
+    std::deque<std::shared_ptr<Flight>> open;  // A failed one stays, as evidence.
+  };
+
+  void retire(Queue& queue);  // Needs the mutex.
+  std::string name(const Flight& flight) const;
   std::string name(std::vector<int> ranks) const;
 
-  const std::string group_name_;
-  const std::vector<int> global_ranks_;
-  const int rank_;
+  const std::shared_ptr<const GroupIdentity> group_;
   std::mutex mutex_;
-  std::deque<std::shared_ptr<Flight>> flights_;
+  Queue collectives_;
+  std::map<std::pair<driver::Kind, int>, Queue> transfers_;
+  int64_t transfer_count_ = 0;
+  std::array<diagnosis::Totals, static_cast<size_t>(driver::Kind::kRecv) + 1> totals_;
+  std::deque<int> work_us_, wait_us_;
 };
 
 }  // namespace npu::hccl

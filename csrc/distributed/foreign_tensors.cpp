@@ -38,9 +38,9 @@ void check_tensors(const c10::OperatorHandle& op, DispatchKeySet keys, torch::ji
                      is_sparse ? ".to_dense()" : "", ".npu(), or create the group with ",
                      "backend='cpu:gloo,npu:hccl' to use both devices."));
   } catch (const c10::Error&) {
-    // Sends and receives return only a work object, which is empty inside a coalescing block.
-    if (op.schema().returns().size() != 1 || !ours->defer_error(std::current_exception())) throw;
-    torch::jit::drop(*stack, op.schema().arguments().size());
+    if (!ours->defer_error(std::current_exception())) throw;
+    // Each operator returns a work object, empty inside a block, and some their first argument too.
+    torch::jit::drop(*stack, op.schema().arguments().size() - (op.schema().returns().size() - 1));
     stack->emplace_back(c10::intrusive_ptr<c10d::Work>());
   }
 }

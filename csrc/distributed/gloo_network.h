@@ -10,13 +10,13 @@ namespace npu::hccl {
 // PyTorch does not ship Gloo's headers, so the backend is built elsewhere and handed in.
 using GlooFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
     const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
-    std::chrono::milliseconds timeout)>;
+    std::chrono::milliseconds timeout, bool is_one_host)>;
 
 // Once, before any group is made.
 void set_gloo_factory(GlooFactory factory);
 
 std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
                                               int rank, int size,
-                                              std::chrono::milliseconds timeout);
+                                              std::chrono::milliseconds timeout, bool is_one_host);
 
 }  // namespace npu::hccl

@@ -5,16 +5,13 @@
 #include <condition_variable>
 #include <thread>
 
+#include "distributed/running_clock.h"
 #include "distributed/submitter.h"
 
 namespace npu::hccl {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr auto kPeriod = std::chrono::milliseconds(50);
-// A longer gap means that this process was stopped, and so probably were its peers.
-constexpr auto kLongestCountedGap = std::chrono::milliseconds(500);
 
 class Monitor {
  public:
@@ -57,10 +54,8 @@ class Monitor {
 
   void run() {
     pthread_setname_np(pthread_self(), "hccl-monitor");
-    for (auto last = Clock::now(); sleep();) {
-      const auto now = Clock::now();
-      const auto elapsed = std::min<driver::Timeout>(now - last, kLongestCountedGap);
-      last = now;
+    for (RunningClock clock; sleep();) {
+      const auto elapsed = duration_cast<driver::Timeout>(std::chrono::duration<double>(clock.advance()));
       for (const auto& group : open_groups()) group->inspect(elapsed);
     }
   }
@@ -85,8 +80,12 @@ void monitor(const std::shared_ptr<Submitter>& group) {
 
 void finish_all_groups(bool drain) {
   if (in_bad_fork()) return;
-  for (const auto& group : instance().open_groups()) {
-    drain ? group->shut_down() : group->abort("its process ended with an exception");
+  // An exit by sys.exit(1) looks like any other, and its cause must not wait for a long timeout.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(10);
+  const auto groups = instance().open_groups();
+  // Newest first, so that the default group and its watchdog go last.
+  for (auto group = groups.rbegin(); group != groups.rend(); ++group) {
+    drain ? (*group)->shut_down(deadline) : (*group)->abort("its process ended with an exception");
   }
   instance().stop();
 }

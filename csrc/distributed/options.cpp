@@ -45,7 +45,7 @@ Settings Settings::read() {
   if (!blocking_wait) blocking_wait = settings::flag("HCCL_BLOCKING_WAIT");
   return {
       static_cast<MemoryReuse>(settings::integer("MULTI_STREAM_MEMORY_REUSE", 0, 3).value_or(1)),
-      blocking_wait.value_or(false)};
+      blocking_wait.value_or(false), settings::flag("TORCH_HCCL_NAN_CHECK").value_or(false)};
 }
 
 }  // namespace npu::hccl

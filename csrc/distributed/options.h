@@ -17,6 +17,11 @@ struct Options : c10d::Backend::Options {
   bool is_high_priority_stream = false;
 };
 
+// Scripts pass centuries to mean "never", which would overflow in nanoseconds.
+inline std::chrono::milliseconds bounded(std::chrono::milliseconds timeout) {
+  return std::min<std::chrono::milliseconds>(timeout, std::chrono::years(10));
+}
+
 // Throws if a known key has a wrong type or value; warns about an unknown one.
 void check_config(const driver::Config& config);
 
@@ -34,6 +39,7 @@ struct Settings {
 
   MemoryReuse memory_reuse;
   bool blocking_wait;
+  bool nan_check;
 };
 
 }  // namespace npu::hccl

@@ -3,8 +3,6 @@
 #include <numeric>
 
 #include "core/errors.h"
-#include "distributed/gloo_network.h"
-#include "distributed/rendezvous.h"
 #include "driver/settings.h"
 
 namespace npu::hccl {
@@ -92,24 +90,14 @@ ProcessGroupHCCL::ProcessGroupHCCL(const c10::intrusive_ptr<c10d::Store>& store,
       build_(rank, size),
       communicator_name_(configured_name(options)) {
   initialize();
-  const auto timeout = options.timeout;
-  const auto meeting =
-      std::make_shared<Rendezvous>(store, options.group_name, rank, global_ranks_, timeout);
-  submitter_ = Submitter::create({
-      .name = options.group_name,
-      .rank = rank,
-      .global_ranks = global_ranks_,
-      .config = options.hccl_config,
-      .timeout = timeout,
-      .all_gather = [meeting](const std::string& mine) { return meeting->all_gather(mine); },
-      .connect_network = [=] { return connect_gloo(meeting->fresh_store(), rank, size, timeout); },
-  });
+  static std::atomic<int> groups_made{0};
+  submitter_ = Submitter::create(store, {options.group_name, global_ranks_, rank, groups_made++}, options);
   init();
 }
 
 ProcessGroupHCCL::~ProcessGroupHCCL() {
   try {
-    submitter_->shut_down();
+    shutdown();
   } catch (const std::exception& interrupt) {
     TORCH_WARN("A process group was dropped with operations unfinished: ", interrupt.what());
   }
@@ -125,8 +113,8 @@ WorkPtr ProcessGroupHCCL::run(const Submitter::Manner& manner, Build build) {
     if (!defer_error(std::current_exception())) throw;
     return nullptr;
   }
-  if (const std::lock_guard lock(mutex_); batch_) {
-    std::ranges::move(as_span(*built), std::back_inserter(batch_->requests));
+  if (const std::lock_guard lock(mutex_); Batch* batch = open_batch()) {
+    std::ranges::move(as_span(*built), std::back_inserter(batch->requests));
     return nullptr;
   }
   return submitter_->submit(as_span(*built), manner);
@@ -241,6 +229,11 @@ WorkPtr ProcessGroupHCCL::alltoall(Tensors& outputs, Tensors& inputs,
 }
 
 WorkPtr ProcessGroupHCCL::barrier(const c10d::BarrierOptions& options) {
+  check_not_forked();
+  if (const std::lock_guard lock(mutex_); open_batch() != nullptr) {
+    raise(dist_error(Code::kParam, "A barrier cannot be part of a coalescing block. If an exception ",
+                     "left one open, no call since has run: destroy the group and create it anew."));
+  }
   return run(manner_of(options), [&] {
     return Request{{.kind = Kind::kBarrier}, choose_device(options.device_ids), {}, {}};
   });
@@ -255,7 +248,9 @@ WorkPtr ProcessGroupHCCL::recv(Tensors& tensors, int peer, int tag) {
 }
 
 WorkPtr ProcessGroupHCCL::recvAnysource(Tensors&, int) {
-  raise(dist_error(Code::kNotSupported, "hccl cannot receive from any source. Pass src=."));
+  return run(kTransfer, []() -> Request {
+    raise(dist_error(Code::kNotSupported, "hccl cannot receive from any source. Pass src=."));
+  });
 }
 
 WorkPtr ProcessGroupHCCL::batch_isend_irecv(const std::vector<std::string>& names,
@@ -276,24 +271,37 @@ WorkPtr ProcessGroupHCCL::batch_isend_irecv(const std::vector<std::string>& name
 void ProcessGroupHCCL::startCoalescing() {
   const std::lock_guard lock(mutex_);
   // A block that an exception left open has enqueued nothing, and is dropped.
-  batch_.emplace();
+  batches_[std::this_thread::get_id()] = {};
 }
 
 // torch's coalescing manager does not clean up after an exception inside its block, and would then
 // swallow the group's later collectives.
 bool ProcessGroupHCCL::defer_error(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
-  if (batch_ && !batch_->error) batch_->error = std::move(error);
-  return batch_.has_value();
+  Batch* batch = open_batch();
+  if (batch != nullptr && !batch->error) batch->error = std::move(error);
+  return batch != nullptr;
+}
+
+ProcessGroupHCCL::Batch* ProcessGroupHCCL::open_batch() {
+  const auto found = batches_.find(std::this_thread::get_id());
+  return found == batches_.end() ? nullptr : &found->second;
+}
+
+void ProcessGroupHCCL::shutdown() {
+  if (const std::lock_guard lock(mutex_); !std::exchange(batches_, {}).empty()) {
+    TORCH_WARN("A coalescing block was never ended, so none of the calls since its start has run.");
+  }
+  submitter_->shut_down();
 }
 
 WorkPtr ProcessGroupHCCL::endCoalescing() {
   std::unique_lock lock(mutex_);
-  std::optional<Batch> batch = std::exchange(batch_, std::nullopt);
+  const auto batch = batches_.extract(std::this_thread::get_id());
   lock.unlock();
   if (!batch) raise(dist_error(Code::kParam, "No coalescing block has been started."));
-  if (batch->error) std::rethrow_exception(batch->error);
-  return submitter_->submit(batch->requests, {.async = true, .is_batch = true});
+  if (batch.mapped().error) std::rethrow_exception(batch.mapped().error);
+  return submitter_->submit(batch.mapped().requests, {.async = true, .is_batch = true});
 }
 
 c10::intrusive_ptr<c10d::Backend> ProcessGroupHCCL::split(

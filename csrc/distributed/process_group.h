@@ -69,7 +69,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   uint64_t getSequenceNumberForGroup() override { return submitter_->collective_count(); }
   void eagerConnectSingleDevice(at::Device device) override { submitter_->bind(device.index()); }
   c10d::ErrorType getError() override;
-  void shutdown() override { submitter_->shut_down(); }
+  void shutdown() override;
   void abort() override { submitter_->abort("abort() was called"); }
 
   // These bind the group to a device, if it has none yet.
@@ -89,6 +89,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   // `build` returns one request, or a vector of them.
   template <typename Build>
   WorkPtr run(const Submitter::Manner& manner, Build build);
+  Batch* open_batch();  // This thread's. Needs the mutex.
   // For an operation without tensors.
   DeviceIndex choose_device(const std::vector<int64_t>& given) const;
 
@@ -98,7 +99,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   std::shared_ptr<Submitter> submitter_;
 
   std::mutex mutex_;  // Guards the rest.
-  std::optional<Batch> batch_;
+  std::map<std::thread::id, Batch> batches_;  // Of the threads that are in a coalescing block.
   std::string communicator_name_;
 };
 

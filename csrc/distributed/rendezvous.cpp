@@ -6,15 +6,14 @@
 
 #include "core/errors.h"
 #include "core/wait.h"
+#include "distributed/running_clock.h"
 
 namespace npu::hccl {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 std::string random_token() {
   std::random_device random;
-  return concat(std::hex, random(), random(), random());
+  return concat(std::hex, random(), random());
 }
 
 std::string greeting_key(int rank) {
@@ -32,9 +31,10 @@ Rendezvous::Rendezvous(c10::intrusive_ptr<c10d::Store> store, std::string group_
       timeout_(timeout) {}
 
 std::vector<std::string> Rendezvous::all_gather(const std::string& mine) {
+  token_ = random_token();
   if (size() == 1) return {mine};
-  deadline_ = Clock::now() + timeout_;
-  store_->set(greeting_key(rank_), token_ = random_token());
+  waited_ = 0;
+  store_->set(greeting_key(rank_), token_);
   return rank_ == 0 ? gather(mine) : take_part(mine);
 }
 
@@ -120,9 +120,25 @@ std::vector<int> Rendezvous::ranks_without_greeting() const {
 }
 
 void Rendezvous::await(c10::function_ref<bool()> done,
-                       c10::function_ref<std::vector<int>()> missing) const {
+                       c10::function_ref<std::vector<int>()> missing) {
+  const auto attendance = [&] {
+    Attendance found{missing(), ""};
+    int first = 0;
+    while (std::ranges::binary_search(found.missing, first)) ++first;
+    found.token = look_up(greeting_key(first)).value_or("");
+    // It goes into a file name.
+    if (!std::ranges::all_of(found.token, [](uint8_t c) { return std::isxdigit(c); })) found.token = "";
+    return found;
+  };
+  RunningClock clock;
   bool is_done = false;
-  poll_until([&] { return (is_done = done()) || Clock::now() >= deadline_; });
+  poll_until([&] {
+    if ((is_done = done())) return true;
+    waited_ += clock.advance();
+    const bool has_expired = waited_ >= std::chrono::duration<double>(timeout_).count();
+    if (observer_) observer_({waited_, has_expired, attendance});
+    return has_expired;
+  });
   if (is_done) return;
   std::vector<int> ranks = missing();
   for (int& rank : ranks) rank = global_ranks_[rank];

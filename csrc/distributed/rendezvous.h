@@ -11,6 +11,18 @@ namespace npu::hccl {
 
 class Rendezvous {
  public:
+  struct Attendance {
+    std::vector<int> missing;  // Ranks of the group, ascending.
+    std::string token;         // Random, and the same for all who are present.
+  };
+  struct Progress {
+    double waited;
+    bool has_expired;
+    c10::function_ref<Attendance()> attendance;
+  };
+  // Told again and again while a rank waits, and last before the timeout is thrown. It may throw.
+  using Observer = std::function<void(const Progress&)>;
+
   Rendezvous(c10::intrusive_ptr<c10d::Store> store, std::string group_name, int rank,
              std::vector<int> global_ranks, std::chrono::milliseconds timeout);
 
@@ -18,13 +30,15 @@ class Rendezvous {
   std::vector<std::string> all_gather(const std::string& mine);
   // A part of the store that only the members of the last all_gather know.
   c10::intrusive_ptr<c10d::Store> fresh_store() const;
+  const std::string& token() const { return token_; }
+  void set_observer(Observer observer) { observer_ = std::move(observer); }
 
  private:
   std::vector<std::string> gather(const std::string& mine);
   std::vector<std::string> take_part(const std::string& mine);
   std::optional<std::string> look_up(const std::string& key) const;
   std::vector<int> ranks_without_greeting() const;
-  void await(c10::function_ref<bool()> done, c10::function_ref<std::vector<int>()> missing) const;
+  void await(c10::function_ref<bool()> done, c10::function_ref<std::vector<int>()> missing);
 
   int size() const { return static_cast<int>(global_ranks_.size()); }
 
@@ -33,7 +47,8 @@ class Rendezvous {
   const int rank_;
   const std::vector<int> global_ranks_;
   const std::chrono::milliseconds timeout_;
-  std::chrono::steady_clock::time_point deadline_;
+  Observer observer_;
+  double waited_ = 0;
   std::string token_;
 };
 

@@ -171,9 +171,9 @@ bool shares_storage(const Request& request) {
 }
 
 // There is one input span per tensor, or else one tensor that is cut into all the spans.
-void copy_inputs(Request& request) {
-  const at::NoGradGuard no_grad;
-  for (Tensor& input : request.inputs) input = input.clone();
+void stage_inputs(Request& request) {
+  request.originals = request.inputs;
+  for (Tensor& input : request.inputs) input = at::empty(input.sizes(), input.options());
   std::byte* next = nullptr;
   for (size_t i = 0; i < request.operation.inputs.size(); ++i) {
     if (i < request.inputs.size()) next = static_cast<std::byte*>(whole(request.inputs[i]).data);
@@ -253,7 +253,7 @@ Request RequestBuilder::finish(Request request, Spans inputs, Spans outputs) con
   }
   request.operation.inputs = std::move(inputs);
   request.operation.outputs = std::move(outputs);
-  if (shares_storage(request) && overlaps_unsafely(request.operation, rank_)) copy_inputs(request);
+  if (shares_storage(request) && overlaps_unsafely(request.operation, rank_)) stage_inputs(request);
   return request;
 }
 

@@ -3,6 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "distributed/call_site.h"
 #include "driver/operation.h"
 
 namespace npu::hccl {
@@ -12,6 +13,9 @@ struct Request {
   c10::DeviceIndex device;
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> outputs;
+  // If the inputs overlap the outputs: the originals, to be copied into `inputs` at the launch.
+  std::vector<at::Tensor> originals{};
+  CallSite site{};
 };
 
 class RequestBuilder {

@@ -6,7 +6,9 @@
 
 #include "core/errors.h"
 #include "core/wait.h"
+#include "distributed/gloo_network.h"
 #include "distributed/monitor.h"
+#include "distributed/watchdog/recorder.h"
 
 namespace npu::hccl {
 namespace {
@@ -17,6 +19,11 @@ using driver::Stage;
 
 // For cancelled operations to let go of their threads and of the group's memory.
 constexpr auto kCancelTime = std::chrono::seconds(2);
+
+CallSite call_site() {
+  const auto find = watchdog::python_hooks().call_site;
+  return find == nullptr ? CallSite() : find();
+}
 
 void check_transfers_to_self(std::span<const Request> requests, int rank, bool is_batch) {
   int sends = 0, receives = 0;
@@ -31,29 +38,111 @@ void check_transfers_to_self(std::span<const Request> requests, int rank, bool i
 
 }  // namespace
 
-std::shared_ptr<Submitter> Submitter::create(const driver::GroupSpec& spec) {
+std::shared_ptr<Submitter> Submitter::create(const c10::intrusive_ptr<c10d::Store>& store,
+                                             GroupIdentity identity, const Options& options) {
   // A forked child has neither the threads nor the memory that the destructor would touch.
-  std::shared_ptr<Submitter> group(new Submitter(spec), [](Submitter* self) {
+  std::shared_ptr<Submitter> group(new Submitter(std::move(identity), options), [](Submitter* self) {
     if (!in_bad_fork()) delete self;
   });
+  with_torch_errors([&] { group->join(store, options); });
   monitor(group);
   return group;
 }
 
-Submitter::Submitter(const driver::GroupSpec& spec)
-    : name_(spec.name),
-      rank_(spec.rank),
-      global_rank_(spec.global_ranks.at(spec.rank)),
-      config_(spec.config),
-      flights_(spec.name, spec.global_ranks, spec.rank),
-      timeout_(spec.timeout),
-      communicator_(with_torch_errors([&] { return claim_driver().create_communicator(spec); })) {
-  handle_ = communicator_->handle();
+Submitter::Submitter(GroupIdentity group, const Options& options)
+    : group_(std::make_shared<GroupIdentity>(std::move(group))),
+      config_(options.hccl_config),
+      timeout_(bounded(options.timeout)) {}
+
+Submitter::~Submitter() {
+  if (!enrolment_.watchdog) return;
+  enrolment_.watchdog->unwatch(*this);
+  if (enrolment_.is_founder) enrolment_.watchdog->close();
+}
+
+void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options& options) {
+  driver::Driver& driver = claim_driver();
+  const auto& [name, global_ranks, rank, number] = *group_;
+  const auto timeout = bounded(options.timeout);
+  const auto meeting = std::make_shared<Rendezvous>(store, name, rank, global_ranks, timeout);
+  const auto forget = c10::make_scope_exit([&] { meeting->set_observer(nullptr); });
+  enrolment_ = watchdog::enrol(*group_, options.global_ranks_in_group.empty(), *meeting, store);
+  if (const auto& job = enrolment_.watchdog) {
+    diagnosis::Call call;
+    call.op = "new_group";
+    call.site = call_site().text();
+    joining_.emplace().calls = {call};
+    joining_->awaited = true;
+    job->watch(*this, *group_);
+    if (enrolment_.is_founder) job->start();
+    meeting->set_observer([this](const Rendezvous::Progress& progress) {
+      if (const auto verdict = enrolment_.watchdog->verdict()) raise(dist_error(Code::kHccl, *verdict));
+      const std::lock_guard closing(closing_mutex_);
+      joining_->waited = progress.waited;
+      if (progress.has_expired) final_failure_ = dist_error(Code::kTimeout, "Creating the group timed out.");
+    });
+  }
+  const int size = static_cast<int>(global_ranks.size());
+  std::shared_ptr<driver::Communicator> communicator = driver.create_communicator({
+      .name = name,
+      .rank = rank,
+      .global_ranks = global_ranks,
+      .config = config_,
+      .timeout = timeout,
+      .all_gather = [meeting](const std::string& mine) { return meeting->all_gather(mine); },
+      .connect_network = [meeting, rank = rank, size, timeout](bool is_one_host) {
+        return connect_gloo(meeting->fresh_store(), rank, size, timeout, is_one_host);
+      },
+  });
+  handle_ = communicator->handle();
+  const std::lock_guard closing(closing_mutex_);
+  communicator_ = std::move(communicator);
+  joining_.reset();
+}
+
+diagnosis::Membership Submitter::describe() {
+  diagnosis::Membership view = flights_.describe();
+  // The other errors are about the set-up, and speak for themselves.
+  const auto error = failure();
+  if (error && error->code() == Code::kTimeout) view.failure = "timeout";
+  if (error && error->code() == Code::kHccl) view.failure = "error";
+  const std::lock_guard closing(closing_mutex_);
+  if (joining_) {
+    view.state = "joining";
+    view.queues = {*joining_};
+  }
+  return view;
+}
+
+void Submitter::fail(const Error& error) {
+  if (const auto open = communicator()) open->fail(error);
+}
+
+void Submitter::refuse_nan(const Request& request) {
+  const Operation& operation = request.operation;
+  if (operation.inputs.empty()) return;
+  const bool is_staged = !request.originals.empty();
+  const auto& tensors = operation.kind == Kind::kBroadcast ? request.outputs : is_staged ? request.originals : request.inputs;
+  const at::NoGradGuard no_grad;
+  for (const at::Tensor& tensor : tensors) {
+    if (operation.dtype.arithmetic < driver::Arithmetic::kFloat16 || !tensor.isnan().any().item<bool>()) continue;
+    const std::string where = concat("The input of ", name_of(operation.kind), " in group '", group_->name,
+                                     "' holds NaN, at ", request.site.text(), ".");
+    if (enrolment_.watchdog) enrolment_.watchdog->set_fault("nonfinite", where);
+    bind(request.device);
+    fail(dist_error(Code::kHccl, "On rank ", group_->global_ranks[rank()], ": ", where));
+    raise_ending();
+  }
 }
 
 c10::intrusive_ptr<Work> Submitter::submit(std::span<Request> requests, const Manner& manner) {
   check_not_forked();
   if (requests.empty()) return c10::make_intrusive<Work>(shared_from_this(), Work::Unit{});
+  if (enrolment_.watchdog) {
+    const CallSite site = call_site();
+    for (Request& request : requests) request.site = site;
+  }
+  if (settings_.nan_check) std::ranges::for_each(requests, [&](const Request& each) { refuse_nan(each); });
   std::unique_lock lock(mutex_);
   check(requests, manner);
   const c10::Stream caller = current_stream(device_);
@@ -72,7 +161,7 @@ c10::intrusive_ptr<Work> Submitter::submit(std::span<Request> requests, const Ma
 
 void Submitter::check(std::span<const Request> requests, const Manner& manner) {
   check_usable();
-  for (const auto& [operation, device, inputs, outputs] : requests) {
+  for (const auto& [operation, device, inputs, outputs, originals, site] : requests) {
     if (device != requests.front().device) {
       raise(dist_error(Code::kParam, "Tensors must be on one device, but are on npu:",
                        int{requests.front().device}, " and npu:", int{device},
@@ -85,7 +174,7 @@ void Submitter::check(std::span<const Request> requests, const Manner& manner) {
                        ". Convert the tensor or use another reduction."));
     }
   }
-  check_transfers_to_self(requests, rank_, manner.is_batch);
+  check_transfers_to_self(requests, rank(), manner.is_batch);
   bind_locked(requests.front().device);
   check_fault(device_);
 }
@@ -104,7 +193,7 @@ void Submitter::bind(DeviceIndex device) {
 void Submitter::bind_locked(DeviceIndex device) {
   if (device == device_) return;
   if (device_ >= 0) {
-    raise(dist_error(Code::kParam, "Group '", name_, "' uses npu:", int{device_}, " on this rank, ",
+    raise(dist_error(Code::kParam, "Group '", group_->name, "' uses npu:", int{device_}, " on this rank, ",
                      "but got a tensor on npu:", int{device}, ". Each rank uses one device: call ",
                      "torch.npu.set_device() first, and keep its tensors there."));
   }
@@ -119,53 +208,65 @@ std::optional<DeviceIndex> Submitter::device() const {
 
 // A thread hand-off costs more than a small operation. Other streams are there for overlap.
 bool Submitter::run_here(Request& request, c10::Stream stream, const Manner& manner) {
-  if (stream != default_stream(device_)) return false;
+  if (stream != default_stream(device_) || !request.originals.empty()) return false;
   follow_last_collective(stream);
+  if (!driver_stream(stream).query()) return false;
+  const auto flight = prepare(request, manner);
   driver::Launch launch{std::move(request.operation), &driver_stream(stream)};
   auto receipt = communicator_->run_here(launch);
   request.operation = std::move(launch.operation);
   if (!receipt) return false;
-  last_collective_.reset();
-  if (receipt->stage() == Stage::kDone && extension_ == driver::Timeout::zero()) {
-    ++collectives_.count;
-    return true;
+  track(flight, receipt);
+  const bool is_done = receipt->stage() == Stage::kDone;
+  if (enrolment_.watchdog) {
+    const auto now = is_done ? receipt->ended_at() : std::chrono::steady_clock::now().time_since_epoch();
+    add_blocked_time(now - flight->created_at);
   }
+  last_collective_.reset();
+  if (is_done) return true;
   Work::Unit unused;
   keep_memory(request, stream, /*async=*/false, unused);
-  track(request.operation, std::move(receipt), manner);
   last_collective_.emplace(stream);
   return true;
 }
 
 Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller,
                              const Manner& manner) {
-  std::vector<driver::Launch> launches;
-  std::vector<c10::Stream> streams, distinct;
+  Work::Unit unit;
+  std::vector<driver::Launch> waiting;
+  const auto flush = [&] {
+    auto receipts = with_torch_errors([&] { return communicator_->launch(waiting); });
+    auto flight = unit.flights.end() - std::ssize(waiting);
+    for (auto& receipt : receipts) track(*flight++, std::move(receipt));
+    waiting.clear();
+  };
+  std::vector<c10::Stream> streams;
   std::optional<c10::Stream> collective_stream;
   const Event ready(caller);
-  for (const Request& request : requests) {
-    const c10::Stream stream = manner.async ? own_stream(lane_of(request.operation)) : caller;
-    if (std::ranges::count(distinct, stream) == 0) {
-      distinct.push_back(stream);
+  for (Request& request : requests) {
+    const c10::Stream stream = manner.async ? own_stream(request.operation) : caller;
+    if (std::ranges::count(streams, stream) == 0) {
+      streams.push_back(stream);
       ready.block(stream);
     }
-    if (!is_transfer(request.operation.kind)) collective_stream = stream;
-    streams.push_back(stream);
-    launches.push_back({request.operation, &driver_stream(stream)});
+    if (!is_transfer(request.operation.kind) && !collective_stream) {
+      follow_last_collective(collective_stream.emplace(stream));
+    }
+    // Behind the operations before it, which may write what is copied.
+    if (!request.originals.empty()) flush();
+    for (size_t i = 0; i < request.originals.size(); ++i) {
+      driver_stream(stream).copy(request.inputs[i].mutable_data_ptr(), request.originals[i].const_data_ptr(),
+                                 request.inputs[i].nbytes(), driver::CopyKind::kDeviceToDevice);
+    }
+    keep_memory(request, stream, manner.async, unit);
+    unit.flights.push_back(prepare(request, manner));
+    unit.outputs.insert(unit.outputs.end(), request.outputs.begin(), request.outputs.end());
+    waiting.push_back({std::move(request.operation), &driver_stream(stream)});
   }
-  if (collective_stream) follow_last_collective(*collective_stream);
-
-  auto receipts = with_torch_errors([&] { return communicator_->launch(launches); });
-
+  flush();
   if (collective_stream) last_collective_.emplace(*collective_stream);
-  Work::Unit unit;
-  for (size_t i = 0; i < requests.size(); ++i) {
-    unit.flights.push_back(track(requests[i].operation, std::move(receipts[i]), manner));
-    keep_memory(requests[i], streams[i], manner.async, unit);
-    std::ranges::move(requests[i].outputs, std::back_inserter(unit.outputs));
-  }
   if (manner.async) {
-    for (c10::Stream stream : distinct) unit.ends.emplace_back(stream);
+    for (c10::Stream stream : streams) unit.ends.emplace_back(stream);
   }
   return unit;
 }
@@ -175,30 +276,37 @@ void Submitter::follow_last_collective(c10::Stream stream) {
   if (last_collective_) last_collective_->block(stream);
 }
 
-Submitter::Lane& Submitter::lane_of(const Operation& operation) {
-  return is_transfer(operation.kind) ? transfers_[{operation.kind, operation.peer}] : collectives_;
+std::optional<StreamLease>& Submitter::lease_for(Kind kind, int peer) {
+  return is_transfer(kind) ? streams_[{kind, peer}] : streams_[{Kind::kBarrier, -1}];
 }
 
-c10::Stream Submitter::own_stream(Lane& lane) {
-  if (!lane.stream) lane.stream.emplace(device_);
-  return lane.stream->get();
+c10::Stream Submitter::own_stream(const Operation& operation) {
+  std::optional<StreamLease>& lease = lease_for(operation.kind, operation.peer);
+  if (!lease) lease.emplace(device_);
+  return lease->get();
 }
 
-std::shared_ptr<Flight> Submitter::track(const Operation& operation,
-                                         std::shared_ptr<driver::Receipt> receipt,
-                                         const Manner& manner) {
+std::shared_ptr<Flight> Submitter::prepare(const Request& request, const Manner& manner) {
   if (first_extended_ && first_extended_->has_ended()) {
     first_extended_.reset();
     extension_ = {};
   }
-  const driver::Timeout timeout =
-      manner.timeout > kNoTimeout ? manner.timeout : timeout_ + extension_;
-  std::shared_ptr<Flight> flight(new Flight{operation.kind, operation.peer,
-                                            ++lane_of(operation).count, timeout, std::move(receipt),
-                                            interruption_count(), !manner.async});
+  auto flight = std::make_shared<Flight>();
+  flight->group = group_;
+  flight->kind = request.operation.kind;
+  flight->peer = request.operation.peer;
+  flight->timeout = manner.timeout > kNoTimeout ? bounded(manner.timeout) : timeout_ + extension_;
+  flight->interruptions = interruption_count();
+  flight->is_awaited.store(!manner.async, std::memory_order_relaxed);
+  if (enrolment_.watchdog) flight->note_call(request);
+  return flight;
+}
+
+void Submitter::track(const std::shared_ptr<Flight>& flight, std::shared_ptr<driver::Receipt> receipt) {
+  flight->receipt = std::move(receipt);
   if (extension_ > driver::Timeout::zero() && !first_extended_) first_extended_ = flight;
   flights_.add(flight);
-  return flight;
+  if (enrolment_.watchdog) watchdog::recorder().add(flight);
 }
 
 void Submitter::keep_memory(const Request& request, c10::Stream stream, bool async,
@@ -206,7 +314,7 @@ void Submitter::keep_memory(const Request& request, c10::Stream stream, bool asy
   const MemoryReuse mode = settings_.memory_reuse;
   // A blocking call is waited for at once, on the stream that it runs on.
   if (!async && mode != MemoryReuse::kRecordStream) return;
-  for (const auto* tensors : {&request.inputs, &request.outputs}) {
+  for (const auto* tensors : {&request.inputs, &request.outputs, &request.originals}) {
     for (const at::Tensor& tensor : *tensors) {
       const auto claim = allocator().claim(tensor.storage().data_ptr(), stream);
       if (!claim || mode == MemoryReuse::kRecordStream) continue;
@@ -218,7 +326,7 @@ void Submitter::keep_memory(const Request& request, c10::Stream stream, bool asy
   }
 }
 
-void Submitter::shut_down() {
+void Submitter::shut_down(std::chrono::steady_clock::time_point deadline) {
   if (in_bad_fork()) return;
   const auto leave = c10::make_scope_exit([&] { abort("it was destroyed"); });
   for (const auto& flight : flights_.unfinished()) {
@@ -226,7 +334,12 @@ void Submitter::shut_down() {
     const bool was_given_up = flight->interruptions != interruption_count();
     if (closed_ || was_given_up || open_device(device_).fault().peek()) return;
     flight->is_awaited = true;
-    poll_until([&] { return flight->has_ended(); });
+    poll_until([&] { return flight->has_ended() || std::chrono::steady_clock::now() >= deadline; });
+    if (!flight->has_ended()) {
+      TORCH_WARN("The process is ending with a ", name_of(flight->kind), " unfinished. ",
+                 "To wait for it, call destroy_process_group() first.");
+      return;
+    }
     if (flight->has_failed()) {
       TORCH_WARN("An operation failed while its group was being destroyed: ", ending().message());
       return;
@@ -239,10 +352,12 @@ void Submitter::abort(const std::string& reason) {
   std::unique_lock lock(mutex_);
   // Set before looking, and work objects do the reverse, so no waiter slips between the two.
   if (closed_.exchange(true)) return;
+  // Also before failing the group, or this rank would pass for a victim.
+  if (enrolment_.watchdog) enrolment_.watchdog->unwatch(*this);
   const auto is_awaited = [](const auto& flight) { return flight->is_awaited.load(); };
   if (std::ranges::any_of(flights_.unfinished(), is_awaited)) {
-    communicator_->fail(dist_error(Code::kHccl, "Group '", name_, "' was aborted on rank ",
-                                   global_rank_, " with operations unfinished: ", reason, "."));
+    communicator_->fail(dist_error(Code::kHccl, "Group '", group_->name, "' was aborted on rank ",
+                                   group_->global_ranks[rank()], " with operations unfinished: ", reason, "."));
   }
   std::shared_ptr<driver::Communicator> communicator;
   {
@@ -251,10 +366,10 @@ void Submitter::abort(const std::string& reason) {
     communicator = std::move(communicator_);
   }
   communicator->close();
-  collectives_.stream.reset();
-  transfers_.clear();
+  streams_.clear();
   last_collective_.reset();
   lock.unlock();
+  if (enrolment_.is_founder) enrolment_.watchdog->close();
   const auto deadline = std::chrono::steady_clock::now() + kCancelTime;
   while (!flights_.unfinished().empty() && std::chrono::steady_clock::now() < deadline) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -284,7 +399,7 @@ std::optional<Error> Submitter::failure() {
 }
 
 Error Submitter::ending() {
-  return failure().value_or(dist_error(Code::kUnavailable, "Group '", name_,
+  return failure().value_or(dist_error(Code::kUnavailable, "Group '", group_->name,
                                        "' has been destroyed or aborted. Create a new one."));
 }
 
@@ -295,22 +410,22 @@ void Submitter::raise_ending() {
   raise(error);
 }
 
-void Submitter::set_timeout(driver::Timeout timeout) {
+void Submitter::set_timeout(std::chrono::milliseconds timeout) {
   std::lock_guard lock(mutex_);
-  timeout_ = timeout;
+  timeout_ = bounded(timeout);
 }
 
-void Submitter::extend_timeout(driver::Timeout extension) {
+void Submitter::extend_timeout(std::chrono::milliseconds extension) {
   std::lock_guard lock(mutex_);
   if (first_extended_ && first_extended_->has_ended()) extension_ = {};
   first_extended_.reset();
-  extension_ += extension;
+  extension_ = bounded(duration_cast<std::chrono::milliseconds>(extension_) + bounded(extension));
 }
 
 c10::StreamId Submitter::stream_id(Kind kind, int peer) {
   std::lock_guard lock(mutex_);
-  const Lane& lane = lane_of({.kind = kind, .peer = peer});
-  return lane.stream ? lane.stream->get().id() : -1;
+  const std::optional<StreamLease>& lease = lease_for(kind, peer);
+  return lease ? lease->get().id() : -1;
 }
 
 }  // namespace npu::hccl

@@ -6,11 +6,12 @@
 
 #include "distributed/options.h"
 #include "distributed/request.h"
+#include "distributed/watchdog/jobs.h"
 #include "distributed/work.h"
 
 namespace npu::hccl {
 
-class Submitter : public std::enable_shared_from_this<Submitter> {
+class Submitter final : public std::enable_shared_from_this<Submitter>, private watchdog::Subject {
  public:
   struct Manner {
     bool async;
@@ -19,7 +20,9 @@ class Submitter : public std::enable_shared_from_this<Submitter> {
   };
 
   // Blocks until all members have called it.
-  static std::shared_ptr<Submitter> create(const driver::GroupSpec& spec);
+  static std::shared_ptr<Submitter> create(const c10::intrusive_ptr<c10d::Store>& store,
+                                           GroupIdentity group, const Options& options);
+  ~Submitter();
 
   // Launches all the requests or none. A blocking call gets no work object: its operations are on
   // the caller's stream.
@@ -27,10 +30,10 @@ class Submitter : public std::enable_shared_from_this<Submitter> {
 
   // Ties the group to a device for good. The first operation does it otherwise.
   void bind(DeviceIndex device);
-  std::optional<DeviceIndex> device() const;
+  std::optional<DeviceIndex> device() const override;
 
   // Lets awaited and sending operations end, then leaves the group.
-  void shut_down();
+  void shut_down(std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max());
   // Leaves at once. Whoever waits for an unfinished operation gets an error.
   void abort(const std::string& reason);
   bool is_closed() const { return closed_.load(); }
@@ -43,25 +46,24 @@ class Submitter : public std::enable_shared_from_this<Submitter> {
   Error ending();
   [[noreturn]] void raise_ending();
 
-  void set_timeout(driver::Timeout timeout);
+  void set_timeout(std::chrono::milliseconds timeout);
   // Adds to the timeout of new operations, until the first of them has ended.
-  void extend_timeout(driver::Timeout extension);
+  void extend_timeout(std::chrono::milliseconds extension);
 
-  int rank() const { return rank_; }
+  int rank() const { return group_->rank; }
   const Settings& settings() const { return settings_; }
-  uint64_t collective_count() const { return collectives_.count.load(); }
+  uint64_t collective_count() { return flights_.collective_count(); }
   uintptr_t handle() const { return handle_; }
   // Of the collectives, or of one peer and direction; -1 before the first use.
   c10::StreamId stream_id(driver::Kind kind, int peer);
 
  private:
-  // Operations that run one after another.
-  struct Lane {
-    std::optional<StreamLease> stream;
-    std::atomic<uint64_t> count{0};
-  };
+  Submitter(GroupIdentity group, const Options& options);
+  void join(const c10::intrusive_ptr<c10d::Store>& store, const Options& options);
 
-  explicit Submitter(const driver::GroupSpec& spec);
+  diagnosis::Membership describe() override;
+  void fail(const Error& error) override;
+  void refuse_nan(const Request& request);
 
   std::shared_ptr<driver::Communicator> communicator() const;
 
@@ -69,29 +71,28 @@ class Submitter : public std::enable_shared_from_this<Submitter> {
   void check_usable();
   void bind_locked(DeviceIndex device);
   void check(std::span<const Request> requests, const Manner& manner);
-  Lane& lane_of(const driver::Operation& operation);
-  c10::Stream own_stream(Lane& lane);
+  std::optional<StreamLease>& lease_for(driver::Kind kind, int peer);
+  c10::Stream own_stream(const driver::Operation& operation);
   void follow_last_collective(c10::Stream stream);
   bool run_here(Request& request, c10::Stream stream, const Manner& manner);
   Work::Unit launch(std::span<Request> requests, c10::Stream caller, const Manner& manner);
-  std::shared_ptr<Flight> track(const driver::Operation& operation,
-                                std::shared_ptr<driver::Receipt> receipt, const Manner& manner);
+  std::shared_ptr<Flight> prepare(const Request& request, const Manner& manner);
+  void track(const std::shared_ptr<Flight>& flight, std::shared_ptr<driver::Receipt> receipt);
   void keep_memory(const Request& request, c10::Stream stream, bool async, Work::Unit& unit) const;
 
-  const std::string name_;
-  const int rank_;
-  const int global_rank_;
+  const std::shared_ptr<const GroupIdentity> group_;
   const Settings settings_ = Settings::read();
   const driver::Config config_;
-  Flights flights_;
+  Flights flights_{group_};
+  watchdog::Enrolment enrolment_;
   std::atomic<DeviceIndex> device_{-1};
   std::atomic<bool> closed_{false};
   uintptr_t handle_ = 0;
 
   // Held for a whole submission, and never while waiting for a peer longer than a moment.
   std::mutex mutex_;
-  Lane collectives_;
-  std::map<std::pair<driver::Kind, int>, Lane> transfers_;
+  // The group's streams: one for collectives, and one for each peer and direction.
+  std::map<std::pair<driver::Kind, int>, std::optional<StreamLease>> streams_;
   std::optional<Event> last_collective_;  // Unless it is known to have ended.
   driver::Timeout timeout_;
   driver::Timeout extension_{};
@@ -102,6 +103,7 @@ class Submitter : public std::enable_shared_from_this<Submitter> {
   mutable std::mutex closing_mutex_;
   std::shared_ptr<driver::Communicator> communicator_;
   std::optional<Error> final_failure_;
+  std::optional<diagnosis::Queue> joining_;  // Until the members have met.
 };
 
 }  // namespace npu::hccl

@@ -81,7 +81,7 @@ void Work::order_after(c10::Stream stream) {
 
 void Work::block_caller(std::chrono::milliseconds timeout) {
   if (timeout != kNoTimeout) {
-    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    const auto deadline = std::chrono::steady_clock::now() + bounded(timeout);
     poll_until([&] { return isCompleted() || std::chrono::steady_clock::now() >= deadline; });
     for (const auto& flight : unit_.flights) {
       if (!flight->has_ended()) group_->time_out(*flight, timeout);

@@ -47,7 +47,7 @@ struct GroupSpec {
   Timeout timeout{};  // For setting up.
   // Every member calls these in the same order. They block, with the group's deadline.
   std::function<std::vector<std::string>(const std::string& mine)> all_gather;
-  std::function<std::shared_ptr<Network>()> connect_network;
+  std::function<std::shared_ptr<Network>(bool is_one_host)> connect_network;
 };
 
 enum class Stage : uint8_t { kQueued, kRunning, kDone, kFailed };
@@ -57,6 +57,9 @@ class Receipt {
  public:
   virtual ~Receipt() = default;
   virtual Stage stage() const = 0;
+  // On the steady clock; zero until then. An operation can fail without having started.
+  virtual Timeout started_at() const = 0;
+  virtual Timeout ended_at() const = 0;
 };
 
 struct Launch {

@@ -2,6 +2,17 @@
 
 namespace npu::driver {
 
+std::optional<uint64_t> even_count(const Operation& operation) {
+  std::optional<uint64_t> count;
+  for (const auto* spans : {&operation.inputs, &operation.outputs}) {
+    for (const Span& span : *spans) {
+      if (count.value_or(span.count) != span.count) return std::nullopt;
+      count = span.count;
+    }
+  }
+  return count.value_or(0);
+}
+
 const char* name_of(Kind kind) {
   switch (kind) {
     case Kind::kBarrier:

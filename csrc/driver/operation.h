@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -81,6 +82,9 @@ struct Operation {
 inline bool is_transfer(Kind kind) {
   return kind == Kind::kSend || kind == Kind::kRecv;
 }
+
+// The count that all spans have, if they have one.
+std::optional<uint64_t> even_count(const Operation& operation);
 
 // The names of torch.distributed: "all_reduce", "SUM".
 const char* name_of(Kind kind);

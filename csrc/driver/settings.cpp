@@ -67,6 +67,17 @@ std::optional<int64_t> integer(const char* name, int64_t lowest, int64_t highest
   return number;
 }
 
+std::optional<double> seconds(const char* name) {
+  const auto value = text(name);
+  if (!value) return std::nullopt;
+  double number = -1;
+  const char* end = value->data() + value->size();
+  if (std::from_chars(value->data(), end, number).ptr != end || !(number >= 0 && number <= 1e9)) {
+    throw malformed(name, *value, "a number of seconds, such as 30");
+  }
+  return number;
+}
+
 std::optional<bool> flag(const char* name) {
   const auto value = text(name);
   if (!value) return std::nullopt;

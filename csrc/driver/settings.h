@@ -11,6 +11,8 @@ namespace npu::settings {
 
 std::optional<std::string> text(const char* name);
 std::optional<int64_t> integer(const char* name, int64_t lowest, int64_t highest);
+// A duration that may have a fraction.
+std::optional<double> seconds(const char* name);
 // 1, true, yes or on; 0, false, no or off.
 std::optional<bool> flag(const char* name);
 // A size such as 512MiB, 1.5 GB or 1048576. KB is 1000 bytes; KiB and K are 1024.

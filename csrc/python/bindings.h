@@ -4,12 +4,16 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "distributed/call_site.h"
+
 namespace npu::python {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_device(py::module_& module);
 void bind_distributed(py::module_& module);
+void bind_watchdog(py::module_& module);
+hccl::CallSite find_call_site();
 // Lets the core's waits release the GIL and run signal handlers.
 void connect_interpreter();
 

@@ -12,4 +12,5 @@ PYBIND11_MODULE(_C, module) {
   npu::python::bind_device(module);
   py::module_ distributed = module.def_submodule("_distributed_c10d");
   npu::python::bind_distributed(distributed);
+  npu::python::bind_watchdog(distributed);
 }

@@ -72,7 +72,7 @@ void run_job(const std::string& nodes, const std::function<void(Rank&)>& body) {
               barrier.arrive_and_wait();
               return cards;
             },
-        .connect_network = [&] { return std::make_shared<ThreadNetwork>(wires, rank); },
+        .connect_network = [&](bool) { return std::make_shared<ThreadNetwork>(wires, rank); },
     });
     communicator->bind(*device);
     const auto stream = device->create_stream();

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from torch_npu.cli import bench
+from torch_npu.cli import bench, explain, exporter, status
 from torch_npu.cli._errors import CommandError
 
 __all__ = ["main"]
@@ -17,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="torch-npu", description="Tools for the npu device and the hccl backend."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    bench._add_command(commands)
+    for module in (status, explain, exporter, bench):
+        module._add_command(commands)
     args = parser.parse_args(argv)
     try:
         return int(args.run(args))

@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "driver/host/os.h"
+#include "driver/os.h"
 
 namespace npu::host {
 

@@ -10,7 +10,7 @@
 #include "driver/error.h"
 #include "driver/host/doorbell.h"
 #include "driver/host/driver.h"
-#include "driver/host/os.h"
+#include "driver/os.h"
 #include "driver/host/signature.h"
 
 namespace npu::host {

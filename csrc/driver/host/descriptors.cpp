@@ -11,6 +11,9 @@ using driver::span_for;
 
 void Descriptors::post() {
   number_ = ++group_.collectives.started;
+  if (number_ == 1) {
+    for (int rank : group_.topology().locals()) group_.share_memory_with(rank);
+  }
   const size_t size = operation_.dtype.size;
   uint64_t input_bytes = 0;
   for (const Span& span : operation_.inputs) input_bytes += span.count * size;
@@ -44,6 +47,7 @@ void Descriptors::verify() const {
   bool uneven = false;
   for (int rank : locals) {
     if (number_ == 1) {
+      group_.memory_of(rank, 0, 0);
       for (int other : locals) group_.check_devices_differ(rank, other);
     }
     const Signature& theirs = of(rank).signature;

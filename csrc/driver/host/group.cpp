@@ -43,7 +43,10 @@ std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
   // Every member is past the exchange above, so a peer that takes long now has died.
   const auto patience = std::min<driver::Timeout>(spec.timeout, std::chrono::seconds(30));
   group->connect_node(listener, addresses, Clock::now() + patience);
-  if (group->topology_.node_count() > 1) group->network_ = spec.connect_network();
+  if (group->topology_.node_count() > 1) {
+    const auto is_here = [host = loopback_identity()](const std::string& id) { return id.starts_with(host); };
+    group->network_ = spec.connect_network(std::ranges::all_of(identities, is_here));
+  }
   return group;
 }
 
@@ -97,17 +100,20 @@ void Group::bind(Device& device) {
     std::lock_guard lock(mutex_);
     device_ = &device;
   }
-  for (int seat = 0; seat < std::ssize(neighbours_); ++seat) {
-    if (seat != topology_.seat) neighbours_[seat].socket.send(0, device.arena().file());
-  }
   control_.seat(topology_.seat).device.store(device.physical_id() + 1);
   if (neighbours_.size() > count_cores(control_.header())) Patience::set_crowded();
+}
+
+void Group::share_memory_with(int rank) {
+  Neighbour& neighbour = neighbours_[topology_.seat_of[rank]];
+  if (rank == topology_.rank) return;
+  std::call_once(neighbour.shared, [&] { neighbour.socket.send(0, device_->arena().file()); });
 }
 
 const std::byte* Group::memory_of(int rank, uint64_t offset, uint64_t bytes) {
   Neighbour& neighbour = neighbours_[topology_.seat_of[rank]];
   std::call_once(neighbour.mapped, [&] {
-    // A rank sends its file when it is bound, so it is here before anything that the rank posts.
+    // A rank sends its file before it first posts anything for this one.
     const auto note =
         rank == topology_.rank ? std::nullopt : neighbour.socket.receive(Clock::now());
     if (note) neighbour.arena = Mapping::of(note->file, Mapping::kReadOnly);

@@ -36,6 +36,9 @@ class Group {
 
   void bind(Device& device);
   Device& device() const { return *device_; }
+  // Before first posting for a local rank, which must then call memory_of(): the kernel limits how
+  // many descriptors a user has in flight.
+  void share_memory_with(int rank);
   // Bytes in the arena of a local rank that has posted them.
   const std::byte* memory_of(int rank, uint64_t offset, uint64_t bytes);
   // Throws if two bound local ranks use one device.
@@ -70,7 +73,7 @@ class Group {
  private:
   struct Neighbour {
     PeerSocket socket;
-    std::once_flag mapped;
+    std::once_flag shared, mapped;
     std::shared_ptr<const Mapping> arena;
   };
 

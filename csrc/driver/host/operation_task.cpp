@@ -7,10 +7,10 @@ using driver::Stage;
 bool OperationTask::advance(Deadline pause) noexcept {
   try {
     if (receipt_->stage() == Stage::kQueued) {
-      receipt_->set(Stage::kRunning);
       group_->check();
       // The input may be the output of what failed, in another group. It must not spread.
       if (const auto earlier = group_->device().fault().peek()) throw *earlier;
+      receipt_->set(Stage::kRunning);
     }
     if (!run(pause)) return false;
     receipt_->set(Stage::kDone);

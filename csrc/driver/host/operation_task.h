@@ -24,7 +24,15 @@ class OperationTask : public Task {
  private:
   struct Receipt final : driver::Receipt {
     driver::Stage stage() const override { return current.load(std::memory_order_acquire); }
-    void set(driver::Stage stage) { current.store(stage, std::memory_order_release); }
+    driver::Timeout started_at() const override { return started.load(std::memory_order_relaxed); }
+    driver::Timeout ended_at() const override { return ended.load(std::memory_order_relaxed); }
+    void set(driver::Stage stage) {
+      (stage == driver::Stage::kRunning ? started : ended)
+          .store(Clock::now().time_since_epoch(), std::memory_order_relaxed);
+      current.store(stage, std::memory_order_release);
+    }
+
+    std::atomic<driver::Timeout> started{}, ended{};
     std::atomic<driver::Stage> current{driver::Stage::kQueued};
   };
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "driver/host/doorbell.h"
-#include "driver/host/os.h"
+#include "driver/os.h"
 
 namespace npu::host {
 

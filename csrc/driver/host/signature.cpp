@@ -1,7 +1,6 @@
 #include "driver/host/signature.h"
 
 #include <cstring>
-#include <optional>
 
 #include "driver/text.h"
 
@@ -10,14 +9,8 @@ namespace npu::host {
 using driver::Kind;
 
 Signature Signature::of(const driver::Operation& operation) {
-  std::optional<uint64_t> count;
-  for (const auto* spans : {&operation.inputs, &operation.outputs}) {
-    for (const driver::Span& span : *spans) {
-      count = count.value_or(span.count) == span.count ? span.count : kUneven;
-    }
-  }
   return {operation.kind, operation.reduction, operation.dtype,
-          is_transfer(operation.kind) ? operation.tag : operation.peer, count.value_or(0)};
+          is_transfer(operation.kind) ? operation.tag : operation.peer, even_count(operation).value_or(kUneven)};
 }
 
 bool Signature::agrees_with(const Signature& other) const {

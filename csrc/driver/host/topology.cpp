@@ -1,28 +1,8 @@
 #include "driver/host/topology.h"
 
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <fstream>
 #include <unordered_map>
 
-#include "driver/settings.h"
-#include "driver/text.h"
-
 namespace npu::host {
-
-std::string node_identity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  char host[256] = {};
-  gethostname(host, sizeof(host) - 1);
-  const auto inode = [](const char* path) {
-    struct stat status{};
-    return stat(path, &status) == 0 ? status.st_ino : 0;
-  };
-  return concat(boot, "/", host, "/", inode("/proc/self/ns/net"), "/", inode("/proc/self/ns/pid"),
-                "/", geteuid(), "/", settings::text("TORCH_NPU_NODE_ID").value_or(""));
-}
 
 Topology::Topology(const std::vector<std::string>& identities, int rank) : rank(rank) {
   std::unordered_map<std::string, int> numbers;

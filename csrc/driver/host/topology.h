@@ -6,10 +6,6 @@
 
 namespace npu::host {
 
-// Equal for two processes exactly if they can pass each other memory and belong together: same
-// kernel, container, user and TORCH_NPU_NODE_ID.
-std::string node_identity();
-
 struct Topology {
   Topology(const std::vector<std::string>& identities, int rank);
 

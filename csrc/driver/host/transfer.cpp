@@ -40,6 +40,7 @@ bool Transfer::run(Deadline) {
 
 void Transfer::send_locally() {
   Channel& channel = channel_of(*group_, Kind::kSend, peer_);
+  group_->share_memory_with(peer_);
   channel.signature = signature_;
   channel.offset = bytes_ == 0 ? 0 : group_->device().arena().offset_of(span_.data, bytes_);
   channel.posted.fetch_add(1);
@@ -55,8 +56,8 @@ void Transfer::receive_locally() {
   lane = Lane::kIdle;
   group_->check_devices_differ(group_->topology().rank, peer_);
   verify(channel.signature);
-  if (bytes_ > 0)
-    std::memmove(span_.data, group_->memory_of(peer_, channel.offset, bytes_), bytes_);
+  const std::byte* source = group_->memory_of(peer_, channel.offset, bytes_);
+  if (bytes_ > 0) std::memmove(span_.data, source, bytes_);
   group_->check();  // A sender that gave up may have reused its buffer meanwhile.
   channel.taken.fetch_add(1);
   channel.doorbell.ring();

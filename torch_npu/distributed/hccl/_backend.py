@@ -3,12 +3,14 @@
 import atexit
 import copy
 import sys
+import traceback
+from typing import Any
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from torch_npu._C._distributed_c10d import ProcessGroupHCCL, _finish_all_groups, _set_gloo_factory
-from torch_npu.distributed.hccl._network import connect_gloo
+from torch_npu._C import _distributed_c10d as _c10d
+from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 
@@ -19,7 +21,8 @@ def is_hccl_available() -> bool:
 def register() -> None:
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
     dist.is_hccl_available = is_hccl_available  # type: ignore[attr-defined]
-    _set_gloo_factory(connect_gloo)
+    _c10d._set_gloo_factory(_connect_gloo)
+    _c10d._set_watchdog_service(_start_watchdog_service)
     atexit.register(_finish_groups)
 
 
@@ -39,6 +42,24 @@ def _create(group: _DistributedBackendOptions, given: object) -> ProcessGroupHCC
     return ProcessGroupHCCL(group.store, group.group_rank, group.group_size, options)
 
 
+def _connect_gloo(*arguments: Any) -> object:
+    from torch_npu.distributed.hccl import _network  # Most jobs need not pay for the import.
+
+    return _network.connect_gloo(*arguments)
+
+
+def _start_watchdog_service(socket: int, board: bytes) -> tuple[int, int]:
+    from torch_npu.distributed.watchdog import _service
+
+    return _service.start(socket, board)
+
+
 def _finish_groups() -> None:
+    error = getattr(sys, "last_value", None)
+    if isinstance(error, KeyboardInterrupt):
+        _c10d._set_process_ending("signal", "")
+    elif error is not None:
+        text = "".join(traceback.format_exception(error))
+        _c10d._set_process_ending("exception", text.encode(errors="replace"))
     # A send may still be under way when a script ends. One that crashed should not wait for it.
-    _finish_all_groups(drain=getattr(sys, "last_value", None) is None)
+    _c10d._finish_all_groups(drain=error is None)

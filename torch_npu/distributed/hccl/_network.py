@@ -9,14 +9,17 @@ from concurrent.futures import Future
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 
-def connect_gloo(store: Store, rank: int, size: int, timeout: timedelta) -> dist.ProcessGroupGloo:
+def connect_gloo(
+    store: Store, rank: int, size: int, timeout: timedelta, is_one_host: bool
+) -> dist.ProcessGroupGloo:
     """Threads: Gloo's set-up ignores signals, so it gets one that ends by `timeout`."""
-    address = choose_address(os.environ, _interfaces())
+    toward = None if is_one_host else _store_host(store) or os.environ.get("MASTER_ADDR", "")
+    address = choose_address(os.environ, _interfaces(), toward)
     connected: Future[dist.ProcessGroupGloo] = Future()
 
     def connect() -> None:
@@ -40,8 +43,10 @@ def connect_gloo(store: Store, rank: int, size: int, timeout: timedelta) -> dist
     return connected.result()
 
 
-def choose_address(environment: Mapping[str, str], interfaces: Mapping[str, Sequence[str]]) -> str:
-    """The address to listen on, from the addresses of each interface."""
+def choose_address(
+    environment: Mapping[str, str], interfaces: Mapping[str, Sequence[str]], toward: str | None
+) -> str:
+    """The address to listen on. `toward` is the store's host, or None if all nodes are local."""
 
     def refuse(name: str, problem: str) -> ValueError:
         known = ", ".join(f"{each} ({addresses[0]})" for each, addresses in interfaces.items())
@@ -64,7 +69,16 @@ def choose_address(environment: Mapping[str, str], interfaces: Mapping[str, Sequ
             if not matches:
                 raise refuse(name, "matches no interface that is up")
             return interfaces[matches[0]][0]
-    return _address_toward(environment.get("MASTER_ADDR", "").strip() or "127.0.0.1")
+    if toward is None:
+        return "127.0.0.1"
+    # The store's own host may know its name only as a loopback address.
+    return _address_toward(toward) or interfaces[_matching("^", list(interfaces))[0]][0]
+
+
+def _store_host(store: Store) -> str:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) else ""
 
 
 def _matching(rule: str, names: Sequence[str]) -> list[str]:
@@ -100,15 +114,13 @@ def _interfaces() -> dict[str, list[str]]:
     return {name: addresses for name, addresses in found.items() if addresses and name in up}
 
 
-def _address_toward(host: str) -> str:
-    """This node's address on the way to the job's store: loopback if the job is local."""
+def _address_toward(host: str) -> str | None:
+    """This node's address on the way to a host, unless that is loopback or there is no way."""
     try:
         family, kind, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))
         with socket.socket(family, kind) as probe:
             probe.connect(target)  # Only picks a route; nothing is sent.
-            return str(probe.getsockname()[0])
-    except OSError as error:
-        raise ValueError(
-            f"There is no route to MASTER_ADDR={host!r} ({error}). Set HCCL_SOCKET_IFNAME or "
-            "HCCL_IF_IP." + dist_error(ErrCode.VALUE)
-        ) from error
+            address = str(probe.getsockname()[0])
+    except OSError:
+        return None
+    return None if ipaddress.ip_address(address).is_loopback else address

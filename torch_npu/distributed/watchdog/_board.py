@@ -147,8 +147,9 @@ def _entries(
     try:
         for folder in (root, root / name):
             status = folder.lstat()
-            if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-                warn(f"ignoring {folder}: it is a link, or not a folder of this user")
+            is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
+            if not (is_private and stat.S_ISDIR(status.st_mode)):
+                warn(f"ignoring {folder}: it is a link, belongs to someone else or is not private")
                 return []
         for path in (root / name).iterdir():
             with contextlib.suppress(FileNotFoundError):
@@ -219,6 +220,8 @@ def _read_header(file: int) -> _Header | None:
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
         return None
     _, heartbeat, serial, *lengths = _HEADER.unpack(data)
+    if serial == 0:  # Nothing is published yet.
+        return None
     return _Header(heartbeat / 1e9, serial, min(lengths[serial % 2], _TEXT_BYTES))
 
 

@@ -1,5 +1,6 @@
-#include "driver/host/os.h"
+#include "driver/os.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -13,8 +14,9 @@
 #include <set>
 
 #include "driver/error.h"
+#include "driver/settings.h"
 
-namespace npu::host {
+namespace npu {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
@@ -24,6 +26,7 @@ struct Owned {
   std::mutex mutex;
   std::set<int> descriptors;
   std::map<void*, size_t> mappings;
+  std::map<int, uint64_t> foreign_sockets;
 };
 
 Owned& owned();
@@ -31,6 +34,13 @@ Owned& owned();
 void disown_in_child() {
   for (int descriptor : owned().descriptors) close(descriptor);
   owned().descriptors.clear();
+  // Their owner may have closed them since, and may yet, so each number stays in use.
+  const int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
+  for (auto [socket, inode] : owned().foreign_sockets) {
+    struct stat status{};
+    if (fstat(socket, &status) == 0 && S_ISSOCK(status.st_mode) && status.st_ino == inode) dup3(nothing, socket, O_CLOEXEC);
+  }
+  close(nothing);
   // The ranges stay reserved, so the child's own allocations never pass for device memory.
   for (auto [data, size] : owned().mappings) {
     mmap(data, size, PROT_NONE, kPlaceholder | MAP_FIXED, -1, 0);
@@ -60,6 +70,11 @@ std::byte* reserve_aligned(size_t size) {
   if (lead > 0) munmap(start, lead);
   munmap(aligned + size, kHugePage - lead);
   return aligned;
+}
+
+uint64_t inode_of(const char* path) {
+  struct stat status{};
+  return stat(path, &status) == 0 ? status.st_ino : 0;
 }
 
 uint64_t limit_in(const std::filesystem::path& file) {
@@ -125,6 +140,39 @@ Mapping::~Mapping() {
   munmap(data_, size_);
 }
 
+std::string host_name() {
+  char name[256] = {};
+  gethostname(name, sizeof(name) - 1);
+  return name;
+}
+
+std::string loopback_identity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return concat(boot, "/", inode_of("/proc/self/ns/net"), "/");
+}
+
+std::string node_identity() {
+  return concat(loopback_identity(), host_name(), "/", inode_of("/proc/self/ns/pid"), "/", geteuid(),
+                "/", settings::text("TORCH_NPU_NODE_ID").value_or(""));
+}
+
+std::map<int, uint64_t> open_sockets() {
+  std::map<int, uint64_t> sockets;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
+    const int number = std::atoi(entry.path().filename().c_str());
+    struct stat status{};
+    if (fstat(number, &status) == 0 && S_ISSOCK(status.st_mode)) sockets.emplace(number, status.st_ino);
+  }
+  return sockets;
+}
+
+void keep_from_children(int socket, uint64_t inode) {
+  std::lock_guard lock(owned().mutex);
+  owned().foreign_sockets[socket] = inode;
+}
+
 uint64_t usable_memory() {
   uint64_t limit = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
   // Lines read "id:controllers:/path". A limit may stand on the group or on any ancestor.
@@ -143,4 +191,4 @@ uint64_t usable_memory() {
   return limit;
 }
 
-}  // namespace npu::host
+}  // namespace npu

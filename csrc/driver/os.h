@@ -4,12 +4,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
 #include <utility>
 
 #include "driver/round_up.h"
 
-namespace npu::host {
+namespace npu {
 
 class Fd {
  public:
@@ -55,7 +57,20 @@ class Mapping {
   size_t size_;
 };
 
+// Inodes by descriptor.
+std::map<int, uint64_t> open_sockets();
+// Has a forked child lose a socket that a library owns.
+void keep_from_children(int socket, uint64_t inode);
+
+std::string host_name();
+// Equal for processes that reach each other over loopback. A node's identity starts with it.
+std::string loopback_identity();
+
+// Equal for two processes exactly if they can pass each other memory and belong together: same
+// kernel, container, user and TORCH_NPU_NODE_ID.
+std::string node_identity();
+
 // Physical memory, or the limit of this process's control group if that is lower.
 uint64_t usable_memory();
 
-}  // namespace npu::host
+}  // namespace npu

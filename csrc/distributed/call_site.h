@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+namespace npu::hccl {
+
+// The innermost frame of the user's code. The texts last as long as the process.
+struct CallSite {
+  // "train.py:12 in step", or nothing if no Python code made the call.
+  std::string text() const {
+    return file == nullptr ? "" : *file + ":" + std::to_string(line) + " in " + *function;
+  }
+
+  const std::string* file = nullptr;
+  const std::string* function = nullptr;
+  int line = 0;
+};
+
+}  // namespace npu::hccl

@@ -1,0 +1,67 @@
+#include "distributed/flight.h"
+
+#include "core/wait.h"
+#include "distributed/request.h"
+
+namespace npu::hccl {
+namespace {
+
+// A list counts as its tensors stacked, or laid flat if they differ.
+std::optional<Flight::Sizes> sizes_of(const std::vector<at::Tensor>& tensors) {
+  if (tensors.empty()) return std::nullopt;
+  Flight::Sizes sizes(tensors.front().sizes().begin(), tensors.front().sizes().end());
+  if (tensors.size() == 1) return sizes;
+  int64_t total = 0;
+  for (const at::Tensor& tensor : tensors) total += tensor.numel();
+  sizes.insert(sizes.begin(), std::ssize(tensors));
+  return c10::multiply_integers(sizes) == total ? sizes : Flight::Sizes{total};
+}
+
+std::vector<int64_t> counts_of(const std::vector<driver::Span>& spans) {
+  std::vector<int64_t> counts;
+  for (const driver::Span& span : spans) counts.push_back(static_cast<int64_t>(span.count));
+  return counts;
+}
+
+}  // namespace
+
+void Flight::note_call(const Request& request) {
+  const driver::Operation& operation = request.operation;
+  reduction = operation.reduction;
+  dtype = operation.dtype;
+  tag = operation.tag;
+  if (const auto even = even_count(operation)) {
+    count = static_cast<int64_t>(*even);
+  } else {
+    count = -1;
+    sends = counts_of(operation.inputs);
+    expects = counts_of(operation.outputs);
+  }
+  // A broadcast has the one tensor for both, on every rank.
+  const auto& inputs = kind == driver::Kind::kBroadcast ? request.outputs : request.inputs;
+  for (const at::Tensor& input : inputs) input_bytes += static_cast<int64_t>(input.nbytes());
+  input_sizes = sizes_of(inputs);
+  output_sizes = sizes_of(request.outputs);
+  if (is_transfer(kind)) input_sizes = output_sizes = input_sizes ? input_sizes : output_sizes;
+  if (kind != driver::Kind::kBarrier) scalar_type = (inputs.empty() ? request.outputs : inputs).front().scalar_type();
+  site = request.site;
+  created_at = std::chrono::steady_clock::now().time_since_epoch();
+  worked_time = created_at - blocked_time();
+}
+
+diagnosis::Call Flight::as_call() const {
+  const auto age = std::chrono::steady_clock::now().time_since_epoch() - created_at;
+  return {.op = name_of(kind),
+          .sequence = sequence,
+          .count = count,
+          .dtype = dtype.name,
+          .reduction = reduction == driver::Reduction::kNone ? "" : name_of(reduction),
+          .root = peer < 0 || is_transfer(kind) ? -1 : group->global_ranks[peer],
+          .tag = tag,
+          .site = site.text(),
+          .age = std::chrono::duration<double>(age).count(),
+          .sends = sends,
+          .expects = expects};
+}
+
+}  // namespace npu::hccl

@@ -1,0 +1,60 @@
+// One launch of one operation: what deadlines, the watchdog and the flight recorder know of it.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+#include <c10/util/SmallVector.h>
+
+#include "core/device.h"
+#include "distributed/call_site.h"
+#include "distributed/diagnosis/snapshot.h"
+
+namespace npu::hccl {
+
+struct GroupIdentity {
+  std::string name;
+  std::vector<int> global_ranks;
+  int rank;
+  int number;  // Counts this process's groups.
+};
+
+struct Request;
+
+struct Flight {
+  using Sizes = c10::SmallVector<int64_t, 4>;
+
+  bool has_ended() const { return receipt->stage() >= driver::Stage::kDone; }
+  bool has_failed() const { return receipt->stage() == driver::Stage::kFailed; }
+  bool has_started() const { return receipt->started_at() != driver::Timeout::zero(); }
+
+  void note_call(const Request& request);
+  diagnosis::Call as_call() const;
+
+  std::shared_ptr<const GroupIdentity> group;
+  std::shared_ptr<driver::Receipt> receipt;
+  driver::Kind kind{};
+  int peer = -1;
+  driver::Timeout timeout{};
+  uint64_t interruptions = 0;  // The process's count at the launch.
+  // Among the group's collectives, or among its transfers with this peer and direction.
+  int64_t sequence = 0;
+  int64_t collectives = 0, transfers = 0;  // The group's so far, with this one.
+
+  // From note_call(), if the group is watched.
+  driver::Reduction reduction{};
+  driver::DType dtype{};
+  c10::ScalarType scalar_type = c10::ScalarType::Undefined;
+  int tag = 0;
+  int64_t count = 0;  // As in diagnosis::Call, with the next two.
+  std::vector<int64_t> sends, expects;
+  int64_t input_bytes = 0;
+  std::optional<Sizes> input_sizes, output_sizes;
+  CallSite site;
+  driver::Timeout created_at{};   // On the steady clock.
+  driver::Timeout worked_time{};  // The same, less the time that the process has been blocked.
+
+  // A transfer's time runs only once this is set: a posted receive may stay open for any time.
+  std::atomic<bool> is_awaited{false};
+  std::atomic<driver::Timeout> waited{};
+};
+
+}  // namespace npu::hccl

@@ -1,0 +1,35 @@
+// The process's latest operations, dumped in the format of PyTorch's flight recorder.
+#pragma once
+
+#include <mutex>
+
+#include "distributed/diagnosis/archive.h"
+#include "distributed/flight.h"
+
+namespace npu::watchdog {
+
+// Safe to use from any thread.
+class Recorder {
+ public:
+  // Forgets what has been recorded: a new job numbers its groups and operations anew.
+  void restart(size_t capacity);
+  void add(std::shared_ptr<const hccl::Flight> flight);
+
+  struct Selection {
+    bool entries = true;
+    bool frames = true;
+    bool only_active = false;
+  };
+  std::string dump(diagnosis::Format format, Selection selection);
+  std::string dump(diagnosis::Format format) { return dump(format, {}); }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<const hccl::Flight>> ring_;
+  size_t capacity_ = 0;
+  size_t added_ = 0;
+};
+
+Recorder& recorder();
+
+}  // namespace npu::watchdog

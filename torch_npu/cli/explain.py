@@ -1,0 +1,98 @@
+"""``torch-npu explain``: why a job failed, from the files that it left."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from torch_npu.cli._errors import CommandError
+from torch_npu.distributed.watchdog import _incidents
+from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
+from torch_npu.distributed.watchdog._text import printable
+
+__all__: list[str] = []
+
+_FILES_SHOWN = 4
+_SOURCES = {"recorder": "Flight-recorder dumps", "status": "Status files"}
+
+
+def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "explain",
+        help="say which rank made a job fail, from the files that it left",
+        description="Give the verdict on incident files, on flight-recorder dumps (ours, PyTorch's"
+        " or those of Huawei's package) or on status files. No file can run code. The exit status"
+        " is 1 if none could be used.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        help="files or folders (default: the latest job in the incident folder)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
+def _run(args: argparse.Namespace) -> int:
+    findings = _incidents.explain(args.paths or _latest_job())
+    reports, problems = findings.reports, [printable(each) for each in findings.problems]
+    if not reports:
+        raise CommandError("\n".join(problems))
+    for problem in problems:
+        print(f"torch-npu explain: warning: {problem}", file=sys.stderr)
+    if args.json:
+        gravest = max(reversed(reports), key=_gravity)
+        every = {"reports": [asdict(report) for report in reports], "problems": findings.problems}
+        print(json.dumps(asdict(gravest) | every, indent=2))
+    else:
+        text = "\n\n".join(map(_format, reports))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(text.encode(encoding, errors="backslashreplace").decode(encoding))
+    return 0
+
+
+def _latest_job() -> list[Path]:
+    try:
+        folder = _incidents.default_folder()
+        files = _incidents.files_of_latest_job(folder)
+    except (UnreadableError, OSError) as error:
+        raise CommandError(printable(str(error))) from None
+    if not files:
+        raise CommandError(
+            f"there is no incident file in {printable(str(folder))}: name the files or their"
+            " folder, or set TORCH_NPU_INCIDENT_DIR as the job did"
+        )
+    return files
+
+
+def _gravity(report: _incidents.Report) -> tuple[bool, ...]:
+    return bool(report.kind), report.fatal, not report.resolved, report.source == "incident"
+
+
+def _format(report: _incidents.Report) -> str:
+    files = report.files[:_FILES_SHOWN]
+    if len(report.files) > len(files):
+        files.append(f"and {len(report.files) - len(files)} more")
+    footer = [*report.notes, f"{_describe_source(report)}:", *(f"  {file}" for file in files)]
+    body = printable(report.report.rstrip(), keep_newlines=True)
+    return "\n".join([body, "", *map(printable, footer)])
+
+
+def _describe_source(report: _incidents.Report) -> str:
+    if report.source in _SOURCES:
+        return _SOURCES[report.source]
+    text = "A warning that has passed" if report.resolved else "A warning"
+    text = "This ended the job" if report.fatal else text
+    if report.run_id:
+        text += f" (run {report.run_id})"
+    with contextlib.suppress(OverflowError, OSError, ValueError):
+        if report.time:
+            text += time.strftime(" at %Y-%m-%d %H:%M:%S %Z", time.localtime(report.time))
+    return f"{text}. From"
