@@ -52,7 +52,7 @@ c10::Stream lease(DeviceIndex index) {
   if (id == kMaxStreams) {
     raise(framework_error(Code::kUnavailable, "All ", kMaxStreams, " streams of npu:", int{index},
                           " are in use. Destroy process groups that are no longer needed, ",
- "or wait for the futures of earlier operations."));
+                          "or wait for the futures of earlier operations."));
   }
   if (id == table.id_count()) ++table.leasable;
   table.leased[id] = true;

@@ -43,7 +43,8 @@ void Flight::note_call(const Request& request) {
   input_sizes = sizes_of(inputs);
   output_sizes = sizes_of(request.outputs);
   if (is_transfer(kind)) input_sizes = output_sizes = input_sizes ? input_sizes : output_sizes;
-  if (kind != driver::Kind::kBarrier) scalar_type = (inputs.empty() ? request.outputs : inputs).front().scalar_type();
+  if (kind != driver::Kind::kBarrier)
+    scalar_type = (inputs.empty() ? request.outputs : inputs).front().scalar_type();
   site = request.site;
   created_at = std::chrono::steady_clock::now().time_since_epoch();
   worked_time = created_at - blocked_time();

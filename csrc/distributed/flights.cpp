@@ -84,7 +84,8 @@ std::optional<Error> Flights::inspect(driver::Communicator& communicator, Device
   std::set<std::pair<bool, int>> awaited_queues;
   for (auto each = flights.rbegin(); each != flights.rend(); ++each) {
     Flight& flight = **each;
-    const std::pair queue(flight.kind == driver::Kind::kSend, is_transfer(flight.kind) ? flight.peer : -1);
+    const std::pair queue(flight.kind == driver::Kind::kSend,
+                          is_transfer(flight.kind) ? flight.peer : -1);
     if (is_synchronizing(device) || awaited_queues.contains(queue)) flight.is_awaited = true;
     if (flight.is_awaited) awaited_queues.insert(queue);
   }
@@ -94,10 +95,10 @@ std::optional<Error> Flights::inspect(driver::Communicator& communicator, Device
       const driver::Holdup holdup = communicator.holdup(flight->kind, flight->peer);
       if (!holdup.gone.empty()) {
         // The peer may have said why on its way out.
-        return communicator.failure().value_or(dist_error(
-            Code::kHccl, name(*flight), " cannot finish: ", name(holdup.gone),
-            holdup.gone.size() == 1 ? " has" : " have",
-            " exited or destroyed the group. The cause is in the output there."));
+        return communicator.failure().value_or(
+            dist_error(Code::kHccl, name(*flight), " cannot finish: ", name(holdup.gone),
+                       holdup.gone.size() == 1 ? " has" : " have",
+                       " exited or destroyed the group. The cause is in the output there."));
       }
     }
     flight->waited = flight->waited.load() + elapsed;
@@ -114,7 +115,8 @@ Error Flights::timed_out(const Flight& flight, driver::Communicator& communicato
   const std::string cause = !awaited.empty()       ? "waiting for " + name(awaited)
                             : flight.has_started() ? "while moving data"
                                                    : "behind earlier work on its stream";
-  return dist_error(Code::kTimeout, name(flight), " timed out after ", as_seconds(limit), " s, ", cause,
+  return dist_error(Code::kTimeout, name(flight), " timed out after ", as_seconds(limit), " s, ",
+                    cause,
                     ". Check that every rank makes the same calls, or raise the group's timeout.");
 }
 
@@ -140,11 +142,13 @@ diagnosis::Membership Flights::describe() {
   };
   std::lock_guard lock(mutex_);
   add_queue(collectives_, "collective", -1);
-  for (auto& [key, queue] : transfers_) add_queue(queue, name_of(key.first), group_->global_ranks[key.second]);
+  for (auto& [key, queue] : transfers_)
+    add_queue(queue, name_of(key.first), group_->global_ranks[key.second]);
   view.work_us.assign(work_us_.begin(), work_us_.end());
   view.wait_us.assign(wait_us_.begin(), wait_us_.end());
   for (size_t kind = 0; kind < totals_.size(); ++kind) {
-    if (totals_[kind].count > 0) view.totals.emplace_back(totals_[kind]).op = name_of(static_cast<driver::Kind>(kind));
+    if (totals_[kind].count > 0)
+      view.totals.emplace_back(totals_[kind]).op = name_of(static_cast<driver::Kind>(kind));
   }
   return view;
 }

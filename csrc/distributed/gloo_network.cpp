@@ -71,15 +71,16 @@ void set_gloo_factory(GlooFactory factory) {
 }
 
 std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
-                                              int rank, int size,
-                                              std::chrono::milliseconds timeout, bool is_one_host) {
+                                              int rank, int size, std::chrono::milliseconds timeout,
+                                              bool is_one_host) {
   if (gloo_factory == nullptr) {
     raise(dist_error(Code::kNotSupported, "A group that spans nodes needs a Gloo factory."));
   }
   // All members have just met, so one that takes long now cannot be reached or has failed.
   timeout = std::min(timeout, std::chrono::seconds(60) + size * std::chrono::milliseconds(100));
   const auto before = open_sockets();
-  auto network = std::make_shared<GlooNetwork>((*gloo_factory)(store, rank, size, timeout, is_one_host));
+  auto network =
+      std::make_shared<GlooNetwork>((*gloo_factory)(store, rank, size, timeout, is_one_host));
   // A forked child would keep the connections open, and so hide its parent's death.
   for (const auto& [socket, inode] : open_sockets()) {
     const auto known = before.find(socket);

@@ -16,7 +16,7 @@ using GlooFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
 void set_gloo_factory(GlooFactory factory);
 
 std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
-                                              int rank, int size,
-                                              std::chrono::milliseconds timeout, bool is_one_host);
+                                              int rank, int size, std::chrono::milliseconds timeout,
+                                              bool is_one_host);
 
 }  // namespace npu::hccl

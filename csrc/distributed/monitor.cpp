@@ -55,7 +55,8 @@ class Monitor {
   void run() {
     pthread_setname_np(pthread_self(), "hccl-monitor");
     for (RunningClock clock; sleep();) {
-      const auto elapsed = duration_cast<driver::Timeout>(std::chrono::duration<double>(clock.advance()));
+      const auto elapsed =
+          duration_cast<driver::Timeout>(std::chrono::duration<double>(clock.advance()));
       for (const auto& group : open_groups()) group->inspect(elapsed);
     }
   }

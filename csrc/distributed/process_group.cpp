@@ -91,7 +91,8 @@ ProcessGroupHCCL::ProcessGroupHCCL(const c10::intrusive_ptr<c10d::Store>& store,
       communicator_name_(configured_name(options)) {
   initialize();
   static std::atomic<int> groups_made{0};
-  submitter_ = Submitter::create(store, {options.group_name, global_ranks_, rank, groups_made++}, options);
+  submitter_ =
+      Submitter::create(store, {options.group_name, global_ranks_, rank, groups_made++}, options);
   init();
 }
 
@@ -231,8 +232,9 @@ WorkPtr ProcessGroupHCCL::alltoall(Tensors& outputs, Tensors& inputs,
 WorkPtr ProcessGroupHCCL::barrier(const c10d::BarrierOptions& options) {
   check_not_forked();
   if (const std::lock_guard lock(mutex_); open_batch() != nullptr) {
-    raise(dist_error(Code::kParam, "A barrier cannot be part of a coalescing block. If an exception ",
-                     "left one open, no call since has run: destroy the group and create it anew."));
+    raise(
+        dist_error(Code::kParam, "A barrier cannot be part of a coalescing block. If an exception ",
+                   "left one open, no call since has run: destroy the group and create it anew."));
   }
   return run(manner_of(options), [&] {
     return Request{{.kind = Kind::kBarrier}, choose_device(options.device_ids), {}, {}};

@@ -98,7 +98,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   const RequestBuilder build_;
   std::shared_ptr<Submitter> submitter_;
 
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;                          // Guards the rest.
   std::map<std::thread::id, Batch> batches_;  // Of the threads that are in a coalescing block.
   std::string communicator_name_;
 };

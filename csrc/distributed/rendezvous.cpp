@@ -127,7 +127,8 @@ void Rendezvous::await(c10::function_ref<bool()> done,
     while (std::ranges::binary_search(found.missing, first)) ++first;
     found.token = look_up(greeting_key(first)).value_or("");
     // It goes into a file name.
-    if (!std::ranges::all_of(found.token, [](uint8_t c) { return std::isxdigit(c); })) found.token = "";
+    if (!std::ranges::all_of(found.token, [](uint8_t c) { return std::isxdigit(c); }))
+      found.token = "";
     return found;
   };
   RunningClock clock;

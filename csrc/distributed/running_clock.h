@@ -14,7 +14,8 @@ class RunningClock {
   double advance() {
     constexpr double kLongestGap = 0.5;
     const auto now = std::chrono::steady_clock::now();
-    return std::min(std::chrono::duration<double>(now - std::exchange(last_, now)).count(), kLongestGap);
+    return std::min(std::chrono::duration<double>(now - std::exchange(last_, now)).count(),
+                    kLongestGap);
   }
 
  private:

@@ -41,9 +41,10 @@ void check_transfers_to_self(std::span<const Request> requests, int rank, bool i
 std::shared_ptr<Submitter> Submitter::create(const c10::intrusive_ptr<c10d::Store>& store,
                                              GroupIdentity identity, const Options& options) {
   // A forked child has neither the threads nor the memory that the destructor would touch.
-  std::shared_ptr<Submitter> group(new Submitter(std::move(identity), options), [](Submitter* self) {
-    if (!in_bad_fork()) delete self;
-  });
+  std::shared_ptr<Submitter> group(new Submitter(std::move(identity), options),
+                                   [](Submitter* self) {
+                                     if (!in_bad_fork()) delete self;
+                                   });
   with_torch_errors([&] { group->join(store, options); });
   monitor(group);
   return group;
@@ -76,10 +77,12 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
     job->watch(*this, *group_);
     if (enrolment_.is_founder) job->start();
     meeting->set_observer([this](const Rendezvous::Progress& progress) {
-      if (const auto verdict = enrolment_.watchdog->verdict()) raise(dist_error(Code::kHccl, *verdict));
+      if (const auto verdict = enrolment_.watchdog->verdict())
+        raise(dist_error(Code::kHccl, *verdict));
       const std::lock_guard closing(closing_mutex_);
       joining_->waited = progress.waited;
-      if (progress.has_expired) final_failure_ = dist_error(Code::kTimeout, "Creating the group timed out.");
+      if (progress.has_expired)
+        final_failure_ = dist_error(Code::kTimeout, "Creating the group timed out.");
     });
   }
   const int size = static_cast<int>(global_ranks.size());
@@ -90,9 +93,10 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
       .config = config_,
       .timeout = timeout,
       .all_gather = [meeting](const std::string& mine) { return meeting->all_gather(mine); },
-      .connect_network = [meeting, rank = rank, size, timeout](bool is_one_host) {
-        return connect_gloo(meeting->fresh_store(), rank, size, timeout, is_one_host);
-      },
+      .connect_network =
+          [meeting, rank = rank, size, timeout](bool is_one_host) {
+            return connect_gloo(meeting->fresh_store(), rank, size, timeout, is_one_host);
+          },
   });
   handle_ = communicator->handle();
   const std::lock_guard closing(closing_mutex_);
@@ -122,12 +126,16 @@ void Submitter::refuse_nan(const Request& request) {
   const Operation& operation = request.operation;
   if (operation.inputs.empty()) return;
   const bool is_staged = !request.originals.empty();
-  const auto& tensors = operation.kind == Kind::kBroadcast ? request.outputs : is_staged ? request.originals : request.inputs;
+  const auto& tensors = operation.kind == Kind::kBroadcast ? request.outputs
+                        : is_staged                        ? request.originals
+                                                           : request.inputs;
   const at::NoGradGuard no_grad;
   for (const at::Tensor& tensor : tensors) {
-    if (operation.dtype.arithmetic < driver::Arithmetic::kFloat16 || !tensor.isnan().any().item<bool>()) continue;
-    const std::string where = concat("The input of ", name_of(operation.kind), " in group '", group_->name,
-                                     "' holds NaN, at ", request.site.text(), ".");
+    if (operation.dtype.arithmetic < driver::Arithmetic::kFloat16 ||
+        !tensor.isnan().any().item<bool>())
+      continue;
+    const std::string where = concat("The input of ", name_of(operation.kind), " in group '",
+                                     group_->name, "' holds NaN, at ", request.site.text(), ".");
     if (enrolment_.watchdog) enrolment_.watchdog->set_fault("nonfinite", where);
     bind(request.device);
     fail(dist_error(Code::kHccl, "On rank ", group_->global_ranks[rank()], ": ", where));
@@ -142,7 +150,8 @@ c10::intrusive_ptr<Work> Submitter::submit(std::span<Request> requests, const Ma
     const CallSite site = call_site();
     for (Request& request : requests) request.site = site;
   }
-  if (settings_.nan_check) std::ranges::for_each(requests, [&](const Request& each) { refuse_nan(each); });
+  if (settings_.nan_check)
+    std::ranges::for_each(requests, [&](const Request& each) { refuse_nan(each); });
   std::unique_lock lock(mutex_);
   check(requests, manner);
   const c10::Stream caller = current_stream(device_);
@@ -193,8 +202,9 @@ void Submitter::bind(DeviceIndex device) {
 void Submitter::bind_locked(DeviceIndex device) {
   if (device == device_) return;
   if (device_ >= 0) {
-    raise(dist_error(Code::kParam, "Group '", group_->name, "' uses npu:", int{device_}, " on this rank, ",
-                     "but got a tensor on npu:", int{device}, ". Each rank uses one device: call ",
+    raise(dist_error(Code::kParam, "Group '", group_->name, "' uses npu:", int{device_},
+                     " on this rank, ", "but got a tensor on npu:", int{device},
+                     ". Each rank uses one device: call ",
                      "torch.npu.set_device() first, and keep its tensors there."));
   }
   check_config(config_);
@@ -219,7 +229,8 @@ bool Submitter::run_here(Request& request, c10::Stream stream, const Manner& man
   track(flight, receipt);
   const bool is_done = receipt->stage() == Stage::kDone;
   if (enrolment_.watchdog) {
-    const auto now = is_done ? receipt->ended_at() : std::chrono::steady_clock::now().time_since_epoch();
+    const auto now =
+        is_done ? receipt->ended_at() : std::chrono::steady_clock::now().time_since_epoch();
     add_blocked_time(now - flight->created_at);
   }
   last_collective_.reset();
@@ -255,8 +266,9 @@ Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller,
     // Behind the operations before it, which may write what is copied.
     if (!request.originals.empty()) flush();
     for (size_t i = 0; i < request.originals.size(); ++i) {
-      driver_stream(stream).copy(request.inputs[i].mutable_data_ptr(), request.originals[i].const_data_ptr(),
-                                 request.inputs[i].nbytes(), driver::CopyKind::kDeviceToDevice);
+      driver_stream(stream).copy(request.inputs[i].mutable_data_ptr(),
+                                 request.originals[i].const_data_ptr(), request.inputs[i].nbytes(),
+                                 driver::CopyKind::kDeviceToDevice);
     }
     keep_memory(request, stream, manner.async, unit);
     unit.flights.push_back(prepare(request, manner));
@@ -302,7 +314,8 @@ std::shared_ptr<Flight> Submitter::prepare(const Request& request, const Manner&
   return flight;
 }
 
-void Submitter::track(const std::shared_ptr<Flight>& flight, std::shared_ptr<driver::Receipt> receipt) {
+void Submitter::track(const std::shared_ptr<Flight>& flight,
+                      std::shared_ptr<driver::Receipt> receipt) {
   flight->receipt = std::move(receipt);
   if (extension_ > driver::Timeout::zero() && !first_extended_) first_extended_ = flight;
   flights_.add(flight);
@@ -357,7 +370,8 @@ void Submitter::abort(const std::string& reason) {
   const auto is_awaited = [](const auto& flight) { return flight->is_awaited.load(); };
   if (std::ranges::any_of(flights_.unfinished(), is_awaited)) {
     communicator_->fail(dist_error(Code::kHccl, "Group '", group_->name, "' was aborted on rank ",
-                                   group_->global_ranks[rank()], " with operations unfinished: ", reason, "."));
+                                   group_->global_ranks[rank()],
+                                   " with operations unfinished: ", reason, "."));
   }
   std::shared_ptr<driver::Communicator> communicator;
   {

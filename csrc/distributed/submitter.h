@@ -33,7 +33,8 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   std::optional<DeviceIndex> device() const override;
 
   // Lets awaited and sending operations end, then leaves the group.
-  void shut_down(std::chrono::steady_clock::time_point deadline = std::chrono::steady_clock::time_point::max());
+  void shut_down(std::chrono::steady_clock::time_point deadline =
+                     std::chrono::steady_clock::time_point::max());
   // Leaves at once. Whoever waits for an unfinished operation gets an error.
   void abort(const std::string& reason);
   bool is_closed() const { return closed_.load(); }

@@ -38,7 +38,8 @@ void disown_in_child() {
   const int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
   for (auto [socket, inode] : owned().foreign_sockets) {
     struct stat status{};
-    if (fstat(socket, &status) == 0 && S_ISSOCK(status.st_mode) && status.st_ino == inode) dup3(nothing, socket, O_CLOEXEC);
+    if (fstat(socket, &status) == 0 && S_ISSOCK(status.st_mode) && status.st_ino == inode)
+      dup3(nothing, socket, O_CLOEXEC);
   }
   close(nothing);
   // The ranges stay reserved, so the child's own allocations never pass for device memory.
@@ -153,8 +154,8 @@ std::string loopback_identity() {
 }
 
 std::string node_identity() {
-  return concat(loopback_identity(), host_name(), "/", inode_of("/proc/self/ns/pid"), "/", geteuid(),
-                "/", settings::text("TORCH_NPU_NODE_ID").value_or(""));
+  return concat(loopback_identity(), host_name(), "/", inode_of("/proc/self/ns/pid"), "/",
+                geteuid(), "/", settings::text("TORCH_NPU_NODE_ID").value_or(""));
 }
 
 std::map<int, uint64_t> open_sockets() {
@@ -163,7 +164,8 @@ std::map<int, uint64_t> open_sockets() {
   for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd", ignored)) {
     const int number = std::atoi(entry.path().filename().c_str());
     struct stat status{};
-    if (fstat(number, &status) == 0 && S_ISSOCK(status.st_mode)) sockets.emplace(number, status.st_ino);
+    if (fstat(number, &status) == 0 && S_ISSOCK(status.st_mode))
+      sockets.emplace(number, status.st_ino);
   }
   return sockets;
 }

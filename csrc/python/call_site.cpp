@@ -28,7 +28,8 @@ bool is_library(const std::string& file) {
     return found;
   }();
   return file.ends_with("/contextlib.py") ||
-         std::ranges::any_of(folders, [&](const std::string& folder) { return file.starts_with(folder); });
+         std::ranges::any_of(folders,
+                             [&](const std::string& folder) { return file.starts_with(folder); });
 }
 
 struct KnownCode {
@@ -63,7 +64,8 @@ hccl::CallSite find_call_site() {
     auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
     const KnownCode& code = look_up(own(PyFrame_GetCode(current)));
     site = code.site;
-    py::object outer = code.is_library && depth < kDeepestFrame ? own(PyFrame_GetBack(current)) : py::object();
+    py::object outer =
+        code.is_library && depth < kDeepestFrame ? own(PyFrame_GetBack(current)) : py::object();
     if (!outer) site.line = PyFrame_GetLineNumber(current);
     frame = std::move(outer);
   }

@@ -48,11 +48,12 @@ int64_t collective_stream(const ProcessGroupHCCL& self) {
 }
 
 void set_gloo_factory(const py::function& function) {
-  hccl::set_gloo_factory(
-      [function](const StorePtr& store, int rank, int size, milliseconds timeout, bool is_one_host) {
-        const py::gil_scoped_acquire gil;
-        return function(store, rank, size, timeout, is_one_host).cast<c10::intrusive_ptr<c10d::Backend>>();
-      });
+  hccl::set_gloo_factory([function](const StorePtr& store, int rank, int size, milliseconds timeout,
+                                    bool is_one_host) {
+    const py::gil_scoped_acquire gil;
+    return function(store, rank, size, timeout, is_one_host)
+        .cast<c10::intrusive_ptr<c10d::Backend>>();
+  });
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ namespace npu::diagnosis {
 namespace {
 
 void append_bytes(std::string& text, uint64_t value, int count, bool big_endian = false) {
-  for (int i = 0; i < count; ++i) text += static_cast<char>(value >> 8 * (big_endian ? count - 1 - i : i));
+  for (int i = 0; i < count; ++i)
+    text += static_cast<char>(value >> 8 * (big_endian ? count - 1 - i : i));
 }
 
 template <typename Number>
@@ -25,7 +26,8 @@ void append_number(std::string& text, Number value) {
 
 std::vector<std::string_view> split_names(std::string_view list) {
   std::vector<std::string_view> names;
-  for (size_t start = 0; start < list.size(); start = list.find_first_not_of(", ", start + names.back().size())) {
+  for (size_t start = 0; start < list.size();
+       start = list.find_first_not_of(", ", start + names.back().size())) {
     names.push_back(list.substr(start, list.find(',', start) - start));
   }
   return names;
@@ -67,7 +69,8 @@ void Writer::write(std::string_view value) {
     if (code == kNotUtf8) {
       text_ += '?';
     } else if (is_json_ && (code < ' ' || code == '"' || code == '\\')) {
-      text_.append("\\u00").append(1, "0123456789abcdef"[code / 16]) += "0123456789abcdef"[code % 16];
+      text_.append("\\u00").append(1, "0123456789abcdef"[code / 16]) +=
+          "0123456789abcdef"[code % 16];
     } else {
       text_ += value.substr(0, length);
     }

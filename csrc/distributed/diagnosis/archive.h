@@ -11,8 +11,12 @@
 
 #define NPU_FIELDS(...)                           \
   static constexpr char kFields[] = #__VA_ARGS__; \
-  auto fields() { return std::tie(__VA_ARGS__); } \
-  auto fields() const { return std::tie(__VA_ARGS__); }
+  auto fields() {                                 \
+    return std::tie(__VA_ARGS__);                 \
+  }                                               \
+  auto fields() const {                           \
+    return std::tie(__VA_ARGS__);                 \
+  }
 
 namespace npu::diagnosis {
 
@@ -67,7 +71,8 @@ class Writer {
   template <Record T>
   void write(const T& record) {
     put("{", "}(");
-    for_each_field(record, [&](std::string_view name, const auto& value) { write_entry(name, value); });
+    for_each_field(record,
+                   [&](std::string_view name, const auto& value) { write_entry(name, value); });
     close("},", "u");
   }
 

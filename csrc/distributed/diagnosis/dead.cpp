@@ -1,4 +1,5 @@
-// Needed peers that have exited or left. The first failure is the culprit, and later ones its victims.
+// Needed peers that have exited or left. The first failure is the culprit, and later ones its
+// victims.
 #include <algorithm>
 
 #include "distributed/diagnosis/finding.h"
@@ -23,13 +24,15 @@ bool is_missed(const Job& job, const RankState& peer, const Wait& wait) {
   }
   const Membership* view = job.membership(peer.rank, *wait.group);
   const bool has_left = view != nullptr && view->state == "left";
-  if ((!has_left && peer.state != "exited") || job.part(peer.rank, wait) == Part::kCompleted) return false;
+  if ((!has_left && peer.state != "exited") || job.part(peer.rank, wait) == Part::kCompleted)
+    return false;
   return has_left || wait.has_failed || wait.is_joining() || peer.ending == "finished" ||
          std::min(wait.waited, peer.silent) >= kLastReportDoubt;
 }
 
 bool has_crashed(const RankState& rank) {
-  const bool is_over = rank.ending == "exception" || (rank.ending.empty() && rank.state == "exited");
+  const bool is_over =
+      rank.ending == "exception" || (rank.ending.empty() && rank.state == "exited");
   return is_over && !has_failed_group(rank);
 }
 
@@ -39,12 +42,14 @@ std::set<int> earliest(const Job& job, const std::set<int>& ranks) {
   for (int number : ranks) {
     const RankState& rank = *job.rank(number);
     first = std::max(first, rank.silent);
-    if (rank.ending.empty() && rank.state == "exited") first_killed = std::max(first_killed, rank.silent);
+    if (rank.ending.empty() && rank.state == "exited")
+      first_killed = std::max(first_killed, rank.silent);
   }
   std::set<int> kept = ranks;
   std::erase_if(kept, [&](int number) {
     const RankState& rank = *job.rank(number);
-    return rank.silent + kSameMoment < first || (rank.ending == "exception" && rank.silent < first_killed);
+    return rank.silent + kSameMoment < first ||
+           (rank.ending == "exception" && rank.silent < first_killed);
   });
   return kept;
 }
@@ -88,17 +93,20 @@ MaybeFinding find_dead(const Job& job) {
   if (causes.empty() && (is_being_stopped || !missed.empty())) causes = crashed;
   if (causes.empty() && survivor_waits) {
     causes = signalled;
-    for (int rank : causes) finding.due_in = std::max(finding.due_in, kSameMoment - job.rank(rank)->silent);
+    for (int rank : causes)
+      finding.due_in = std::max(finding.due_in, kSameMoment - job.rank(rank)->silent);
   }
   if (causes.empty()) return std::nullopt;
 
   finding.culprits = earliest(job, causes);
   for (const RankState& rank : job.snapshot.ranks) {
-    const bool is_odd = causes.contains(rank.rank) || (rank.state == "running" && rank.silent >= kSilence);
+    const bool is_odd =
+        causes.contains(rank.rank) || (rank.state == "running" && rank.silent >= kSilence);
     if (is_odd && !finding.culprits.contains(rank.rank)) finding.suspects.insert(rank.rank);
   }
   finding.cause = fate_of(*job.rank(*finding.culprits.begin()));
-  if (!finding.waits.empty()) finding.cause += " before finishing " + describe(*finding.waits.front());
+  if (!finding.waits.empty())
+    finding.cause += " before finishing " + describe(*finding.waits.front());
   return finding;
 }
 

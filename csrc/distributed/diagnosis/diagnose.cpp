@@ -15,14 +15,22 @@ constexpr size_t kMostCulpritsShown = 3;
 
 const std::map<std::string_view, const char*>& advice() {
   static const auto& by_kind = *new std::map<std::string_view, const char*>{
-      {"dead", "Read that rank's output. If it has none, look for the out-of-memory killer in dmesg."},
-      {"mismatch", "Make every rank call the same operations in the same order, with sizes and dtypes that fit."},
+      {"dead",
+       "Read that rank's output. If it has none, look for the out-of-memory killer in dmesg."},
+      {"mismatch",
+       "Make every rank call the same operations in the same order, with sizes and dtypes that "
+       "fit."},
       {"device_error", "Take that device out of the job and check it."},
-      {"nonfinite", "Find where that rank's values became NaN: its data, the loss scale or the learning rate."},
+      {"nonfinite",
+       "Find where that rank's values became NaN: its data, the loss scale or the learning rate."},
       {"frozen", "Check whether that process is stopped, under a debugger or starved of memory."},
       {"unreachable", "Check that node and the network to it."},
-      {"deadlock", "Make the ranks call these in one order, or put sends and receives in one batch_isend_irecv."},
-      {"stalled", "See what that rank is doing. If that is meant to take long, raise TORCH_HCCL_STALL_WARN_SEC and the group's timeout."},
+      {"deadlock",
+       "Make the ranks call these in one order, or put sends and receives in one "
+       "batch_isend_irecv."},
+      {"stalled",
+       "See what that rank is doing. If that is meant to take long, raise "
+       "TORCH_HCCL_STALL_WARN_SEC and the group's timeout."},
       {"hung", "Check the links between these ranks."},
       {"straggler", "Compare that rank's data, device and host load with the others'."},
   };
@@ -60,7 +68,9 @@ std::string describe_culprit(const Job& job, int number) {
   const RankState* rank = job.rank(number);
   if (rank == nullptr) return concat("  rank ", number, " has never registered.\n");
   std::string text = concat("  rank ", number);
-  text += rank->host.empty() ? ":" : concat(" is on host ", printable(rank->host), ", pid ", rank->pid, ".");
+  text += rank->host.empty()
+              ? ":"
+              : concat(" is on host ", printable(rank->host), ", pid ", rank->pid, ".");
   const Call* last = nullptr;
   for (const Membership& group : rank->groups) {
     for (const Queue& queue : group.queues) {
@@ -69,7 +79,8 @@ std::string describe_culprit(const Job& job, int number) {
       }
     }
   }
-  if (last != nullptr) text += concat(" Its last known call was ", describe(*last), at_site(last), ".");
+  if (last != nullptr)
+    text += concat(" Its last known call was ", describe(*last), at_site(last), ".");
   text += "\n";
   if (!rank->detail.empty()) text += indented(rank->detail);
   if (!rank->stack.empty() && rank->state == "running") {
@@ -86,7 +97,8 @@ std::vector<std::string> describe_waits(const Finding& finding) {
       if (waiter.call != nullptr) by_site[at_site(waiter.call)].insert(waiter.rank->rank);
     }
     for (const auto& [site, ranks] : by_site) {
-      lines.push_back(concat(name_ranks(ranks), agreeing(ranks, " waits", " wait"), " in ", describe(*wait), site));
+      lines.push_back(concat(name_ranks(ranks), agreeing(ranks, " waits", " wait"), " in ",
+                             describe(*wait), site));
     }
   }
   return lines;
@@ -95,7 +107,8 @@ std::vector<std::string> describe_waits(const Finding& finding) {
 std::string as_lines(const std::vector<std::string>& lines) {
   std::string text;
   for (size_t i = 0; i < std::min(lines.size(), kMostLines); ++i) text += "  " + lines[i] + ".\n";
-  return lines.size() > kMostLines ? concat(text, "  (", lines.size() - kMostLines, " more.)\n") : text;
+  return lines.size() > kMostLines ? concat(text, "  (", lines.size() - kMostLines, " more.)\n")
+                                   : text;
 }
 
 std::string write_report(const Job& job, const Finding& finding, const std::string& summary) {
@@ -118,7 +131,8 @@ Verdict diagnose(const Snapshot& snapshot) {
   const Job job(snapshot);
   const MaybeFinding finding = strongest(job);
   if (!finding) return {};
-  const std::string who = finding->culprits.empty() ? "no culprit," : "culprit " + name_ranks(finding->culprits);
+  const std::string who =
+      finding->culprits.empty() ? "no culprit," : "culprit " + name_ranks(finding->culprits);
   const std::string summary = concat(finding->kind, ": ", who, " ", finding->cause, ".");
   return {finding->kind,
           finding->fatal,

@@ -23,8 +23,8 @@ using MaybeFinding = std::optional<Finding>;
 MaybeFinding find_reported_fault(const Job& job);  // device_error, nonfinite
 MaybeFinding find_mismatch(const Job& job);
 MaybeFinding find_dead(const Job& job);
-MaybeFinding find_silent(const Job& job);          // frozen, unreachable
-MaybeFinding find_stuck(const Job& job);           // stalled, deadlock, hung
+MaybeFinding find_silent(const Job& job);            // frozen, unreachable
+MaybeFinding find_stuck(const Job& job);             // stalled, deadlock, hung
 MaybeFinding find_missing_evidence(const Job& job);  // The store or a dump is lost.
 MaybeFinding find_straggler(const Job& job);
 

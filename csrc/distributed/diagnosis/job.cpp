@@ -29,8 +29,8 @@ Job::Job(const Snapshot& snapshot) : snapshot(snapshot) {
       Group& group = entry->second;
       if (is_new) group.members = unpack_ranks(view.members);
       if (!speaks(rank, view)) continue;
-      const bool any_waits =
-          std::ranges::any_of(view.queues, [&](const Queue& queue) { return is_waiting(view, queue); });
+      const bool any_waits = std::ranges::any_of(
+          view.queues, [&](const Queue& queue) { return is_waiting(view, queue); });
       for (const Queue& queue : view.queues) {
         const bool is_collective = queue.kind == "collective";
         // A call that found its group failed has not been enqueued.
@@ -69,9 +69,12 @@ const Membership* Job::membership(int number, const Group& group) const {
 const Queue* Job::queue(int peer, const Wait& wait) const {
   const Membership* view = membership(peer, *wait.group);
   if (view == nullptr) return nullptr;
-  const std::string_view kind = wait.kind == "send" ? "recv" : wait.kind == "recv" ? "send" : "collective";
-  const auto found = std::ranges::find_if(
-      view->queues, [&](const Queue& each) { return each.kind == kind && each.peer == wait.owner; });
+  const std::string_view kind = wait.kind == "send"   ? "recv"
+                                : wait.kind == "recv" ? "send"
+                                                      : "collective";
+  const auto found = std::ranges::find_if(view->queues, [&](const Queue& each) {
+    return each.kind == kind && each.peer == wait.owner;
+  });
   return found == view->queues.end() ? nullptr : &*found;
 }
 
@@ -97,7 +100,8 @@ const Call* find_call(const Queue* queue, int64_t sequence) {
 }
 
 bool has_failed_group(const RankState& rank) {
-  return std::ranges::any_of(rank.groups, [](const Membership& group) { return !group.failure.empty(); });
+  return std::ranges::any_of(rank.groups,
+                             [](const Membership& group) { return !group.failure.empty(); });
 }
 
 }  // namespace npu::diagnosis

@@ -16,18 +16,21 @@ struct Vote {
 
 std::vector<std::string> list_calls(const std::vector<Vote>& votes) {
   std::map<std::string, std::set<int>> callers;
-  for (const Vote& vote : votes) callers[describe(*vote.call) + at_site(vote.call)].insert(vote.rank);
+  for (const Vote& vote : votes)
+    callers[describe(*vote.call) + at_site(vote.call)].insert(vote.rank);
   std::vector<std::string> lines;
   for (const auto& [call, ranks] : callers) lines.push_back(name_ranks(ranks) + " called " + call);
   return lines;
 }
 
 std::set<int> outvoted(const std::vector<Vote>& votes) {
-  const bool uneven = std::ranges::any_of(votes, [](const Vote& vote) { return vote.call->count < 0; });
+  const bool uneven =
+      std::ranges::any_of(votes, [](const Vote& vote) { return vote.call->count < 0; });
   using Signature = std::tuple<std::string_view, std::string_view, std::string_view, int, int64_t>;
   std::map<Signature, std::vector<int>> sides;
   for (const auto& [rank, seat, call] : votes) {
-    sides[{call->op, call->dtype, call->reduction, call->root, uneven ? -1 : call->count}].push_back(rank);
+    sides[{call->op, call->dtype, call->reduction, call->root, uneven ? -1 : call->count}]
+        .push_back(rank);
   }
   size_t largest = 0, largest_sides = 0;
   for (const auto& [signature, ranks] : sides) largest = std::max(largest, ranks.size());
@@ -86,7 +89,8 @@ MaybeFinding compare_collective(const Job& job, const Wait& wait) {
 
   if (is_open && !job.snapshot.is_final) {
     // The disagreement has stood at least as long as the vote of the first to differ.
-    const Vote& first = *std::ranges::max_element(votes, {}, [](const Vote& v) { return v.call->age; });
+    const Vote& first =
+        *std::ranges::max_element(votes, {}, [](const Vote& v) { return v.call->age; });
     double age = 0;
     for (const Vote& vote : votes) {
       const bool differs = first.call->count < 0 || describe(*vote.call) != describe(*first.call);
@@ -94,9 +98,11 @@ MaybeFinding compare_collective(const Job& job, const Wait& wait) {
     }
     finding.due_in = (job.spans_nodes ? 2 : 0.5) - age;
   }
-  finding.cause = concat(finding.culprits.size() == votes.size() ? "disagree"
-                         : agreeing(finding.culprits, "disagrees with the others", "disagree with the others"),
-                         " about ", describe(wait));
+  finding.cause = concat(
+      finding.culprits.size() == votes.size()
+          ? "disagree"
+          : agreeing(finding.culprits, "disagrees with the others", "disagree with the others"),
+      " about ", describe(wait));
   const std::vector<std::string> calls = list_calls(votes);
   finding.notes.insert(finding.notes.begin(), calls.begin(), calls.end());
   return finding;
@@ -107,7 +113,8 @@ MaybeFinding compare_transfer(const Job& job, const Wait& wait) {
   const Call* ours = wait.waiters.front().call;
   const Call* theirs = find_call(job.queue(peer, wait), wait.sequence);
   if (!ours || !theirs ||
-      std::tie(ours->count, ours->dtype, ours->tag) == std::tie(theirs->count, theirs->dtype, theirs->tag)) {
+      std::tie(ours->count, ours->dtype, ours->tag) ==
+          std::tie(theirs->count, theirs->dtype, theirs->tag)) {
     return std::nullopt;
   }
   return Finding{.kind = "mismatch",

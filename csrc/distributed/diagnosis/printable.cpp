@@ -24,7 +24,9 @@ std::string printable(std::string_view text, bool keep_newlines) {
   std::string safe;
   while (!text.empty()) {
     const auto [code, length] = first_character(text);
-    const auto within = [code](uint32_t first, uint32_t last) { return code >= first && code <= last; };
+    const auto within = [code](uint32_t first, uint32_t last) {
+      return code >= first && code <= last;
+    };
     const bool is_unsafe = (code < ' ' && !(keep_newlines && code == '\n')) || within(0x7f, 0x9f) ||
                            within(0x2028, 0x202e) || within(0x2066, 0x2069) || code == kNotUtf8;
     safe += is_unsafe ? "?" : text.substr(0, length);

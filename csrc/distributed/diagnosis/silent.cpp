@@ -33,15 +33,17 @@ MaybeFinding find_silent(const Job& job) {
   };
   for (const bool whole_node : {false, true}) {
     if (whole_node && job.snapshot.store.state != "ok") break;
-    Finding finding = needed_peers(job, whole_node ? "unreachable" : "frozen", [&](const RankState& rank) {
-      return silence(rank) >= kSilence && (rank.state == "unknown") == whole_node;
-    });
+    Finding finding =
+        needed_peers(job, whole_node ? "unreachable" : "frozen", [&](const RankState& rank) {
+          return silence(rank) >= kSilence && (rank.state == "unknown") == whole_node;
+        });
     double longest = 0;
     for (int rank : finding.culprits) longest = std::max(longest, silence(*job.rank(rank)));
     if (finding.culprits.empty()) continue;
     const double limit = job.snapshot.heartbeat_limit;
     finding.fatal = job.has_timed_out() || (limit > 0 && longest >= limit);
-    if (!finding.fatal) finding.due_in = (limit > 0 ? std::min(limit, kWarnAfter) : kWarnAfter) - longest;
+    if (!finding.fatal)
+      finding.due_in = (limit > 0 ? std::min(limit, kWarnAfter) : kWarnAfter) - longest;
     finding.cause = concat(agreeing(finding.culprits, "has", "have"),
                            whole_node ? " not answered for " : " had no heartbeat for ",
                            in_seconds(longest), ", holding up ", describe(*finding.waits.front()));
@@ -53,8 +55,8 @@ MaybeFinding find_silent(const Job& job) {
 MaybeFinding find_missing_evidence(const Job& job) {
   const StoreState& store = job.snapshot.store;
   if (store.state == "ok" && !job.snapshot.is_final) return std::nullopt;
-  Finding finding =
-      needed_peers(job, "unreachable", [](const RankState& rank) { return rank.state == "unknown"; });
+  Finding finding = needed_peers(job, "unreachable",
+                                 [](const RankState& rank) { return rank.state == "unknown"; });
   if (finding.culprits.empty()) return std::nullopt;
   const Wait& wait = **std::ranges::max_element(finding.waits, {}, &Wait::waited);
   finding.fatal = job.has_timed_out() || std::ranges::any_of(finding.waits, &Wait::has_failed);
@@ -68,15 +70,17 @@ MaybeFinding find_missing_evidence(const Job& job) {
     if (finding.suspects.erase(rank) > 0) finding.culprits.insert(rank);
   }
   const bool is_lost = store.state == "lost";
-  if (is_lost && finding.fatal && !job.has_timed_out() && !finding.culprits.empty()) finding.kind = "dead";
+  if (is_lost && finding.fatal && !job.has_timed_out() && !finding.culprits.empty())
+    finding.kind = "dead";
   if (!finding.fatal) {
     // A store may close while the job is healthy. One that hangs is a sign in itself.
     finding.due_in = is_lost ? job.snapshot.stall_limit - wait.waited
                              : kWarnAfter - std::min(store.silent, wait.waited);
   }
-  finding.cause = concat(finding.culprits.empty() ? "because" : "hosted the job's store:", " the store at ",
-                         printable(store.address), is_lost ? " has closed" : " does not answer",
-                         ", and ", describe(wait), " is unfinished");
+  finding.cause =
+      concat(finding.culprits.empty() ? "because" : "hosted the job's store:", " the store at ",
+             printable(store.address), is_lost ? " has closed" : " does not answer", ", and ",
+             describe(wait), " is unfinished");
   return finding;
 }
 

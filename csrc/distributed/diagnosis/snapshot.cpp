@@ -21,7 +21,8 @@ std::vector<int> unpack_ranks(const std::vector<int>& runs) {
     for (int64_t each = 0; each < runs[i + 2]; ++each) {
       const int64_t rank = runs[i] + each * runs[i + 1];
       if (rank < 0 || rank >= kMostRanks || std::ssize(ranks) == kMostRanks) {
-        throw dist_error(Code::kValue, "Malformed snapshot: ranks go from 0 to ", kMostRanks - 1, ".");
+        throw dist_error(Code::kValue, "Malformed snapshot: ranks go from 0 to ", kMostRanks - 1,
+                         ".");
       }
       ranks.push_back(static_cast<int>(rank));
     }

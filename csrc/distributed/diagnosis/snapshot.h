@@ -59,9 +59,9 @@ struct Totals {
 
 // One rank's view of one group.
 struct Membership {
-  std::string id;    // Equal on all members, and never used again in the job.
-  std::string name;  // PyTorch's name: "0" for the default group.
-  std::vector<int> members;  // In the group's order, as runs of three: first, step, count.
+  std::string id;              // Equal on all members, and never used again in the job.
+  std::string name;            // PyTorch's name: "0" for the default group.
+  std::vector<int> members;    // In the group's order, as runs of three: first, step, count.
   std::string state = "open";  // Or "joining" or "left".
   std::string failure;         // Empty, "timeout" or "error".
   double failed_for = 0;
@@ -87,8 +87,8 @@ struct RankState {
   // How it is ending, if it has said: "finished", "exception" or "signal". One that has exited
   // without saying was killed.
   std::string ending;
-  std::string fault;   // What it reports about itself: empty, "device_error" or "nonfinite".
-  std::string detail;  // The text of its exception or fault.
+  std::string fault;       // What it reports about itself: empty, "device_error" or "nonfinite".
+  std::string detail;      // The text of its exception or fault.
   double silent = 0;       // Since its last heartbeat.
   double node_silent = 0;  // Since its node last answered.
   bool blocked = false;    // Whether a thread is waiting for the device or for a group.
@@ -145,8 +145,8 @@ struct Incident {
   double time = 0;        // Unix time, for people.
   bool resolved = false;  // A warning whose cause has gone.
   Snapshot evidence;      // Without ranks if it was too large to pass between nodes.
-  NPU_FIELDS(schema, kind, fatal, culprit_ranks, suspect_ranks, summary, report, run_id, job, number,
-             time, resolved, evidence)
+  NPU_FIELDS(schema, kind, fatal, culprit_ranks, suspect_ranks, summary, report, run_id, job,
+             number, time, resolved, evidence)
 };
 
 }  // namespace npu::diagnosis

@@ -27,7 +27,8 @@ MaybeFinding find_in_group(const Job& job, const Group& group) {
   int64_t last = INT64_MAX, first = 1;
   for (int member : group.members) {
     const Membership* view = job.membership(member, group);
-    if (!view || view->queues.empty() || view->work_us.size() != view->wait_us.size()) return std::nullopt;
+    if (!view || view->queues.empty() || view->work_us.size() != view->wait_us.size())
+      return std::nullopt;
     views.push_back(view);
     last = std::min(last, view->queues.front().completed);
     first = std::max(first, view->queues.front().completed - std::ssize(view->work_us) + 1);
@@ -47,7 +48,8 @@ MaybeFinding find_in_group(const Job& job, const Group& group) {
     if (std::ranges::max(work) < kRealWorkUs) continue;
     ++steps;
     const size_t seat = std::ranges::min_element(waits) - waits.begin();
-    const int own_wait = std::exchange(waits[seat], INT32_MAX), own_work = std::exchange(work[seat], 0);
+    const int own_wait = std::exchange(waits[seat], INT32_MAX),
+              own_work = std::exchange(work[seat], 0);
     const int margin = std::ranges::min(waits) - own_wait;
     // One that is late without having worked longer was kept waiting elsewhere.
     const double least = kLateShare * own_work;
@@ -60,14 +62,16 @@ MaybeFinding find_in_group(const Job& job, const Group& group) {
     const RankState& rank = *job.rank(group.members[seat]);
     // The stages of a pipeline differ, and wait for each other, by design.
     const bool is_stage = std::ranges::any_of(rank.groups, [](const Membership& view) {
-      return std::ranges::any_of(view.queues, [](const Queue& q) { return q.peer >= 0 && q.enqueued >= kLateSteps; });
+      return std::ranges::any_of(
+          view.queues, [](const Queue& q) { return q.peer >= 0 && q.enqueued >= kLateSteps; });
     });
     if (late.first < kLateSteps || is_stage) continue;
-    return Finding{.kind = "straggler",
-                   .culprits = {rank.rank},
-                   .cause = concat("came last to ", late.first, " of the latest ", steps, " steps of group '",
-                                   printable(group.model->name), "', by ",
-                                   static_cast<int>(late.second / late.first / 1000), " ms on average")};
+    return Finding{
+        .kind = "straggler",
+        .culprits = {rank.rank},
+        .cause = concat("came last to ", late.first, " of the latest ", steps, " steps of group '",
+                        printable(group.model->name), "', by ",
+                        static_cast<int>(late.second / late.first / 1000), " ms on average")};
   }
   return std::nullopt;
 }

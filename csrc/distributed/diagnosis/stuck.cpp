@@ -65,8 +65,9 @@ class WaitGraph {
         }
       }
       std::erase_if(ranks, [&](int rank) {
-        return !lacked.contains(rank) ||
-               std::ranges::none_of(held_.at(rank), [&](const Wait* w) { return onward.contains(w); });
+        return !lacked.contains(rank) || std::ranges::none_of(held_.at(rank), [&](const Wait* w) {
+          return onward.contains(w);
+        });
       });
     }
     return ranks;
@@ -93,7 +94,8 @@ class WaitGraph {
   }
 
   bool has_failed_wait(int rank) {
-    return std::ranges::any_of(running_[rank], [](const auto& each) { return each.first->has_failed; });
+    return std::ranges::any_of(running_[rank],
+                               [](const auto& each) { return each.first->has_failed; });
   }
 
   const Job& job_;
@@ -109,7 +111,8 @@ double evidence_due_in(const Job& job, const Finding& finding) {
   for (const RankState& rank : job.snapshot.ranks) {
     for (const Membership& group : rank.groups) failed_for = std::max(failed_for, group.failed_for);
     // It may turn out to be frozen.
-    const bool is_named = finding.culprits.contains(rank.rank) || finding.suspects.contains(rank.rank);
+    const bool is_named =
+        finding.culprits.contains(rank.rank) || finding.suspects.contains(rank.rank);
     if (is_named && rank.state == "running" && rank.silent > 3 * kReportTime) {
       due_in = std::max(due_in, kSilence - rank.silent);
     }
@@ -134,19 +137,23 @@ MaybeFinding find_stuck(const Job& job) {
   Finding finding{.kind = "stalled", .fatal = timed_out, .waits = graph.reached};
   finding.due_in = job.snapshot.stall_limit - longest.waited;
   const std::string how_long =
-      longest.waited <= 0 ? "" : (timed_out ? ", which timed out after " : " for ") + in_seconds(longest.waited);
+      longest.waited <= 0
+          ? ""
+          : (timed_out ? ", which timed out after " : " for ") + in_seconds(longest.waited);
   if (!graph.roots.empty()) {
     for (const auto& [rank, wait] : graph.roots) finding.culprits.insert(rank);
     const Wait& lacking = *graph.roots.begin()->second;
-    finding.cause = concat(agreeing(finding.culprits, "has", "have"),
-                           lacking.is_joining() ? " not joined " : " not reached ",
-                           lacking.owner < 0 ? "" : concat("the other end of rank ", lacking.owner, "'s "),
-                           describe(lacking), how_long);
+    finding.cause =
+        concat(agreeing(finding.culprits, "has", "have"),
+               lacking.is_joining() ? " not joined " : " not reached ",
+               lacking.owner < 0 ? "" : concat("the other end of rank ", lacking.owner, "'s "),
+               describe(lacking), how_long);
   } else if (finding.culprits = graph.cycle(); !finding.culprits.empty()) {
     finding.kind = "deadlock";
     double youngest = longest.waited;
     for (int rank : finding.culprits) {
-      youngest = std::min(youngest, (*std::ranges::max_element(graph.holding(rank), {}, &Wait::waited))->waited);
+      youngest = std::min(
+          youngest, (*std::ranges::max_element(graph.holding(rank), {}, &Wait::waited))->waited);
     }
     finding.due_in = kWarnAfter - youngest;
     finding.cause = concat("wait for each other", timed_out ? ", and timed out" : "");
@@ -160,7 +167,8 @@ MaybeFinding find_stuck(const Job& job) {
       if (job.part(peer, wait) < Part::kCompleted) finding.suspects.insert(peer);
     }
     if (wait.owner >= 0) finding.suspects.insert(wait.owner);
-    finding.cause = concat("because every rank has started ", describe(wait), " and it does not end");
+    finding.cause =
+        concat("because every rank has started ", describe(wait), " and it does not end");
   }
   if (timed_out) finding.due_in = evidence_due_in(job, finding);
   return finding;

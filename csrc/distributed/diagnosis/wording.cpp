@@ -21,7 +21,8 @@ const char* agreeing(const std::set<int>& ranks, const char* one, const char* ma
 
 std::string describe(const Call& call) {
   std::string details;
-  if (!call.dtype.empty()) details = concat(call.count < 0 ? "uneven" : concat(call.count, " x"), " ", call.dtype);
+  if (!call.dtype.empty())
+    details = concat(call.count < 0 ? "uneven" : concat(call.count, " x"), " ", call.dtype);
   if (!call.reduction.empty()) details += ", " + call.reduction;
   if (call.root >= 0) details += concat(", root ", call.root);
   if (call.tag != 0) details += concat(", tag ", call.tag);
@@ -37,7 +38,8 @@ std::string describe(const Wait& wait) {
   if (wait.is_joining()) return "the creation of " + group;
   const Call* call = wait.waiters.front().call;
   const std::string peer =
-      wait.owner < 0 ? "" : concat(wait.kind == "send" ? " to" : " from", " rank ", wait.peers.front());
+      wait.owner < 0 ? ""
+                     : concat(wait.kind == "send" ? " to" : " from", " rank ", wait.peers.front());
   return concat(printable(call ? call->op : wait.kind), " #", wait.sequence, peer,
                 wait.owner < 0 ? " of " : " in ", group);
 }

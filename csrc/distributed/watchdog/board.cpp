@@ -43,7 +43,8 @@ bool is_locked(int file) {
 
 void remove_if_deserted(const Path& folder) {
   std::error_code ignored;
-  for (std::filesystem::directory_iterator entry(folder, ignored), end; entry != end; entry.increment(ignored)) {
+  for (std::filesystem::directory_iterator entry(folder, ignored), end; entry != end;
+       entry.increment(ignored)) {
     const int file = open(entry->path().c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
     if (file >= 0 && is_locked(Fd(file, "").get())) return;
   }
@@ -52,7 +53,8 @@ void remove_if_deserted(const Path& folder) {
 
 void remove_killed_jobs(const Path& boards) {
   std::error_code ignored;
-  for (std::filesystem::directory_iterator entry(boards, ignored), end; entry != end; entry.increment(ignored)) {
+  for (std::filesystem::directory_iterator entry(boards, ignored), end; entry != end;
+       entry.increment(ignored)) {
     if (age_of(entry->path()) > kYoungBoard) remove_if_deserted(entry->path());
   }
 }
@@ -93,7 +95,8 @@ Board::Board(BoardInfo info, int rank) : info_(std::move(info)), rank_(rank) {
   const uint64_t magic = BoardHeader::kMagic;
   // All room is taken now: a full file system would later crash the writer.
   if (fcntl(lock_.get(), F_OFD_SETLK, &lock) != 0 ||
-      (errno = posix_fallocate(lock_.get(), 0, round_up(sizeof(BoardHeader), getpagesize()))) != 0 ||
+      (errno = posix_fallocate(lock_.get(), 0, round_up(sizeof(BoardHeader), getpagesize()))) !=
+          0 ||
       pwrite(lock_.get(), &magic, sizeof(magic), 0) != sizeof(magic)) {
     const Error error = system_error("set up the status board " + path.string());
     unlink(path.c_str());
@@ -165,8 +168,10 @@ bool Board::post(const Incident& incident) {
 }
 
 std::optional<Incident> Board::posted(bool fatal) const {
-  auto incident = diagnosis::try_parse<Incident>(read_whole(incident_file(folder_, fatal)).value_or(""));
-  const bool is_valid = incident && incident->fatal == fatal && diagnosis::is_known_kind(incident->kind);
+  auto incident =
+      diagnosis::try_parse<Incident>(read_whole(incident_file(folder_, fatal)).value_or(""));
+  const bool is_valid =
+      incident && incident->fatal == fatal && diagnosis::is_known_kind(incident->kind);
   return is_valid ? incident : std::nullopt;
 }
 

@@ -32,9 +32,9 @@ struct BoardHeader {
   std::atomic<uint64_t> heartbeat;  // @8, CLOCK_MONOTONIC nanoseconds when the text was gathered.
   // @16. Text `serial % 2` is whole. A reader copies it, and retries if the serial has changed.
   std::atomic<uint64_t> serial;
-  std::atomic<uint32_t> lengths[2];  // @24
-  std::atomic<Concern> concern;      // @32
-  std::atomic<uint32_t> notices;     // @36, counts this rank's changes to the two incident files.
+  std::atomic<uint32_t> lengths[2];    // @24
+  std::atomic<Concern> concern;        // @32
+  std::atomic<uint32_t> notices;       // @36, counts this rank's changes to the two incident files.
   std::atomic<uint32_t> stack_wanted;  // @40, set by peers.
   std::atomic<uint32_t> signalled;     // @44, set by the SIGTERM handler.
   alignas(64) char texts[2][kTextBytes];  // @64

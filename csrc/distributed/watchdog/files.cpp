@@ -14,11 +14,13 @@ namespace npu::watchdog {
 namespace {
 
 void make_own_folder(const Path& folder) {
-  if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw system_error("create " + folder.string());
+  if (mkdir(folder.c_str(), S_IRWXU) != 0 && errno != EEXIST)
+    throw system_error("create " + folder.string());
   struct stat status{};
-  if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
-      (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
-    throw framework_error(Code::kPermission, folder.string(), " is a link, belongs to someone else ",
+  if (lstat(folder.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
+      status.st_uid != geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
+    throw framework_error(Code::kPermission, folder.string(),
+                          " is a link, belongs to someone else ",
                           "or is open to others. Remove it, or set TMPDIR.");
   }
 }
@@ -40,7 +42,8 @@ void create_folders(const Path& folder) {
   Path made;
   for (const Path& part : folder) {
     made /= part;
-    if (mkdir(made.c_str(), S_IRWXU) != 0 && errno != EEXIST) throw system_error("create " + made.string());
+    if (mkdir(made.c_str(), S_IRWXU) != 0 && errno != EEXIST)
+      throw system_error("create " + made.string());
   }
 }
 

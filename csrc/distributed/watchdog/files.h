@@ -18,7 +18,8 @@ void create_folders(const Path& folder);
 
 enum class IfExists { kReplace, kKeep };
 // False if an existing file was kept.
-bool write_whole(const Path& file, std::string_view content, IfExists if_exists = IfExists::kReplace);
+bool write_whole(const Path& file, std::string_view content,
+                 IfExists if_exists = IfExists::kReplace);
 std::optional<std::string> read_whole(const Path& file);
 
 // Seconds since the last change; 0 if it cannot be told.

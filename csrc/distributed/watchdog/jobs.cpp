@@ -32,8 +32,10 @@ Error explain(const Error& error) {
     const auto verdict = error.code() == Code::kUnavailable ? job->verdict() : job->await_verdict();
     if (!verdict) continue;
     // A group that the verdict has failed, here or on a peer, has nothing to add.
-    const bool is_echo = verdict->starts_with(error.message().substr(0, error.message().find('\n')));
-    return dist_error(error.code(), *verdict, is_echo ? "" : "\nThis rank's own error: " + error.message());
+    const bool is_echo =
+        verdict->starts_with(error.message().substr(0, error.message().find('\n')));
+    return dist_error(error.code(), *verdict,
+                      is_echo ? "" : "\nThis rank's own error: " + error.message());
   }
   return error;
 }
@@ -41,7 +43,8 @@ Error explain(const Error& error) {
 // Before a job has a board, its ranks know only who has come to the store.
 class Latecomers {
  public:
-  Latecomers(const Config& config, const hccl::GroupIdentity& group) : config_(config), group_(group) {}
+  Latecomers(const Config& config, const hccl::GroupIdentity& group)
+      : config_(config), group_(group) {}
 
   void operator()(const hccl::Rendezvous::Progress& progress) {
     if (!progress.has_expired && (has_warned_ || progress.waited < config_.stall_limit)) return;
@@ -52,19 +55,23 @@ class Latecomers {
     const diagnosis::Verdict verdict = diagnose(snapshot);
     if (verdict.kind.empty()) return;
     // Every rank that is present comes to the same file.
-    const std::string node = concat(std::hex, std::hash<std::string>()(node_identity()) & 0xffffffff);
+    const std::string node =
+        concat(std::hex, std::hash<std::string>()(node_identity()) & 0xffffffff);
     Reporter reporter(config_, attendance.token, node, group_.global_ranks[group_.rank],
                       static_cast<int>(group_.global_ranks.size()));
     const diagnosis::Incident incident = reporter.make_incident(verdict, std::move(snapshot), 1);
-    const bool is_first = reporter.write(incident, verdict.fatal ? IfExists::kReplace : IfExists::kKeep);
+    const bool is_first =
+        reporter.write(incident, verdict.fatal ? IfExists::kReplace : IfExists::kKeep);
     if (verdict.fatal) raise(dist_error(Code::kTimeout, reporter.message(incident)));
     if (is_first) say(reporter.message(incident));
   }
 
  private:
-  diagnosis::Snapshot describe(std::vector<int> missing, const hccl::Rendezvous::Progress& progress) const {
+  diagnosis::Snapshot describe(std::vector<int> missing,
+                               const hccl::Rendezvous::Progress& progress) const {
     // If rank 0 starts the store, it is still waiting there for the same ranks as we are.
-    if (missing.size() > 1 && settings::text("TORCHELASTIC_USE_AGENT_STORE") != "True") std::erase(missing, 0);
+    if (missing.size() > 1 && settings::text("TORCHELASTIC_USE_AGENT_STORE") != "True")
+      std::erase(missing, 0);
     diagnosis::Membership view;
     view.name = view.id = group_.name;
     view.members = diagnosis::pack_ranks(group_.global_ranks);
@@ -103,8 +110,9 @@ Enrolment enrol(const hccl::GroupIdentity& group, bool is_default_group, hccl::R
   Roster roster = Roster::gather(meeting, store, group.global_ranks, group.rank);
   try {
     // A forked child has neither the thread nor the board.
-    const std::shared_ptr<Watchdog> job(new Watchdog(config, std::move(roster), meeting.fresh_store()),
-                                        [](Watchdog* self) { in_bad_fork() ? void() : delete self; });
+    const std::shared_ptr<Watchdog> job(
+        new Watchdog(config, std::move(roster), meeting.fresh_store()),
+        [](Watchdog* self) { in_bad_fork() ? void() : delete self; });
     if (jobs.empty()) recorder().restart(config.recorder_size);
     set_failure_explainer(explain);
     open_jobs(job);

@@ -24,7 +24,8 @@ PythonHooks& python_hooks() {
 PythonLink::PythonLink(const std::string& board) {
   if (!python_hooks().start_service) return;
   int ends[2];
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) throw system_error("open a socket pair");
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+    throw system_error("open a socket pair");
   socket_ = Fd(ends[0], "");
   dump_ = python_hooks().start_service(ends[1], board);
 }
@@ -41,7 +42,8 @@ const std::string& PythonLink::stacks(bool is_wanted, double elapsed) {
     return stacks_.erase();
   }
   std::string answer(kLongestStacks, '\0');
-  for (ssize_t size; (size = recv(socket_.get(), answer.data(), answer.size(), MSG_DONTWAIT)) > 0;) {
+  for (ssize_t size;
+       (size = recv(socket_.get(), answer.data(), answer.size(), MSG_DONTWAIT)) > 0;) {
     // A late answer is of some other moment.
     if (is_asking_) stacks_ = answer.substr(0, size);
     is_asking_ = false;
@@ -59,8 +61,9 @@ const std::string& PythonLink::stacks(bool is_wanted, double elapsed) {
 
 std::string PythonLink::dump_without_gil() const {
   struct sigaction action{};
-  if (dump_.signal < 0 || sigaction(dump_.signal, nullptr, &action) != 0 || action.sa_handler == SIG_DFL ||
-      ftruncate(dump_.file, 0) != 0 || lseek(dump_.file, 0, SEEK_SET) != 0) {
+  if (dump_.signal < 0 || sigaction(dump_.signal, nullptr, &action) != 0 ||
+      action.sa_handler == SIG_DFL || ftruncate(dump_.file, 0) != 0 ||
+      lseek(dump_.file, 0, SEEK_SET) != 0) {
     return "";
   }
   pthread_kill(pthread_self(), dump_.signal);  // On this thread, so no other is interrupted.

@@ -40,7 +40,8 @@ struct GroupConfig {
 };
 
 struct GroupStatus {
-  int64_t last_enqueued_collective = -1, last_started_collective = -1, last_completed_collective = -1;
+  int64_t last_enqueued_collective = -1, last_started_collective = -1,
+          last_completed_collective = -1;
   NPU_FIELDS(last_enqueued_collective, last_started_collective, last_completed_collective)
 };
 
@@ -59,7 +60,8 @@ std::string description_of(const hccl::GroupIdentity& group) {
 std::string profiling_name(const Flight& flight) {
   const std::string name = concat("hccl:", name_of(flight.kind));
   if (!is_transfer(flight.kind)) return name;
-  return concat(name, " ", flight.group->rank, flight.kind == Kind::kSend ? "->" : "<-", flight.peer);
+  return concat(name, " ", flight.group->rank, flight.kind == Kind::kSend ? "->" : "<-",
+                flight.peer);
 }
 
 // `epoch` is the Unix time at which the steady clock read zero.
@@ -84,10 +86,13 @@ Entry make_entry(const Flight& flight, int64_t id, driver::Timeout epoch, bool w
   entry.retired = receipt.stage() == driver::Stage::kDone;
   entry.state = entry.retired ? "completed" : flight.has_started() ? "started" : "scheduled";
   entry.time_created_ns = (epoch + flight.created_at).count();
-  if (flight.has_started()) entry.time_discovered_started_ns = (epoch + receipt.started_at()).count();
+  if (flight.has_started())
+    entry.time_discovered_started_ns = (epoch + receipt.started_at()).count();
   if (entry.retired) {
     entry.time_discovered_completed_ns = (epoch + receipt.ended_at()).count();
-    entry.duration_ms = std::chrono::duration<double, std::milli>(receipt.ended_at() - receipt.started_at()).count();
+    entry.duration_ms =
+        std::chrono::duration<double, std::milli>(receipt.ended_at() - receipt.started_at())
+            .count();
   }
   entry.timeout_ms = std::chrono::duration_cast<std::chrono::milliseconds>(flight.timeout).count();
   if (with_frames && flight.site.file != nullptr) {
@@ -129,7 +134,8 @@ std::string Recorder::dump(diagnosis::Format format, Selection selection) {
     const Flight& flight = *ring[id % ring.size()];
     const hccl::GroupIdentity& group = *flight.group;
     if (!dump.pg_config.contains(group.name)) {
-      dump.pg_config[group.name] = {group.name, description_of(group), "[" + c10::Join(", ", group.global_ranks) + "]"};
+      dump.pg_config[group.name] = {group.name, description_of(group),
+                                    "[" + c10::Join(", ", group.global_ranks) + "]"};
     }
     Entry entry = make_entry(flight, static_cast<int64_t>(id), epoch, selection.frames);
     GroupStatus& status = dump.pg_status[concat(group.number)];
@@ -138,7 +144,8 @@ std::string Recorder::dump(diagnosis::Format format, Selection selection) {
       if (entry.state != "scheduled") status.last_started_collective = flight.sequence;
       if (entry.retired) status.last_completed_collective = flight.sequence;
     }
-    if (selection.entries && !(selection.only_active && entry.retired)) dump.entries.push_back(std::move(entry));
+    if (selection.entries && !(selection.only_active && entry.retired))
+      dump.entries.push_back(std::move(entry));
   }
   return serialize(dump, format);
 }

@@ -54,13 +54,19 @@ void say(const std::string& text) {
 }
 
 Reporter::Reporter(Config config, std::string job, std::string node, int rank, int size)
-    : config_(std::move(config)), job_(std::move(job)), node_(std::move(node)), rank_(rank), size_(size) {
+    : config_(std::move(config)),
+      job_(std::move(job)),
+      node_(std::move(node)),
+      rank_(rank),
+      size_(size) {
   if (config_.status_folder) {
     std::string master = settings::text("MASTER_ADDR").value_or("unknown").substr(0, 64);
-    std::ranges::replace_if(master, [](uint8_t c) { return !std::isalnum(c) && c != '.' && c != ':'; }, '-');
-    status_path_ = Path(*config_.status_folder) /
-                   concat("torch_hccl_status-", rank, "_", master, "_", int{current_device()}, "_", size,
-                          "_", getpid(), "_", static_cast<int64_t>(unix_time() * 1000), ".log");
+    std::ranges::replace_if(
+        master, [](uint8_t c) { return !std::isalnum(c) && c != '.' && c != ':'; }, '-');
+    status_path_ =
+        Path(*config_.status_folder) / concat("torch_hccl_status-", rank, "_", master, "_",
+                                              int{current_device()}, "_", size, "_", getpid(), "_",
+                                              static_cast<int64_t>(unix_time() * 1000), ".log");
   }
   if (!config_.pipe_prefix) return;
   or_warn("open the dump pipe", [&] {
@@ -83,7 +89,8 @@ void Reporter::or_warn(const char* what, Action action) {
   } catch (const std::exception& error) {
     const std::string_view cause = error.what();
     if (!warned_.insert(what).second) return;
-    say(concat("warning: rank ", rank_, " could not ", what, ". ", cause.substr(0, cause.find('\n'))));
+    say(concat("warning: rank ", rank_, " could not ", what, ". ",
+               cause.substr(0, cause.find('\n'))));
   }
 }
 
@@ -114,10 +121,12 @@ Path Reporter::file_of(const Incident& incident) const {
 
 bool Reporter::write(const Incident& incident, IfExists if_exists) {
   bool is_new = true;
-  or_warn("write the incident file", [&] { is_new = write_whole(file_of(incident), serialize(incident), if_exists); });
+  or_warn("write the incident file",
+          [&] { is_new = write_whole(file_of(incident), serialize(incident), if_exists); });
   if (!incident.fatal) return is_new;
   or_warn("keep the verdict for the exporter", [&] {
-    keep_verdict(private_folder(temporary_, "verdicts"), concat(job_, "-node", node_, ".json"), incident);
+    keep_verdict(private_folder(temporary_, "verdicts"), concat(job_, "-node", node_, ".json"),
+                 incident);
   });
   return is_new;
 }
@@ -126,7 +135,8 @@ std::string Reporter::message(const Incident& incident) const {
   const std::string report = printable(incident.report, /*keep_newlines=*/true);
   try {
     const Path file = file_of(incident);
-    if (std::filesystem::exists(file)) return report + "\n  Incident file: " + printable(file.string());
+    if (std::filesystem::exists(file))
+      return report + "\n  Incident file: " + printable(file.string());
   } catch (const std::exception&) {
     // Writing it has warned.
   }
@@ -145,7 +155,8 @@ void Reporter::dump_recorder_or_warn() {
   if (config_.recorder_size > 0) or_warn("dump the flight recorder", [&] { dump_recorder(); });
 }
 
-void Reporter::keep_up(const diagnosis::RankState& state, const std::string& error, double elapsed, bool now) {
+void Reporter::keep_up(const diagnosis::RankState& state, const std::string& error, double elapsed,
+                       bool now) {
   char request[256];
   if (pipe_ && ::read(pipe_.get(), request, sizeof(request)) > 0) dump_recorder_or_warn();
   since_status_ += elapsed;
@@ -155,7 +166,8 @@ void Reporter::keep_up(const diagnosis::RankState& state, const std::string& err
 }
 
 void Reporter::write_status(const diagnosis::RankState& state, const std::string& error) {
-  Status status{{}, rank_ == 0, error, state.ending.empty() ? 0 : static_cast<int64_t>(unix_time() * 1000)};
+  Status status{
+      {}, rank_ == 0, error, state.ending.empty() ? 0 : static_cast<int64_t>(unix_time() * 1000)};
   for (const diagnosis::Membership& group : state.groups) {
     const diagnosis::Queue& queue = group.queues.front();
     const int64_t sequence = std::min(queue.completed + 1, queue.enqueued);

@@ -32,7 +32,8 @@ class Reporter {
   Path dump_recorder(std::optional<Path> path = std::nullopt) const;
   void dump_recorder_or_warn();
   // Serves the trigger pipe and keeps the status file current.
-  void keep_up(const diagnosis::RankState& state, const std::string& error, double elapsed, bool now);
+  void keep_up(const diagnosis::RankState& state, const std::string& error, double elapsed,
+               bool now);
 
  private:
   Path folder() const;

@@ -43,7 +43,8 @@ Concern Speaker::node_concern() const {
   for (const auto& [rank, seat] : board_.seats()) {
     // A rank that left after a failure still needs its verdict.
     const Concern concern = seat.header().concern.load();
-    if (seat.silent < diagnosis::kSilence || concern == Concern::kFailed) most = std::max(most, concern);
+    if (seat.silent < diagnosis::kSilence || concern == Concern::kFailed)
+      most = std::max(most, concern);
   }
   return most;
 }
@@ -65,11 +66,13 @@ void Speaker::tick(double elapsed, const std::optional<Incident>& warning, bool 
   StoreLink::Inbox inbox;
   if (link_) {
     inbox = link_->collect();
-    store_silent_ = inbox.rounds == std::exchange(store_rounds_, inbox.rounds) ? store_silent_ + elapsed : 0;
+    store_silent_ =
+        inbox.rounds == std::exchange(store_rounds_, inbox.rounds) ? store_silent_ + elapsed : 0;
     ask_for_stacks(inbox.stacks_wanted);
     for (const Incident& incident : inbox.incidents) announce(incident);
   }
-  const bool is_alone = !link_ || inbox.is_lost || store_silent_ >= kStoreSilentAfter || cannot_wait;
+  const bool is_alone =
+      !link_ || inbox.is_lost || store_silent_ >= kStoreSilentAfter || cannot_wait;
   if (proposal_) {
     proposal_age_ += elapsed;
     if (is_alone || proposal_age_ >= kStoreSilentAfter) announce(*proposal_);
@@ -97,7 +100,8 @@ std::vector<RankState> Speaker::local_states() const {
 }
 
 Snapshot Speaker::gather(const StoreLink::Inbox& inbox) const {
-  Snapshot snapshot{local_states(), config_.stall_limit, config_.heartbeat_limit, false, roster_.store};
+  Snapshot snapshot{local_states(), config_.stall_limit, config_.heartbeat_limit, false,
+                    roster_.store};
   if (!link_) return snapshot;
   if (inbox.is_lost || store_silent_ >= kStoreSilentAfter) {
     snapshot.store.state = inbox.is_lost ? "lost" : "silent";
@@ -143,7 +147,8 @@ bool Speaker::has_stacks(const Verdict& verdict, const Snapshot& snapshot, doubl
   wanted.resize(std::min(wanted.size(), kMostStacks));
   ask_for_stacks(wanted);
   const bool lacks_one = std::ranges::any_of(snapshot.ranks, [&](const RankState& rank) {
-    return rank.state == "running" && rank.stack.empty() && std::ranges::count(wanted, rank.rank) > 0;
+    return rank.state == "running" && rank.stack.empty() &&
+           std::ranges::count(wanted, rank.rank) > 0;
   });
   awaiting_stacks_ = lacks_one ? awaiting_stacks_ + elapsed : 0;
   return !lacks_one || awaiting_stacks_ >= kStackPatience;

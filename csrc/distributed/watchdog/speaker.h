@@ -26,8 +26,10 @@ class Speaker {
   Concern node_concern() const;
   std::vector<diagnosis::RankState> local_states() const;
   diagnosis::Snapshot gather(const StoreLink::Inbox& inbox) const;
-  void judge(diagnosis::Snapshot snapshot, const std::optional<diagnosis::Incident>& warning, double elapsed);
-  bool has_stacks(const diagnosis::Verdict& verdict, const diagnosis::Snapshot& snapshot, double elapsed);
+  void judge(diagnosis::Snapshot snapshot, const std::optional<diagnosis::Incident>& warning,
+             double elapsed);
+  bool has_stacks(const diagnosis::Verdict& verdict, const diagnosis::Snapshot& snapshot,
+                  double elapsed);
   void ask_for_stacks(const std::vector<int>& ranks) const;
   void resolve(const std::optional<diagnosis::Incident>& warning, double elapsed);
   void issue(diagnosis::Incident incident);

@@ -35,7 +35,8 @@ void append(std::vector<Incident>& to, std::vector<Incident>&& from) {
 
 }  // namespace
 
-std::shared_ptr<StoreLink> StoreLink::start(c10::intrusive_ptr<c10d::Store> store, int node, int nodes) {
+std::shared_ptr<StoreLink> StoreLink::start(c10::intrusive_ptr<c10d::Store> store, int node,
+                                            int nodes) {
   std::shared_ptr<StoreLink> link(new StoreLink(node, nodes));
   std::thread([link, store = std::move(store)]() mutable { link->run(std::move(store)); }).detach();
   return link;
@@ -83,7 +84,8 @@ void StoreLink::run(c10::intrusive_ptr<c10d::Store> shared) {
     lock.unlock();
     try {
       // A connection of its own, so that no call here holds up the script's.
-      if (!store_ && (outbox.is_speaker || is_last || !outbox.incidents.empty())) store_ = shared->clone();
+      if (!store_ && (outbox.is_speaker || is_last || !outbox.incidents.empty()))
+        store_ = shared->clone();
       for (const Incident& incident : outbox.incidents) send(incident);
       if (outbox.is_speaker || is_judge_) take_turn(outbox, elapsed, inbox);
       if (is_last && !inbox.is_lost) post_ranks(*outbox.ranks);
@@ -112,18 +114,21 @@ void StoreLink::run(c10::intrusive_ptr<c10d::Store> shared) {
 
 void StoreLink::take_turn(const Outbox& outbox, double elapsed, Inbox& inbox) {
   inquiry_age_ += elapsed;
-  if (const int64_t news = store_->add("news", 0); news != std::exchange(news_, news)) read_news(inbox);
+  if (const int64_t news = store_->add("news", 0); news != std::exchange(news_, news))
+    read_news(inbox);
   if (inbox.is_lost) return;
 
-  const bool wants_to_judge = outbox.is_speaker && outbox.has_concern ;
+  const bool wants_to_judge = outbox.is_speaker && outbox.has_concern;
   const bool is_open = inquiry_.judge >= 0;
   if (is_judge_ && !wants_to_judge) {
     replace_inquiry({inquiry_.id, -1, 0, {}});
     is_judge_ = false;
-  } else if (is_judge_ && (inquiry_age_ >= kRenewAfter || outbox.stacks_wanted != inquiry_.stacks_wanted)) {
+  } else if (is_judge_ &&
+             (inquiry_age_ >= kRenewAfter || outbox.stacks_wanted != inquiry_.stacks_wanted)) {
     is_judge_ = replace_inquiry({inquiry_.id, node_, inquiry_.serial + 1, outbox.stacks_wanted});
   } else if (!is_judge_ && wants_to_judge &&
-             (!is_open || inquiry_age_ >= (outbox.is_urgent ? kAbandonedIfUrgent : kAbandonedAfter))) {
+             (!is_open ||
+              inquiry_age_ >= (outbox.is_urgent ? kAbandonedIfUrgent : kAbandonedAfter))) {
     is_judge_ = replace_inquiry({inquiry_.id % INT32_MAX + 1, node_, 0, {}});
     nodes_.assign(node_count_, {});
     node_texts_.assign(node_count_, "");
@@ -145,7 +150,8 @@ void StoreLink::send(const Incident& incident) {
     text = serialize(bare);
   }
   // The first fatal verdict is the job's. It comes back as news, to its sender too.
-  incident.fatal ? (void)store_->compareSet("verdict", std::string(), text) : store_->set("warning", text);
+  incident.fatal ? (void)store_->compareSet("verdict", std::string(), text)
+                 : store_->set("warning", text);
   if (!incident.fatal) warning_text_ = text;
   store_->add("news", 1);
 }
@@ -157,7 +163,8 @@ void StoreLink::read_news(Inbox& inbox) {
       inbox.incidents.push_back(std::move(*incident));
     }
   };
-  if (const std::string text = look_up("warning"); text != warning_text_) receive(warning_text_ = text, false);
+  if (const std::string text = look_up("warning"); text != warning_text_)
+    receive(warning_text_ = text, false);
   receive(look_up("verdict"), true);
   if (const std::string text = look_up("inquiry"); text != inquiry_text_) {
     inquiry_ = try_parse<Inquiry>(inquiry_text_ = text).value_or(Inquiry());

@@ -23,7 +23,8 @@ class StoreLink {
     bool has_concern = false;
     bool is_urgent = false;
     std::vector<int> stacks_wanted;
-    std::optional<std::vector<diagnosis::RankState>> ranks;  // This node's, when they are asked for.
+    std::optional<std::vector<diagnosis::RankState>>
+        ranks;  // This node's, when they are asked for.
     std::vector<diagnosis::Incident> incidents;
   };
 
@@ -44,7 +45,8 @@ class StoreLink {
     std::vector<diagnosis::Incident> incidents;
   };
 
-  static std::shared_ptr<StoreLink> start(c10::intrusive_ptr<c10d::Store> store, int node, int nodes);
+  static std::shared_ptr<StoreLink> start(c10::intrusive_ptr<c10d::Store> store, int node,
+                                          int nodes);
 
   // Each replaces what the last said, except that no incident is lost.
   void post(Outbox outbox);

@@ -68,7 +68,9 @@ Watchdog::Watchdog(Config config, Roster roster, c10::intrusive_ptr<c10d::Store>
       self_(blank_state(roster_.self, "running")) {
   const int rank = roster_.self.rank, size = static_cast<int>(roster_.members.size());
   const std::vector<int> locals = roster_.local_ranks();
-  board_.emplace(BoardInfo{roster_.job, config_.run_id.value_or(roster_.job), roster_.self.node, size, locals}, rank);
+  board_.emplace(
+      BoardInfo{roster_.job, config_.run_id.value_or(roster_.job), roster_.self.node, size, locals},
+      rank);
   board_->publish(self_, monotonic_now());
   reporter_.emplace(config_, roster_.job, concat(roster_.self.node), rank, size);
   python_.emplace(rank == locals.front() ? board_->folder().string() : "");
@@ -126,7 +128,8 @@ void Watchdog::set_ending(const std::string& ending, const std::string& detail) 
   std::lock_guard lock(mutex_);
   if (!self_.ending.empty()) return;
   self_.ending = ending;
-  if (self_.fault.empty()) self_.detail = detail.substr(detail.size() - std::min(detail.size(), kLongestDetail));
+  if (self_.fault.empty())
+    self_.detail = detail.substr(detail.size() - std::min(detail.size(), kLongestDetail));
 }
 
 void Watchdog::set_fault(const std::string& fault, const std::string& detail) {
@@ -158,7 +161,8 @@ RankState Watchdog::own_state(double elapsed) {
   }
   if (!device) return state;
   state.memory = allocator().getDeviceStats(*device).allocated_bytes[0].current;
-  if (const auto error = open_device(*device).fault().peek(); error && error->module() != Module::kDist) {
+  if (const auto error = open_device(*device).fault().peek();
+      error && error->module() != Module::kDist) {
     state.fault = "device_error";
     state.detail = error->message().substr(0, kLongestDetail);
   }
@@ -230,7 +234,8 @@ void Watchdog::run() {
   while (guarded([&] { return tick(clock.advance()); }) && !is_closed_) {
     pollfd woken{wake_.get(), POLLIN, 0};
     eventfd_t ignored;
-    if (poll(&woken, 1, is_troubled_ ? kTroubledPeriodMs : kCalmPeriodMs) > 0) eventfd_read(wake_.get(), &ignored);
+    if (poll(&woken, 1, is_troubled_ ? kTroubledPeriodMs : kCalmPeriodMs) > 0)
+      eventfd_read(wake_.get(), &ignored);
   }
   guarded([&] {
     leave();
@@ -254,18 +259,22 @@ bool Watchdog::tick(double elapsed) {
 
   const bool is_signalled = header.signalled.load() != 0;
   const bool is_pending = is_signalled && !fatal_ && has_pending_verdict(state);
-  const Concern concern = is_pending ? Concern::kFailed : concern_of(state, roster_.nodes > 1 ? kLongWaitAcrossNodes : kLongWait);
+  const Concern concern =
+      is_pending ? Concern::kFailed
+                 : concern_of(state, roster_.nodes > 1 ? kLongWaitAcrossNodes : kLongWait);
   header.concern = concern;
   read_notices();
   if (!fatal_) speaker_->tick(elapsed, warning_, /*cannot_wait=*/since_signal_ >= kDecideAlone);
   read_notices();
-  is_troubled_ = is_signalled || (!fatal_ && concern == Concern::kFailed && since_failure_ < kTroubledTime);
+  is_troubled_ =
+      is_signalled || (!fatal_ && concern == Concern::kFailed && since_failure_ < kTroubledTime);
   since_failure_ = concern == Concern::kFailed ? since_failure_ + elapsed : 0;
 
   if (fatal_) since_verdict_ += elapsed;
   if (fatal_ && config_.grace && since_verdict_ > *config_.grace && !is_closed_) {
-    say(concat("terminating rank ", roster_.self.rank, ", which has neither exited nor destroyed its ",
-               "groups ", *config_.grace, " s after this verdict: ", fatal_->summary));
+    say(concat("terminating rank ", roster_.self.rank,
+               ", which has neither exited nor destroyed its ", "groups ", *config_.grace,
+               " s after this verdict: ", fatal_->summary));
     leave();
     std::_Exit(1);
   }

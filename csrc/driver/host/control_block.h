@@ -10,8 +10,8 @@
 #include "driver/error.h"
 #include "driver/host/doorbell.h"
 #include "driver/host/driver.h"
-#include "driver/os.h"
 #include "driver/host/signature.h"
+#include "driver/os.h"
 
 namespace npu::host {
 

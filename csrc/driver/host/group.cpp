@@ -44,7 +44,9 @@ std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
   const auto patience = std::min<driver::Timeout>(spec.timeout, std::chrono::seconds(30));
   group->connect_node(listener, addresses, Clock::now() + patience);
   if (group->topology_.node_count() > 1) {
-    const auto is_here = [host = loopback_identity()](const std::string& id) { return id.starts_with(host); };
+    const auto is_here = [host = loopback_identity()](const std::string& id) {
+      return id.starts_with(host);
+    };
     group->network_ = spec.connect_network(std::ranges::all_of(identities, is_here));
   }
   return group;

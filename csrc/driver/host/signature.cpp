@@ -10,7 +10,8 @@ using driver::Kind;
 
 Signature Signature::of(const driver::Operation& operation) {
   return {operation.kind, operation.reduction, operation.dtype,
-          is_transfer(operation.kind) ? operation.tag : operation.peer, even_count(operation).value_or(kUneven)};
+          is_transfer(operation.kind) ? operation.tag : operation.peer,
+          even_count(operation).value_or(kUneven)};
 }
 
 bool Signature::agrees_with(const Signature& other) const {
