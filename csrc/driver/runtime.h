@@ -17,6 +17,12 @@ using Timeout = std::chrono::nanoseconds;
 
 class Event;
 
+inline Error cannot_share() {
+  return framework_error(
+      Code::kNotSupported,
+      "This driver does not support sharing memory or events between processes.");
+}
+
 enum class CopyKind { kHostToDevice, kDeviceToHost, kDeviceToDevice };
 
 // Work on a stream runs in the order it was enqueued.
@@ -45,6 +51,9 @@ class Event {
   [[nodiscard]] virtual bool synchronize(Timeout timeout) const = 0;
   // Both events must have been created with timing, and reached.
   virtual double milliseconds_until(const Event& end) const = 0;
+  // Of an event from create_shared_event(): at most 64 bytes for import_event(), valid while the
+  // event exists.
+  virtual std::string export_handle() const { throw cannot_share(); }
 };
 
 struct MemoryInfo {
@@ -82,6 +91,17 @@ class Device {
 
   virtual std::unique_ptr<Stream> create_stream() = 0;
   virtual std::unique_ptr<Event> create_event(bool timing) = 0;
+
+  // Sharing with this user's other processes on this machine. A whole result of allocate() is
+  // exported once, and a process imports a key once. Each side closes the key, importers first.
+  virtual std::string export_memory(void* /*memory*/, size_t /*bytes*/) { throw cannot_share(); }
+  virtual void* import_memory(const std::string& /*key*/) { throw cannot_share(); }
+  virtual void close_memory(const std::string& /*key*/) { throw cannot_share(); }
+  // Such events have no timing. Any process that has one may record it.
+  virtual std::unique_ptr<Event> create_shared_event() { throw cannot_share(); }
+  virtual std::unique_ptr<Event> import_event(const std::string& /*handle*/) {
+    throw cannot_share();
+  }
 
   Fault& fault() { return fault_; }
 
