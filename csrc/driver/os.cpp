@@ -108,15 +108,16 @@ Fd create_memory_file(const char* label, size_t bytes) {
 
 std::shared_ptr<const Mapping> Mapping::of(const Fd& file, Access access) {
   static std::mutex mutex;
-  static auto& by_inode = *new std::map<ino_t, std::weak_ptr<const Mapping>>;
+  // Each file system numbers its own inodes, so a board and a device can have one number.
+  static auto& by_file = *new std::map<std::pair<dev_t, ino_t>, std::weak_ptr<const Mapping>>;
   struct stat status{};
   if (fstat(file.get(), &status) != 0) throw system_error("inspect shared memory");
   std::lock_guard lock(mutex);
-  std::erase_if(by_inode, [](const auto& entry) { return entry.second.expired(); });
-  std::shared_ptr<const Mapping> mapping = by_inode[status.st_ino].lock();
+  std::erase_if(by_file, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<const Mapping> mapping = by_file[{status.st_dev, status.st_ino}].lock();
   if (!mapping) {
     mapping.reset(new Mapping(file, status.st_size, access));
-    by_inode[status.st_ino] = mapping;
+    by_file[{status.st_dev, status.st_ino}] = mapping;
   }
   return mapping;
 }
