@@ -14,6 +14,7 @@ struct CallSite {
   const std::string* file = nullptr;
   const std::string* function = nullptr;
   int line = 0;
+  const std::string* label = nullptr;  // What the caller says it is for: "layers.7 in backward".
 };
 
 }  // namespace npu::hccl

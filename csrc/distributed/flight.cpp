@@ -60,6 +60,7 @@ diagnosis::Call Flight::as_call() const {
           .root = peer < 0 || is_transfer(kind) ? -1 : group->global_ranks[peer],
           .tag = tag,
           .site = site.text(),
+          .label = site.label == nullptr ? "" : *site.label,
           .age = std::chrono::duration<double>(age).count(),
           .sends = sends,
           .expects = expects};

@@ -365,7 +365,7 @@ void Submitter::abort(const std::string& reason) {
   std::unique_lock lock(mutex_);
   // Set before looking, and work objects do the reverse, so no waiter slips between the two.
   if (closed_.exchange(true)) return;
-  // Also before failing the group, or this rank would pass for a victim.
+  // Before failing the group, or this rank would pass for a victim.
   if (enrolment_.watchdog) enrolment_.watchdog->unwatch(*this);
   const auto is_awaited = [](const auto& flight) { return flight->is_awaited.load(); };
   if (std::ranges::any_of(flights_.unfinished(), is_awaited)) {

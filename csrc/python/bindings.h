@@ -14,6 +14,8 @@ void bind_device(py::module_& module);
 void bind_distributed(py::module_& module);
 void bind_watchdog(py::module_& module);
 hccl::CallSite find_call_site();
+// Sets the label of this thread's call sites, and returns the one before.
+py::str exchange_label(const py::str& text);
 // Lets the core's waits release the GIL and run signal handlers.
 void connect_interpreter();
 

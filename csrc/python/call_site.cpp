@@ -13,6 +13,8 @@ namespace {
 constexpr int kDeepestFrame = 64;
 constexpr size_t kMostCodeObjects = 20'000;
 
+thread_local const std::string* label = nullptr;
+
 const std::string* intern(py::handle text) {
   static auto& texts = *new std::set<std::string>;
   const py::bytes encoded = text.attr("encode")("utf-8", "backslashreplace");
@@ -23,7 +25,9 @@ bool is_library(const std::string& file) {
   static const auto& folders = *[] {
     auto* found = new std::vector<std::string>;
     for (const char* package : {"torch", "torch_npu"}) {
-      found->push_back(*intern(py::module_::import(package).attr("__path__")[py::int_(0)]) + "/");
+      for (const py::handle folder : py::module_::import(package).attr("__path__")) {
+        found->push_back(*intern(folder) + "/");
+      }
     }
     return found;
   }();
@@ -69,7 +73,13 @@ hccl::CallSite find_call_site() {
     if (!outer) site.line = PyFrame_GetLineNumber(current);
     frame = std::move(outer);
   }
+  site.label = label;
   return site;
+}
+
+py::str exchange_label(const py::str& text) {
+  const std::string* previous = std::exchange(label, py::len(text) == 0 ? nullptr : intern(text));
+  return py::bytes(previous == nullptr ? "" : *previous).attr("decode")("utf-8", "ignore");
 }
 
 }  // namespace npu::python

@@ -26,6 +26,7 @@ void bind_watchdog(py::module_& module) {
   using diagnosis::Format;
   using namespace pybind11::literals;
   module.def("_set_watchdog_service", set_watchdog_service);
+  module.def("_set_label", exchange_label);
   module.def("_set_process_ending", watchdog::set_process_ending);
   module.def(
       "_diagnose",

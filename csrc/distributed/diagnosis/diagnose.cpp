@@ -79,8 +79,7 @@ std::string describe_culprit(const Job& job, int number) {
       }
     }
   }
-  if (last != nullptr)
-    text += concat(" Its last known call was ", describe(*last), at_site(last), ".");
+  if (last != nullptr) text += concat(" Its last known call was ", describe_with_site(*last), ".");
   text += "\n";
   if (!rank->detail.empty()) text += indented(rank->detail);
   if (!rank->stack.empty() && rank->state == "running") {

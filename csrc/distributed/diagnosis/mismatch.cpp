@@ -16,8 +16,7 @@ struct Vote {
 
 std::vector<std::string> list_calls(const std::vector<Vote>& votes) {
   std::map<std::string, std::set<int>> callers;
-  for (const Vote& vote : votes)
-    callers[describe(*vote.call) + at_site(vote.call)].insert(vote.rank);
+  for (const Vote& vote : votes) callers[describe_with_site(*vote.call)].insert(vote.rank);
   std::vector<std::string> lines;
   for (const auto& [call, ranks] : callers) lines.push_back(name_ranks(ranks) + " called " + call);
   return lines;

@@ -21,12 +21,13 @@ struct Call {
   std::string reduction;
   int root = -1;
   int tag = 0;
-  std::string site;  // "train.py:12 in step"
-  double age = 0;    // Since it was made.
+  std::string site;   // "train.py:12 in step"
+  std::string label;  // What it is for: "layers.7 in backward".
+  double age = 0;     // Since it was made.
   // If `count` is -1: elements by rank of the group, or one number for all.
   std::vector<int64_t> sends;
   std::vector<int64_t> expects;
-  NPU_FIELDS(op, sequence, count, dtype, reduction, root, tag, site, age, sends, expects)
+  NPU_FIELDS(op, sequence, count, dtype, reduction, root, tag, site, label, age, sends, expects)
 };
 
 // Operations that run in order: a group's collectives, or its transfers of one peer and direction.

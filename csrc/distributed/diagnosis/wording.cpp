@@ -33,6 +33,11 @@ std::string at_site(const Call* call) {
   return call == nullptr || call->site.empty() ? "" : " at " + printable(call->site);
 }
 
+std::string describe_with_site(const Call& call) {
+  return describe(call) + (call.label.empty() ? "" : " of " + printable(call.label)) +
+         at_site(&call);
+}
+
 std::string describe(const Wait& wait) {
   const std::string group = concat("group '", printable(wait.group->model->name), "'");
   if (wait.is_joining()) return "the creation of " + group;
@@ -40,6 +45,10 @@ std::string describe(const Wait& wait) {
   const std::string peer =
       wait.owner < 0 ? ""
                      : concat(wait.kind == "send" ? " to" : " from", " rank ", wait.peers.front());
+  if (call != nullptr && !call->label.empty()) {
+    return concat(printable(call->op + " of " + call->label), " (#", wait.sequence, peer, " in ",
+                  group, ")");
+  }
   return concat(printable(call ? call->op : wait.kind), " #", wait.sequence, peer,
                 wait.owner < 0 ? " of " : " in ", group);
 }

@@ -15,6 +15,8 @@ const char* agreeing(const std::set<int>& ranks, const char* one, const char* ma
 std::string describe(const Call& call);
 // " at train.py:12 in step", or nothing.
 std::string at_site(const Call* call);
+// Both, with the label between them.
+std::string describe_with_site(const Call& call);
 // "all_reduce #12 of group '0'"
 std::string describe(const Wait& wait);
 

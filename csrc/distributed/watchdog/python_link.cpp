@@ -14,6 +14,19 @@ constexpr double kStackLife = 1;
 // inside one call, so no stack is changing and they can be read without it.
 constexpr double kGilPatience = 0.5;
 
+// faulthandler lists the main thread last, and the service's thread with the others.
+std::string main_thread_first(std::string_view dump) {
+  std::string text;
+  while (!dump.empty()) {
+    const size_t gap = dump.rfind("\n\n");
+    const std::string_view thread = dump.substr(gap == dump.npos ? 0 : gap + 2);
+    if (thread.find("watchdog/_service.py") == thread.npos)
+      text += concat(thread, thread.ends_with('\n') ? "" : "\n");
+    dump = dump.substr(0, gap == dump.npos ? 0 : gap);
+  }
+  return text.substr(0, kLongestStacks);
+}
+
 }  // namespace
 
 PythonHooks& python_hooks() {
@@ -67,9 +80,9 @@ std::string PythonLink::dump_without_gil() const {
     return "";
   }
   pthread_kill(pthread_self(), dump_.signal);  // On this thread, so no other is interrupted.
-  std::string text(kLongestStacks, '\0');
-  text.resize(std::max<ssize_t>(pread(dump_.file, text.data(), text.size(), 0), 0));
-  return text;
+  std::string dump(64 * kLongestStacks, '\0');
+  dump.resize(std::max<ssize_t>(pread(dump_.file, dump.data(), dump.size(), 0), 0));
+  return main_thread_first(dump);
 }
 
 }  // namespace npu::watchdog

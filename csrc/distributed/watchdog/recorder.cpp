@@ -28,10 +28,11 @@ struct Entry {
   std::optional<double> duration_ms{};
   int64_t timeout_ms = 0;
   std::vector<Frame> frames{};
+  std::string label{};
   NPU_FIELDS(record_id, pg_id, process_group, collective_seq_id, p2p_seq_id, op_id, is_p2p,
              profiling_name, input_sizes, output_sizes, input_dtypes, output_dtypes, state, retired,
              time_created_ns, time_discovered_started_ns, time_discovered_completed_ns, duration_ms,
-             timeout_ms, frames)
+             timeout_ms, frames, label)
 };
 
 struct GroupConfig {
@@ -95,6 +96,7 @@ Entry make_entry(const Flight& flight, int64_t id, driver::Timeout epoch, bool w
             .count();
   }
   entry.timeout_ms = std::chrono::duration_cast<std::chrono::milliseconds>(flight.timeout).count();
+  if (flight.site.label != nullptr) entry.label = *flight.site.label;
   if (with_frames && flight.site.file != nullptr) {
     entry.frames.push_back({*flight.site.function, *flight.site.file, flight.site.line});
   }
