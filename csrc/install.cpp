@@ -11,9 +11,10 @@
 namespace npu {
 namespace {
 
-void install(std::unique_ptr<driver::Driver> driver, const std::string& notice) {
+void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
+             void (*operators)() = nullptr) {
   c10::register_privateuse1_backend("npu");
-  set_driver(std::move(driver), notice);
+  set_driver(std::move(driver), notice, operators);
   register_guard();
   register_hooks();
   register_allocator();
@@ -27,8 +28,8 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice) 
 }  // namespace
 
 void install_host_driver(const std::string& notice) {
-  install(host::create_driver(), notice);
-  ops::register_host_operators();
+  install(host::create_driver(), notice, ops::register_host_operators);
+  ops::register_host_fallback();
 }
 
 void install_without_driver(const std::string& reason) {

@@ -132,7 +132,6 @@ def test_tensors_on_two_devices_are_refused(operator, other):
         (lambda: torch.empty(2, dtype=torch.qint8, device="npu"), "NPU tensors are dense"),
         (lambda: torch.nested.nested_tensor([ones(1), ones(2)]).unbind(), "NPU tensors are dense"),
         (lambda: torch._masked_scale(ones(2), ones(2), 1), "_masked_scale.*no CPU kernel"),
-        (lambda: torch.autocast("npu")(ones)(2), "Autocast on the NPU is not supported"),
     ],
 )
 def test_what_is_missing_says_so(attempt, reason):

@@ -16,6 +16,8 @@ struct Runtime {
   std::unique_ptr<driver::Driver> driver;
   std::mutex mutex;
   std::string notice;
+  void (*operators)();
+  std::once_flag has_operators;
   driver::Inventory inventory;  // Set before `count`.
   std::atomic<int> count{0};
   std::array<std::atomic<driver::Device*>, kMaxDevices> devices{};
@@ -29,10 +31,15 @@ thread_local bool selected = false;
 
 }  // namespace
 
-void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice) {
+void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice, void (*operators)()) {
   runtime = new Runtime;
+  runtime->operators = operators;
   runtime->driver = std::move(chosen);
   runtime->notice = std::move(notice);
+}
+
+void register_operators() {
+  if (runtime->operators != nullptr) std::call_once(runtime->has_operators, runtime->operators);
 }
 
 driver::Driver& claim_driver() {
@@ -66,6 +73,7 @@ void initialize() {
   if (found.count == 0) {
     raise(framework_error(Code::kUnavailable, "No NPU is available. ", found.problem));
   }
+  register_operators();
   runtime->inventory = found;
   runtime->count = std::min<int>(found.count, kMaxDevices);
 }

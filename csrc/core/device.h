@@ -13,7 +13,12 @@ inline constexpr c10::DeviceType kNpu = c10::DeviceType::PrivateUse1;
 inline constexpr DeviceIndex kMaxDevices = 64;
 
 // Once, before anything else. `notice`, if any, goes to stderr when local rank 0 opens a device.
-void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice);
+// `operators` registers those that only a tensor on the device can reach, which would slow the
+// import. It must not use a device.
+void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice,
+                void (*operators)() = nullptr);
+// Calls that function, once. initialize() does it too, but fake tensors never get there.
+void register_operators();
 // For calls that take hold of something that a forked child cannot inherit.
 driver::Driver& claim_driver();
 // Whether this process was forked from one that had called claim_driver().

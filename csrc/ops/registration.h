@@ -20,8 +20,11 @@ void register_copy(DeviceCopy device_copy);
 void register_recurrent_cells();
 void register_sync_batch_norm();
 void register_refusals();
+void register_autocast();
 
-// The rest of ATen on the host driver, with its part of the copy.
+// The rest of ATen on the host driver. The fallback is needed from the start, since a factory may
+// be the first use of a device; the others, with the host's part of the copy, can wait for that.
+void register_host_fallback();
 void register_host_operators();
 
 }  // namespace npu::ops

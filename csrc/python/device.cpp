@@ -16,6 +16,7 @@ void bind_device(py::module_& module) {
     check_not_forked();
     initialize();
   });
+  module.def("register_operators", register_operators);
   module.def("is_initialized", [] { return is_initialized() && !in_bad_fork(); });
   module.def("in_bad_fork", in_bad_fork);
 

@@ -11,12 +11,6 @@ void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
                 " was asked for a sparse, nested or quantized one. Keep such tensors on the CPU."));
 }
 
-void refuse_autocast(const c10::OperatorHandle&, torch::jit::Stack*) {
-  raise(ops_error(Code::kNotSupported,
-                  "Autocast on the NPU is not supported by this release. Cast the model with "
-                  ".to(dtype), or give FSDP a MixedPrecisionPolicy."));
-}
-
 // Only nn.TransformerEncoder asks, in evaluation, and on a yes it goes on to nested tensors.
 bool can_nest(const at::Tensor&, const at::Tensor&) {
   return false;
@@ -31,8 +25,6 @@ void register_refusals() {
                    DispatchKey::NestedTensorPrivateUse1, DispatchKey::QuantizedPrivateUse1}) {
     open_library("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_layout>());
   }
-  open_library("_", DispatchKey::AutocastPrivateUse1)
-      .fallback(CppFunction::makeFromBoxedFunction<refuse_autocast>());
   open_library("aten").impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
 }
 

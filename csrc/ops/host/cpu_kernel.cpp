@@ -8,6 +8,7 @@
 #include "core/errors.h"
 #include "core/generator.h"
 #include "core/storage.h"
+#include "ops/arguments.h"
 #include "ops/host/cpu_views.h"
 
 namespace npu::ops {
@@ -18,40 +19,6 @@ using c10::Argument;
 using c10::IValue;
 
 constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
-
-bool is_tensor_list(const IValue& value) {
-  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
-}
-
-template <typename Visit>
-void for_each_tensor(const IValue& value, Visit visit) {
-  const auto items = is_tensor_list(value) ? value.toListRef() : c10::ArrayRef<IValue>(value);
-  for (const IValue& item : items) {
-    if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
-  }
-}
-
-// Lists are rebuilt, because the caller may share them.
-template <typename Convert>
-void convert_tensors(IValue& value, Convert convert) {
-  if (value.isTensor()) {
-    value = convert(std::move(value).toTensor());
-  } else if (is_tensor_list(value)) {
-    c10::impl::GenericList old = std::move(value).toList();
-    c10::impl::GenericList converted(old.elementType());
-    converted.reserve(old.size());
-    const bool is_ours = old.use_count() == 1;
-    for (size_t i = 0; i < old.size(); ++i) {
-      IValue item = is_ours ? old.extract(i) : old.get(i);
-      converted.push_back(item.isTensor() ? convert(std::move(item).toTensor()) : std::move(item));
-    }
-    value = std::move(converted);
-  }
-}
-
-bool is_written(const Argument& argument) {
-  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-}
 
 // As on a card: scalars, indices and lengths may stay on the CPU.
 bool may_be_on_cpu(const Tensor& tensor, const Argument& argument, const IValue& value) {
@@ -125,11 +92,6 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
   for (size_t i = base; i < stack.size(); ++i) {
     convert_tensors(stack[i], [&](Tensor result) { return views.adopt(std::move(result)); });
   }
-}
-
-std::span<const IValue> arguments_of(const c10::OperatorHandle& op,
-                                     const torch::jit::Stack& stack) {
-  return std::span(stack).last(op.schema().arguments().size());
 }
 
 }  // namespace

@@ -69,6 +69,7 @@ void register_host_operators() {
   register_recurrent_cells();
   register_sync_batch_norm();
   register_refusals();
+  register_autocast();
   torch::Library& aten = open_library("aten");
   aten.impl("native_dropout", TORCH_FN(native_dropout));
   // Attention picks the kernel that it would pick on the CPU; the choice reads no data.
@@ -76,6 +77,9 @@ void register_host_operators() {
       at::native::_fused_sdp_choice_cpp);
   aten.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
   register_over_composites(aten);
+}
+
+void register_host_fallback() {
   open_library("_").fallback(torch::CppFunction::makeFromBoxedFunction<run_cpu_kernel>());
 }
 

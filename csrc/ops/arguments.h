@@ -1,0 +1,49 @@
+// The arguments of a boxed call.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <span>
+
+namespace npu::ops {
+
+inline std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op,
+                                           torch::jit::Stack& stack) {
+  return std::span(stack).last(op.schema().arguments().size());
+}
+
+inline bool is_written(const c10::Argument& argument) {
+  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+inline bool is_tensor_list(const c10::IValue& value) {
+  return value.isList() && (value.isTensorList() || value.isOptionalTensorList());
+}
+
+template <typename Visit>
+void for_each_tensor(const c10::IValue& value, Visit visit) {
+  const auto items = is_tensor_list(value) ? value.toListRef() : c10::ArrayRef<c10::IValue>(value);
+  for (const c10::IValue& item : items) {
+    if (item.isTensor() && item.toTensor().defined()) visit(item.toTensor());
+  }
+}
+
+// Lists are rebuilt, because the caller may share them.
+template <typename Convert>
+void convert_tensors(c10::IValue& value, Convert convert) {
+  if (value.isTensor()) {
+    value = convert(std::move(value).toTensor());
+  } else if (is_tensor_list(value)) {
+    c10::impl::GenericList old = std::move(value).toList();
+    c10::impl::GenericList converted(old.elementType());
+    converted.reserve(old.size());
+    const bool is_ours = old.use_count() == 1;
+    for (size_t i = 0; i < old.size(); ++i) {
+      c10::IValue item = is_ours ? old.extract(i) : old.get(i);
+      converted.push_back(item.isTensor() ? convert(std::move(item).toTensor()) : std::move(item));
+    }
+    value = std::move(converted);
+  }
+}
+
+}  // namespace npu::ops

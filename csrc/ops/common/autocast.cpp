@@ -1,0 +1,92 @@
+// torch.autocast("npu"). Which operator runs in which precision comes from ATen's own lists, the
+// ones that CUDA uses. The kernels are boxed, because ATen's templates take long to compile.
+#include <ATen/autocast_mode.h>
+
+#include "core/device.h"
+#include "core/errors.h"
+#include "ops/arguments.h"
+#include "ops/registration.h"
+
+namespace npu::ops {
+namespace {
+
+using at::ScalarType;
+using at::Tensor;
+using c10::OperatorHandle;
+using torch::jit::Stack;
+
+void call_without_autocast(const OperatorHandle& op, Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastPrivateUse1);
+  op.callBoxed(stack);
+}
+
+void call_as(ScalarType type, const OperatorHandle& op, Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard guard(c10::DispatchKey::AutocastPrivateUse1);
+  for (c10::IValue& value : arguments_of(op, *stack)) {
+    convert_tensors(
+        value, [&](const Tensor& each) { return at::autocast::cached_cast(type, each, kNpu); });
+  }
+  op.callBoxed(stack);
+}
+
+void in_lower_precision(const OperatorHandle& op, Stack* stack) {
+  call_as(at::autocast::get_autocast_dtype(kNpu), op, stack);
+}
+
+void in_float(const OperatorHandle& op, Stack* stack) {
+  call_as(at::kFloat, op, stack);
+}
+
+void in_widest_type(const OperatorHandle& op, Stack* stack) {
+  ScalarType widest = at::autocast::get_autocast_dtype(kNpu);
+  for (const c10::IValue& value : arguments_of(op, *stack)) {
+    for_each_tensor(value, [&](const Tensor& each) {
+      if (at::autocast::is_eligible(each, kNpu)) {
+        widest = c10::promoteTypes(widest, each.scalar_type());
+      }
+    });
+  }
+  call_as(widest, op, stack);
+}
+
+// For operators with a `dtype` argument, which need no widened copy of their input.
+void with_float_result(const OperatorHandle& op, Stack* stack) {
+  const auto values = arguments_of(op, *stack);
+  c10::IValue& dtype = values[op.schema().argumentIndexWithName("dtype").value()];
+  if (dtype.isNone() && at::autocast::is_eligible(values[0].toTensor(), kNpu)) dtype = at::kFloat;
+  call_without_autocast(op, stack);
+}
+
+void refuse_unsafe_loss(const OperatorHandle&, Stack*) {
+  raise(ops_error(Code::kParam, "binary_cross_entropy and BCELoss are unsafe to autocast, because ",
+                  "their gradients overflow half precision. Drop the sigmoid and use ",
+                  "binary_cross_entropy_with_logits or BCEWithLogitsLoss."));
+}
+
+#define NPU_OPERATOR_NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
+#define NPU_REGISTERED_NAME(function, name, ...) name,
+
+}  // namespace
+
+void register_autocast() {
+  constexpr auto kKey = c10::DispatchKey::AutocastPrivateUse1;
+  using torch::CppFunction;
+  open_library("_", kKey).fallback(CppFunction::makeFallthrough());
+  torch::Library& aten = open_library("aten", kKey);
+  for (const char* name : {AT_FORALL_LOWER_PRECISION_FP(NPU_OPERATOR_NAME)}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<in_lower_precision>());
+  }
+  for (const char* name : {AT_FORALL_FP32(NPU_OPERATOR_NAME)
+                               AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(NPU_REGISTERED_NAME)}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<in_float>());
+  }
+  for (const char* name : {AT_FORALL_FP32_SET_OPT_DTYPE(NPU_OPERATOR_NAME)}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<with_float_result>());
+  }
+  for (const char* name : {AT_FORALL_PROMOTE(NPU_OPERATOR_NAME)}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<in_widest_type>());
+  }
+  aten.impl("binary_cross_entropy", CppFunction::makeFromBoxedFunction<refuse_unsafe_loss>());
+}
+
+}  // namespace npu::ops

@@ -1,0 +1,24 @@
+"""Loss scaling for float16."""
+
+import torch
+
+
+class GradScaler(torch.amp.GradScaler):
+    """`torch.amp.GradScaler("npu", ...)`. With `dynamic=False` the scale does not adapt."""
+
+    def __init__(
+        self,
+        init_scale: float = 2.0**16,
+        growth_factor: float = 2.0,
+        backoff_factor: float = 0.5,
+        growth_interval: int = 2000,
+        dynamic: bool = True,
+        enabled: bool = True,
+    ) -> None:
+        super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
+        self._dynamic = dynamic
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        if new_scale is None and not self._dynamic and self._enabled:
+            new_scale = self._scale
+        super().update(new_scale)
