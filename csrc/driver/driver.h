@@ -5,6 +5,7 @@
 #include <string>
 
 #include "driver/communicator.h"
+#include "driver/operator_controls.h"
 #include "driver/runtime.h"
 
 namespace npu::driver {
@@ -22,6 +23,14 @@ class Driver {
   virtual Inventory inventory() const = 0;
   // At most once per index. The device must outlive all that it creates.
   virtual std::unique_ptr<Device> open(int index) = 0;
+
+  // Of CANN, RUNTIME, COMPILER, HCCL, TOOLKIT, OPP, OPP_KERNEL or DRIVER; empty if unknown. It is
+  // asked for on import, so it must be as cheap and safe as inventory(), and must not throw.
+  virtual std::string version(const std::string& /*component*/) const { return ""; }
+  virtual OperatorControls& operator_controls() {
+    static OperatorControls none;
+    return none;
+  }
 
   // Host memory that streams can copy to and from while the caller goes on.
   virtual void* allocate_pinned(size_t bytes) = 0;

@@ -68,6 +68,11 @@ Error dist_error(Code code, const Parts&... parts) {
   return {Module::kDist, code, concat(parts...)};
 }
 
+// For what a driver lacks.
+inline Error unsupported(const char* feature) {
+  return framework_error(Code::kNotSupported, feature, " is not supported by this driver.");
+}
+
 // Describes errno after a failed system call.
 Error system_error(const std::string& action);
 

@@ -51,6 +51,8 @@ class Event {
   [[nodiscard]] virtual bool synchronize(Timeout timeout) const = 0;
   // Both events must have been created with timing, and reached.
   virtual double milliseconds_until(const Event& end) const = 0;
+  // When it was reached, on a clock of the device. The same conditions apply.
+  virtual std::chrono::microseconds timestamp() const { throw unsupported("An event's time"); }
   // Of an event from create_shared_event(): at most 64 bytes for import_event(), valid while the
   // event exists.
   virtual std::string export_handle() const { throw cannot_share(); }
@@ -67,11 +69,22 @@ struct MemoryRules {
   size_t granularity;  // Of reserve() and map().
 };
 
+struct Properties {
+  int64_t cube_cores;
+  int64_t vector_cores;
+  int64_t l2_bytes;
+  std::string uuid;  // The same in every process that uses the device. Empty if unknown.
+};
+
 class Device {
  public:
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;
+  virtual Properties properties() const { throw unsupported("Reading a device's properties"); }
+  // In percent.
+  virtual int utilization() const { throw unsupported("Reading a device's utilization"); }
+  virtual bool can_access(const Device& /*peer*/) const { throw unsupported("Peer access"); }
   virtual MemoryInfo memory_info() const = 0;
   virtual MemoryRules memory_rules() const = 0;
 
