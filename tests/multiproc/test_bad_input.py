@@ -163,3 +163,20 @@ def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it():
         assert_group_works()
 
     run_ranks(body, 2)
+
+
+def test_a_bad_call_in_a_coalescing_block_sends_none_of_it():
+    def body(me):
+        backend = dist.group.WORLD._get_backend(torch.device("npu"))
+        for bad, phrase in (npu(4, 4).t(), "contiguous"), (torch.ones(2), "CPU tensor"):
+            if me.rank == 0:
+                backend._group_start()
+                dist.broadcast(npu(2), 0)
+                dist.broadcast(bad, 0)
+                with pytest.raises(RuntimeError, match="barrier cannot be part"):
+                    dist.barrier()
+                with pytest.raises(RuntimeError, match=phrase):
+                    backend._group_end()
+            assert_group_works()
+
+    run_ranks(body, 2)

@@ -38,4 +38,4 @@ def test_gloo_dumps_name_the_rank_that_never_came(tmp_path, capsys):
     for report in from_json, from_pickle:
         assert (report["kind"], report["culprit_ranks"]) == ("stalled", [1])
         assert "all_reduce #5" in report["summary"]
-    assert "test_explain_gloo.py:" in from_pickle["report"]
+    assert " in job" in from_pickle["report"]

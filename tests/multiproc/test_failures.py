@@ -1,33 +1,27 @@
-"""Ranks that disagree, stay away, die or are interrupted: always an error, never wrong data."""
+"""Ranks that disagree, stay away, die or are interrupted: always an error, never wrong data.
+
+This is the process group by itself. test_watchdog.py has the verdicts on top of it.
+"""
 
 import os
 import signal
 import threading
 import time
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import DistBackendError, ReduceOp
+from torch.distributed import ReduceOp
 
-from multiproc.harness import run_ranks
+from multiproc import harness
 from multiproc.reference import assert_group_works
+from multiproc.verdicts import error_of, ones
 from torch_npu.distributed import reduce_scatter_tensor_uneven
 
 near_and_far = pytest.mark.parametrize("nodes", ["aa", "ab"])
-
-
-def ones(count=4, dtype=None):
-    return torch.ones(count, dtype=dtype, device="npu")
-
-
-def error_of(call):
-    with pytest.raises(DistBackendError) as caught:
-        call()
-        torch.npu.synchronize()
-    return str(caught.value)
-
+run_ranks = partial(harness.run_ranks, env={"TORCH_NPU_WATCHDOG": "0"})
 
 # What the odd rank calls or the others do, and what the error must say.
 MISMATCHES = {
@@ -238,7 +232,7 @@ def test_stopping_the_whole_job_counts_toward_no_deadline():
         time.sleep(0.2)
         return dist.barrier(async_op=True).wait()
 
-    assert run_ranks(body, 2) == [True, True]
+    assert harness.run_ranks(body, 2) == [True, True]
 
 
 @pytest.mark.parametrize("nodes", ["aaa", "aab", "abb"])
@@ -272,7 +266,8 @@ def test_a_transfer_notices_that_its_peer_has_left(nodes, wait):
     run_ranks(body, 2, nodes=nodes, timeout=3600)
 
 
-def test_a_child_does_not_keep_its_dead_parent_looking_alive():
+@near_and_far
+def test_a_child_does_not_keep_its_dead_parent_looking_alive(nodes):
     def body(me):
         assert_group_works()
         if me.rank == 0:
@@ -287,7 +282,8 @@ def test_a_child_does_not_keep_its_dead_parent_looking_alive():
         me.announce("forked")
         os._exit(1)
 
-    assert "rank 1 has exited" in run_ranks(body, 2, killed=[1], timeout=3600)[0]
+    error = run_ranks(body, 2, nodes=nodes, killed=[1], timeout=3600)[0]
+    assert "rank 1" in error and "exited" in error
 
 
 def in_backward():
@@ -318,7 +314,7 @@ def test_every_wait_answers_ctrl_c(nodes, wait):
         dist.destroy_process_group()  # As a `finally` would. It must not wait all over again.
         me.announce("answered")
 
-    run_ranks(body, 2, nodes=nodes, timeout=3600)
+    harness.run_ranks(body, 2, nodes=nodes, timeout=3600)
 
 
 def test_a_signal_handler_may_use_the_device_during_a_wait():
@@ -354,7 +350,7 @@ def test_abort_frees_a_blocked_thread_and_the_job_can_start_over(nodes):
         me.init()
         assert_group_works()
 
-    run_ranks(body, 2, nodes=nodes, timeout=3600)
+    harness.run_ranks(body, 2, nodes=nodes, timeout=3600)
 
 
 def test_aborting_work_that_nobody_awaits_fails_only_that_work():
@@ -368,3 +364,14 @@ def test_aborting_work_that_nobody_awaits_fails_only_that_work():
         me.announce("aborted")
 
     run_ranks(body, 2)
+
+
+def test_the_largest_timeout_does_not_overflow_into_the_past():
+    def body(me):
+        group = dist.new_group(timeout=timedelta(days=10**6))
+        time.sleep(0.3 * me.rank)
+        work = dist.all_reduce(data := ones(1), group=group, async_op=True)
+        work.wait(timedelta(days=10**6))
+        return data.item()
+
+    assert harness.run_ranks(body, 2) == [2, 2]

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import random
+import re
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -231,14 +232,38 @@ def test_a_destroyed_group_says_so():
     run_ranks(body, 1)
 
 
-def test_shared_memory_is_private_and_nameless():
+def test_shared_memory_is_private_and_only_the_board_has_a_name():
     def body(me):
         assert_group_works()
         files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
         ours = [path for path in files if "torch_npu" in os.readlink(path)]
-        assert ours and all(os.readlink(path).startswith("/memfd:") for path in ours)
+        assert ours and all(re.search("^/memfd:|/boards/", os.readlink(path)) for path in ours)
         assert all(path.stat().st_mode & 0o077 == 0 for path in ours)
         listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         assert listening == ["127.0.0.1"]
 
     run_ranks(body, 3, nodes="aab", env={"GLOO_SOCKET_IFNAME": ""})
+
+
+def test_unused_groups_keep_no_descriptors_in_flight():
+    """The kernel limits how many a user has in flight to the limit on open files."""
+
+    def in_flight():
+        texts = []
+        for info in Path("/proc/self/fdinfo").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                texts.append(info.read_text())
+        counts = re.findall(r"scm_fds: (\d+)", "".join(texts))
+        assert counts
+        return sum(map(int, counts))
+
+    def body(me):
+        groups = [dist.new_group(device_id=torch.device("npu", me.rank)) for _ in range(4)]
+        for group in groups[:2]:
+            dist.all_reduce(torch.ones(1, device="npu"), group=group)
+        me.meet("made")
+        count = in_flight()
+        me.meet("counted")
+        return count
+
+    assert run_ranks(body, 3) == [0, 0, 0]

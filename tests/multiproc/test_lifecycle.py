@@ -75,3 +75,14 @@ def test_ctrl_c_ends_a_stuck_job(script):
         outcome = program.wait()
     assert "interrupted" in outcome.stdout
     assert "forcefully" not in outcome.stderr
+
+
+def test_an_exit_does_not_wait_long_for_a_send_that_nobody_receives(script):
+    job = script("""
+        dist.init_process_group("hccl")
+        if rank == 0:
+            dist.isend(data, 1)
+            sys.exit(1)
+        time.sleep(3600)
+    """)
+    assert "with a send unfinished" in run(torchrun(2, job), check=False, timeout=120).stderr

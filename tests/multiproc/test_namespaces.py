@@ -10,6 +10,8 @@ import uuid
 import pytest
 from programs import CHECKOUT, Program
 
+from multiproc.verdicts import gist
+
 # Both agents start local ranks 0 and 1, so the job works only if they count as two nodes.
 JOB = """
 import json, os, psutil, torch, torch.distributed as dist
@@ -77,3 +79,49 @@ def test_two_agents_use_the_chosen_network(hosts, tmp_path, settings, network):
     assert [each.status for each in outcomes] == [0, 0], "\n".join(map(str, outcomes))
     addresses = json.loads(outcomes[0].stdout.splitlines()[-1])
     assert addresses == [[f"10.77.{network}.{number}"] for number in (1, 1, 2, 2)]
+
+
+PARTITIONED_JOB = """
+import os, torch, torch.distributed as dist
+from multiproc.verdicts import set_timeout
+torch.npu.set_device(0)
+dist.init_process_group("hccl")
+dist.barrier()
+set_timeout(4)
+print("training", flush=True)
+try:
+    while True:
+        dist.all_reduce(torch.ones(1 << 20, device="npu"))
+except dist.DistBackendError as error:
+    print(error)
+"""
+
+
+@pytest.mark.parametrize(
+    ("cables", "verdicts"),
+    [
+        (["fast0"], [("hung", []), ("hung", [])]),
+        # The side without the store can name only the store's host.
+        (["fast0", "eth0"], [("unreachable", [1]), ("unreachable", [0])]),
+    ],
+)
+def test_a_partition(hosts, tmp_path, cables, verdicts):
+    (job := tmp_path / "job.py").write_text(PARTITIONED_JOB)
+
+    def rank(node):
+        env = {"RANK": node, "WORLD_SIZE": 2, "MASTER_ADDR": "10.77.0.1", "MASTER_PORT": 29500}
+        env |= {"PYTHONPATH": CHECKOUT / "tests", "HCCL_SOCKET_IFNAME": "fast"}
+        return Program(["ip", "netns", "exec", hosts[node], sys.executable, job], env)
+
+    with rank(0) as first, rank(1) as second:
+        for each in first, second:
+            each.wait_for_output("training")
+        try:
+            for cable in cables:
+                ip(f"-n {hosts[0]} link set {cable} down")
+            outcomes = [first.wait(60), second.wait(60)]
+        finally:
+            for cable in cables:
+                ip(f"-n {hosts[0]} link set {cable} up")
+    found = [gist(each.stdout.removeprefix("training\n")) for each in outcomes]
+    assert found == verdicts, "\n".join(map(str, outcomes))

@@ -1,6 +1,7 @@
 """Ordering while communication is really pending: rank 1 holds back until rank 0 has looked."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -116,3 +117,30 @@ def test_a_pinned_buffer_is_not_reused_before_its_copy():
         assert target.unique().item() == 7
 
     with_late_peer(look)
+
+
+def test_an_input_that_overlaps_its_output_is_read_after_the_collectives_before_it():
+    def body(me):
+        data = torch.tensor([1.0, 2.0], device="npu") * (me.rank + 1)
+        if me.rank == 1:
+            me.wait_for("queued")
+        dist.all_reduce(data, async_op=True)
+        work = dist.all_to_all_single(data, data, async_op=True)
+        me.announce("queued")
+        work.wait()
+        return data.tolist()
+
+    assert run_ranks(body, 2) == [[3, 3], [6, 6]]
+
+
+def test_a_coalescing_block_holds_only_the_calls_of_its_thread():
+    def body(me):
+        backend = dist.group.WORLD._get_backend(torch.device("npu"))
+        data = torch.ones(1, device="npu")
+        backend._group_start()
+        with ThreadPoolExecutor(1) as pool:
+            total = pool.submit(lambda: (dist.all_reduce(data), data.item())[1]).result()
+        backend._group_end()
+        return total
+
+    assert run_ranks(body, 2) == [2, 2]

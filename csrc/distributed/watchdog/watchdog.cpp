@@ -92,6 +92,9 @@ void Watchdog::close() {
   set_ending(interruption_count() == interruptions_ ? "finished" : "signal", "");
   wake();
   if (thread_.joinable()) thread_.join();
+  // Old work objects may keep this object for long.
+  const std::lock_guard lock(mutex_);
+  wake_ = {};
 }
 
 bool Watchdog::covers(const std::vector<int>& global_ranks) const {

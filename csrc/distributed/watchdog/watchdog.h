@@ -78,7 +78,7 @@ class Watchdog {
 
   const Config config_;
   const Roster roster_;
-  const Fd wake_;
+  Fd wake_;  // Closed under `mutex_`, once the thread has ended.
   const uint64_t interruptions_ = interruption_count();
   std::atomic<bool> is_closed_{false};
 

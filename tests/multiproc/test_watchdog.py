@@ -1,0 +1,345 @@
+"""Each kind of fault, in real processes: every survivor is told the kind and the culprit."""
+
+import ctypes
+import os
+import signal
+import socket
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
+
+from multiproc.harness import run_ranks
+from multiproc.reference import assert_group_works
+from multiproc.verdicts import await_incident, error_of, gist, incidents, ones, set_timeout
+from torch_npu._C._distributed_c10d import _set_label
+from torch_npu.distributed import watchdog
+
+near_and_far = pytest.mark.parametrize("nodes", ["aaa", "abb"])
+HOUR = 3600
+HERE = "<dynamic-code>"  # The file of a function that has been sent to a rank.
+
+
+@pytest.fixture
+def env(tmp_path):
+    return {"TORCH_NPU_INCIDENT_DIR": str(tmp_path)}
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def reduce_and_read(group=None):
+    dist.all_reduce(data := ones(1), group=group, async_op=True).wait()
+    return data.item()
+
+
+def assert_all_told(errors, kind, culprits):
+    told = [error for error in errors if error is not None]
+    assert told and all(gist(error) == (kind, culprits) for error in told), "\n\n".join(told)
+    return told
+
+
+@pytest.mark.parametrize(("nodes", "culprit"), [("aaa", 0), ("aab", 1), ("abb", 0)])
+def test_a_kill_in_the_middle_of_a_large_transfer(env, tmp_path, nodes, culprit):
+    def body(me):
+        data = ones(16 << 20)
+        dist.all_reduce(data)
+        if me.rank == culprit:
+            me.store.set("pid", str(os.getpid()))
+            threading.Timer(0.1, die).start()
+
+        def train():
+            while True:
+                dist.all_reduce(data, dist.ReduceOp.MAX)
+
+        error = error_of(train)
+        assert incidents(tmp_path), "the file must be there before the error is raised"
+        assert f"host {socket.gethostname()}, pid {me.store.get('pid').decode()}" in error
+        # Every later use gives the verdict again.
+        for use in data.cpu, dist.barrier, torch.npu.synchronize:
+            assert gist(error_of(use)) == gist(error)
+        return error
+
+    errors = run_ranks(body, 3, nodes=nodes, env=env, killed=[culprit], timeout=HOUR)
+    assert_all_told(errors, "dead", [culprit])
+    survivors = {node for rank, node in enumerate(nodes) if rank != culprit}
+    assert [each["culprit_ranks"] for each in incidents(tmp_path)] == [[culprit]] * len(survivors)
+
+
+@near_and_far
+def test_a_rank_that_destroys_the_group_early_is_dead(env, nodes):
+    def body(me):
+        return None if me.rank == 1 else error_of(reduce_and_read)
+
+    assert_all_told(run_ranks(body, 3, nodes=nodes, env=env, timeout=HOUR), "dead", [1])
+
+
+@pytest.mark.parametrize("nodes", ["aaaa", "aabb"])
+def test_an_all_gather_of_unequal_sizes_is_blamed_and_not_the_barrier(env, nodes):
+    def body(me):
+        count = 12 if me.rank == 0 else 1
+        room = torch.zeros(4, 16, device="npu")
+
+        def gather_and_meet():
+            dist.all_gather([row[:count] for row in room], ones(count))
+            dist.barrier()
+
+        error = error_of(gather_and_meet)
+        dist.destroy_process_group()
+        assert room[:, count:].count_nonzero() == 0
+        return error
+
+    for error in assert_all_told(run_ranks(body, 4, nodes=nodes, env=env), "mismatch", [0]):
+        assert "all_gather #1" in error and "barrier" not in error
+        assert "rank 0 called all_gather(12 x float32)" in error
+        assert "ranks 1, 2, 3 called all_gather(1 x float32)" in error
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int32"])
+def test_a_metric_that_is_a_float_on_one_rank(env, dtype):
+    def body(me):
+        if me.rank == 0:
+            return error_of(lambda: dist.reduce(ones(1), 0))
+        return error_of(lambda: dist.reduce(ones(1, getattr(torch, dtype)), 0))
+
+    first_line = body.__code__.co_firstlineno
+    for error in assert_all_told(run_ranks(body, 4, env=env), "mismatch", [0]):
+        assert f"reduce(1 x float32, SUM, root 0) at {HERE}:{first_line + 2} " in error
+        assert f"reduce(1 x {dtype}, SUM, root 0) at {HERE}:{first_line + 3} " in error
+
+
+def test_a_tie_names_both_sides_and_shapes_may_differ(env):
+    def body(me):
+        dist.all_reduce(ones(6).view((2, 3) if me.rank else (3, 2)))
+        return error_of(lambda: dist.broadcast(ones(), me.rank))
+
+    for error in assert_all_told(run_ranks(body, 2, env=env), "mismatch", [0, 1]):
+        assert "broadcast #2" in error
+
+
+def sleep_for_ever():
+    time.sleep(HOUR)
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(HOUR)
+
+
+def run_an_endless_kernel():
+    ones(1).expand(10**5, 10**5, 10**5).sum()
+
+
+@pytest.mark.parametrize(
+    ("stall", "nodes"),
+    [
+        (sleep_for_ever, "aaa"),
+        (hold_the_gil, "aaa"),
+        (hold_the_gil, "abb"),
+        (run_an_endless_kernel, "aab"),
+    ],
+)
+def test_a_stalled_rank_is_named_with_its_stack(env, tmp_path, stall, nodes):
+    def body(me):
+        dist.barrier()
+        set_timeout(2)
+        _set_label("layers.7 in backward")
+        return stall() if me.rank == 0 else error_of(reduce_and_read)
+
+    env["TORCH_HCCL_STALL_WARN_SEC"] = "1"
+    errors = run_ranks(body, 3, nodes=nodes, env=env, killed=[0])
+    for error in assert_all_told(errors, "stalled", [0]):
+        assert "all_reduce of layers.7 in backward" in error.partition("\n")[0]
+        assert f"in {stall.__name__}\n" in error.partition("Its Python stack")[2]
+        assert "_service.py" not in error
+    reports = [each["report"] for each in incidents(tmp_path) if each["fatal"]]
+    assert len(reports) >= len(set(nodes[1:])) and all(stall.__name__ in each for each in reports)
+
+
+@pytest.mark.parametrize("nodes", ["aaaa", "abab"])
+def test_waits_are_followed_across_groups(env, nodes):
+    def body(me):
+        pairs = [dist.new_group([rank, rank + 1]) for rank in range(3)]
+        if me.rank == 3:
+            sleep_for_ever()
+        # Rank 0 times out first, and waits only for a victim.
+        set_timeout(1.5 if me.rank == 0 else HOUR, pairs[me.rank])
+        return error_of(lambda: reduce_and_read(pairs[me.rank]))
+
+    assert_all_told(run_ranks(body, 4, nodes=nodes, env=env, killed=[3]), "stalled", [3])
+
+
+@near_and_far
+def test_a_rank_that_never_joins_a_new_group(env, nodes):
+    def body(me):
+        if me.rank == 0:
+            sleep_for_ever()
+        return error_of(lambda: dist.new_group(timeout=timedelta(seconds=1.5)))
+
+    errors = run_ranks(body, 3, nodes=nodes, env=env, killed=[0])
+    for error in assert_all_told(errors, "stalled", [0]):
+        assert "not joined" in error and "sleep_for_ever" in error and HERE in error
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_never_joins_the_job(env, tmp_path, absent):
+    def body(me):
+        me.meet("started")
+        if me.rank == absent:
+            sleep_for_ever()
+        return error_of(lambda: me.init(timeout=2))
+
+    assert_all_told(run_ranks(body, 3, env=env, init=False, killed=[absent]), "stalled", [absent])
+    assert [each["culprit_ranks"] for each in incidents(tmp_path)] == [[absent]]
+
+
+def test_a_slow_loader_is_a_warning_until_the_users_timeout(env, tmp_path):
+    def body(me):
+        seen = []
+        watchdog.on_incident(seen.append)
+        if me.rank == 1:
+            assert not await_incident(tmp_path, kind="stalled", culprit_ranks=[1])["fatal"]
+        assert reduce_and_read() == 2
+        await_incident(tmp_path, resolved=True)
+        return [(each["kind"], each["culprit_ranks"], each["fatal"]) for each in seen]
+
+    env |= {"TORCH_HCCL_STALL_WARN_SEC": "1", "HCCL_CONNECT_TIMEOUT": "1"}
+    assert run_ranks(body, 2, env=env) == [[("stalled", [1], False)]] * 2
+
+
+@pytest.mark.parametrize(("nodes", "kind"), [("aaa", "frozen"), ("abb", "unreachable")])
+def test_a_stopped_rank_ends_the_job_at_the_heartbeat_limit(env, nodes, kind):
+    def body(me):
+        dist.barrier()
+        if me.rank == 0:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return error_of(reduce_and_read)
+
+    env["TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"] = "2"
+    assert_all_told(run_ranks(body, 3, nodes=nodes, env=env, killed=[0], timeout=HOUR), kind, [0])
+
+
+@pytest.mark.parametrize(("fate", "kind"), [("SIGKILL", "dead"), ("SIGSTOP", "unreachable")])
+def test_the_culprit_hosts_the_store(env, fate, kind):
+    def body(me):
+        meeting = me.store
+        if me.rank == 0:
+            listener = socket.create_server(("127.0.0.1", 0))
+            meeting.set("port", str(port := listener.getsockname()[1]))
+            me.store = TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
+        else:
+            me.store = TCPStore("127.0.0.1", int(meeting.get("port")))
+        torch.npu.set_device(me.rank)
+        me.init()
+        dist.barrier()
+        set_timeout(2)
+        me.store = meeting
+        me.meet("ready")
+        if me.rank == 0:
+            os.kill(os.getpid(), getattr(signal, fate))
+        return error_of(reduce_and_read)
+
+    errors = run_ranks(body, 3, nodes="abb", env=env, init=False, killed=[0])
+    for error in assert_all_told(errors, kind, [0]):
+        assert "evidence is partial" in error
+
+
+@pytest.mark.parametrize("nodes", ["aa", "ab"])
+def test_a_swap_works_as_a_batch_and_deadlocks_without(env, nodes):
+    def body(me):
+        peer, mine, theirs = 1 - me.rank, ones(4 << 20), ones(4 << 20)
+        for step in range(100 if nodes == "aa" else 3):
+            mine.fill_(2 * step + me.rank)
+            swap = [dist.P2POp(dist.isend, mine, peer), dist.P2POp(dist.irecv, theirs, peer)]
+            for work in dist.batch_isend_irecv(swap):
+                work.wait()
+            assert theirs.aminmax() == (2 * step + peer,) * 2
+        set_timeout(1)
+        return error_of(lambda: (dist.send(mine, peer), dist.recv(theirs, peer), theirs.cpu()))
+
+    assert_all_told(run_ranks(body, 2, nodes=nodes, env=env), "deadlock", [0, 1])
+
+
+def test_a_deadlock_of_groups_spares_the_bystander(env):
+    def body(me):
+        groups = [dist.new_group([0, 1]) for _ in range(2)]
+        group = groups[me.rank] if me.rank < 2 else None
+        dist.barrier()
+        set_timeout(1, group)
+        return error_of(lambda: reduce_and_read(group))
+
+    assert_all_told(run_ranks(body, 3, env=env), "deadlock", [0, 1])
+
+
+@near_and_far
+def test_nan_is_stopped_before_it_spreads(env, nodes):
+    def body(me):
+        dist.all_reduce(ones() * torch.inf)
+        return error_of(lambda: dist.all_reduce(ones() * (torch.nan if me.rank == 2 else 1)))
+
+    env["TORCH_HCCL_NAN_CHECK"] = "1"
+    assert_all_told(run_ranks(body, 3, nodes=nodes, env=env), "nonfinite", [2])
+
+
+@near_and_far
+def test_a_straggler_is_named_and_ends_nothing(env, tmp_path, nodes):
+    def body(me):
+        is_named = ones(1).zero_()
+        while not is_named.item():
+            time.sleep(0.08 if me.rank == 1 else 0.04)
+            dist.all_reduce(is_named.fill_(bool(watchdog.status()["incident"])))
+        assert_group_works()
+
+    run_ranks(body, 3, nodes=nodes, env=env, deadline=60)
+    found = {(each["kind"], *each["culprit_ranks"], each["fatal"]) for each in incidents(tmp_path)}
+    assert found == {("straggler", 1, False)}
+
+
+def test_two_faults_at_once(env):
+    def body(me):
+        dist.barrier()
+        if me.rank == 1:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if me.rank == 3:
+            time.sleep(1.5)
+            die()
+        return error_of(reduce_and_read)
+
+    errors = run_ranks(body, 4, env=env, killed=[1, 3], timeout=HOUR)
+    assert all("Suspect: rank 1." in error for error in assert_all_told(errors, "dead", [3]))
+
+
+def test_a_victim_that_exits_is_not_blamed(env):
+    def body(me):
+        pairs = [dist.new_group([0, 1]), dist.new_group([1, 2])]
+        if me.rank == 0:
+            die()
+        if me.rank == 1:
+            error_of(lambda: reduce_and_read(pairs[0]))
+            os._exit(1)
+        return error_of(lambda: reduce_and_read(pairs[1]))
+
+    assert_all_told(run_ranks(body, 3, env=env, killed=[0, 1], timeout=HOUR), "dead", [0])
+
+
+@near_and_far
+def test_what_is_no_fault(env, tmp_path, nodes):
+    def body(me):
+        pair = dist.new_group([1, 2])
+        dist.barrier()
+        if me.rank == 0:
+            return me.announce("finished")  # Nobody needs it any more.
+        me.wait_for("finished")
+        if me.rank == 1:
+            dist.irecv(ones(), 2)  # Nobody awaits it.
+        time.sleep(1.5)
+        dist.barrier(pair)
+        return watchdog.status()["incident"]
+
+    env["TORCH_HCCL_STALL_WARN_SEC"] = "1"
+    assert run_ranks(body, 3, nodes=nodes, env=env) == [None] * 3
+    assert not incidents(tmp_path)
