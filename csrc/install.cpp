@@ -28,7 +28,7 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
 }  // namespace
 
 void install_host_driver(const std::string& notice) {
-  install(host::create_driver(), notice, ops::register_host_operators);
+  install(host::create_driver(&ops::host_controls()), notice, ops::register_host_operators);
   ops::register_host_fallback();
 }
 

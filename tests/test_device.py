@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -109,3 +110,49 @@ def test_other_arguments_are_refused():
         torch.npu.set_device("cpu")
     with pytest.raises(TypeError, match=r"but got 1\.5"):
         torch.npu.set_device(1.5)
+
+
+def test_properties_describe_the_machine():
+    first, second = torch.npu.get_device_properties(), torch.npu.get_device_properties("npu:1")
+    assert (first.name, first.total_memory) == ("Host CPU", torch.npu.mem_get_info()[1])
+    assert first.vector_core_num == first.multi_processor_count == len(os.sched_getaffinity(0))
+    assert first.uuid != second.uuid and first == torch.npu.get_device_properties(0)
+    assert torch.npu.can_device_access_peer(0, 1) and not torch.npu.can_device_access_peer(1, 1)
+
+
+def test_utilization_sees_a_busy_processor():
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(torch.npu.utilization)
+        while not reading.done():
+            pass
+    assert 0 < reading.result() <= 100 or os.cpu_count() > 64  # One in so many rounds to nothing.
+
+
+def test_the_capability_is_what_the_user_claims(monkeypatch):
+    with pytest.warns(UserWarning, match="TORCH_NPU_DEVICE_CAPABILITY"):
+        assert torch.npu.get_device_capability() is None
+    monkeypatch.setenv("TORCH_NPU_DEVICE_CAPABILITY", " 8.6 ")
+    assert torch.npu.get_device_capability() == (8, 6)
+    assert torch.npu.get_device_properties().minor == 6
+    monkeypatch.setenv("TORCH_NPU_DEVICE_CAPABILITY", "sm_80")
+    with pytest.raises(ValueError, match=r"CAPABILITY='sm_80'.*major\.minor"):
+        torch.npu.get_device_capability()
+
+
+def test_the_accelerator_api_selects_devices_and_streams():
+    stream = torch.Stream("npu:2")
+    with torch.accelerator.device_index(2), stream:
+        assert torch.accelerator.current_device_index() == torch.npu.current_device() == 2
+        assert torch.npu.current_stream() == stream
+        torch.accelerator.synchronize()
+    dtypes = torch.accelerator.get_device_capability()["supported_dtypes"]
+    assert torch.bfloat16 in dtypes and torch.qint8 not in dtypes
+    assert torch.get_device_module() is torch.npu
+
+
+def test_a_dlpack_capsule_shares_the_memory():
+    tensor = torch.zeros(2, 3, device="npu:1")
+    shared = torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.T))
+    shared[2].add_(1)
+    assert shared.device == tensor.device and tensor.tolist() == [[0, 0, 1]] * 2
+    assert np.from_dlpack(tensor, device="cpu").tolist() == tensor.tolist()

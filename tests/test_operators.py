@@ -126,11 +126,11 @@ def test_tensors_on_two_devices_are_refused(operator, other):
 @pytest.mark.parametrize(
     ("attempt", "reason"),
     [
-        (lambda: ones(2).to_sparse(), "NPU tensors are dense"),
-        (lambda: torch.eye(2).to_sparse().npu(), "NPU tensors are dense"),
-        (lambda: torch.eye(2).to_sparse_csr().npu().to_dense(), "NPU tensors are dense"),
-        (lambda: torch.empty(2, dtype=torch.qint8, device="npu"), "NPU tensors are dense"),
-        (lambda: torch.nested.nested_tensor([ones(1), ones(2)]).unbind(), "NPU tensors are dense"),
+        (lambda: torch.empty(2, dtype=torch.qint8, device="npu"), "no quantized or strided nested"),
+        (
+            lambda: torch.nested.nested_tensor([ones(1), ones(2)]).unbind(),
+            "no quantized or strided nested",
+        ),
         (lambda: torch._masked_scale(ones(2), ones(2), 1), "_masked_scale.*no CPU kernel"),
     ],
 )

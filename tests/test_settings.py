@@ -32,6 +32,10 @@ REFUSALS = [
     (VISIBLE, "1,0", "do not ascend"),
     (VISIBLE, "all", "not a device id"),
     ("TORCH_NPU_HOST_STRICT", "maybe", "0 or 1"),
+    ("ASCEND_LAUNCH_BLOCKING", "2", "0 or 1"),
+    ("TASK_QUEUE_ENABLE", "3", "from 0 to 2"),
+    ("ACL_DEVICE_SYNC_TIMEOUT", "0", "from 1 to"),
+    ("INF_NAN_MODE_ENABLE", "0", "INF_NAN_MODE_FORCE_DISABLE=1"),
 ]
 
 

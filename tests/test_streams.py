@@ -97,3 +97,25 @@ def test_foreign_streams_are_refused():
 def test_events_cannot_cross_processes():
     with pytest.raises(NotImplementedError, match="between processes"):
         torch.npu.Event(interprocess=True)
+
+
+def test_a_stream_is_found_again_by_its_handle():
+    stream = torch.npu.SyncLaunchStream(1)
+    assert torch.npu.ExternalStream(stream.npu_stream, 1) == stream
+    for handle in (stream.npu_stream, 0, -1):
+        with pytest.raises(ValueError, match="not the npu_stream of a stream of npu:0"):
+            torch.npu.ExternalStream(handle)
+    with pytest.raises(RuntimeError, match="ERR00007"):
+        stream.priority  # noqa: B018
+
+
+def test_recorded_times_differ_by_the_elapsed_time():
+    start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
+    with pytest.raises(RuntimeError, match="not been recorded"):
+        start.recorded_time()
+    start.record()
+    torch.ones(100_000, device="npu")
+    end.record()
+    end.synchronize()
+    microseconds = end.recorded_time() - start.recorded_time()
+    assert microseconds == pytest.approx(1000 * start.elapsed_time(end), abs=1)

@@ -13,9 +13,20 @@ def _autoload() -> None:
 from torch_npu import _compatibility  # noqa: E402, F401  (must run before the extension loads)
 from torch_npu import _registration, distributed, npu  # noqa: E402
 from torch_npu._driver import driver_name  # noqa: E402
+from torch_npu._formats import Format, get_npu_format, npu_format_cast, npu_format_cast_  # noqa: E402
 from torch_npu.npu.memory import erase_stream  # noqa: E402
 from torch_npu.version import __version__  # noqa: E402
 
-__all__ = ["__version__", "distributed", "driver_name", "erase_stream", "npu"]
+__all__ = [
+    "Format",
+    "__version__",
+    "distributed",
+    "driver_name",
+    "erase_stream",
+    "get_npu_format",
+    "npu",
+    "npu_format_cast",
+    "npu_format_cast_",
+]
 
 _registration.register()

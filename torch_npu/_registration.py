@@ -18,4 +18,5 @@ def register() -> None:
     backend_registration.rename_privateuse1_backend("npu")
     torch._register_device_module("npu", npu)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.version.cann = _C.component_version("CANN") or None  # type: ignore[attr-defined]
     _backend.register()

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "core/errors.h"
+#include "core/switches.h"
 #include "driver/settings.h"
 
 namespace npu {
@@ -42,6 +43,10 @@ void register_operators() {
   if (runtime->operators != nullptr) std::call_once(runtime->has_operators, runtime->operators);
 }
 
+driver::Driver& chosen_driver() {
+  return *runtime->driver;
+}
+
 driver::Driver& claim_driver() {
   check_not_forked();
   [[maybe_unused]] static const int registered =
@@ -73,7 +78,13 @@ void initialize() {
   if (found.count == 0) {
     raise(framework_error(Code::kUnavailable, "No NPU is available. ", found.problem));
   }
+  switches() = read_switches();
   register_operators();
+  driver::OperatorControls& controls = runtime->driver->operator_controls();
+  with_torch_errors([&] {
+    controls.start();
+    if (switches().saturates) controls.saturate();
+  });
   runtime->inventory = found;
   runtime->count = std::min<int>(found.count, kMaxDevices);
 }

@@ -19,6 +19,7 @@ void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice,
                 void (*operators)() = nullptr);
 // Calls that function, once. initialize() does it too, but fake tensors never get there.
 void register_operators();
+driver::Driver& chosen_driver();
 // For calls that take hold of something that a forked child cannot inherit.
 driver::Driver& claim_driver();
 // Whether this process was forked from one that had called claim_driver().
@@ -27,7 +28,7 @@ void check_not_forked();
 
 // Reads the settings anew until initialize() has been called.
 driver::Inventory inventory();
-// Fixes the number of devices, and throws if there are none. Opens nothing.
+// Fixes the number of devices and the switches, and throws if there are none. Opens nothing.
 void initialize();
 bool is_initialized();
 

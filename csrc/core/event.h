@@ -17,6 +17,7 @@ class Event {
   // Throws the device's asynchronous error, also while it waits.
   void synchronize() const;
   double milliseconds_until(const Event& end) const;
+  std::chrono::microseconds timestamp() const { return event_->timestamp(); }
 
   DeviceIndex device() const { return device_; }
 

@@ -4,6 +4,7 @@
 #include "core/allocator.h"
 #include "core/event.h"
 #include "core/registration.h"
+#include "core/switches.h"
 
 namespace npu {
 namespace {
@@ -32,6 +33,16 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
   }
 
+  c10::DeviceCapability getDeviceCapability(Device) const override {
+    c10::DeviceCapability all;
+    for (size_t type = 0; type < c10::NUMBER_OF_DEVICE_CAPABILITIES; ++type) {
+      if (c10::isQIntType(static_cast<c10::ScalarType>(type))) {
+        all.capability_data.capability_bits &= ~(uint64_t{1} << type);
+      }
+    }
+    return all;
+  }
+
   Device getDevice() const override { return {kNpu, current_device()}; }
   void setDevice(Device device) const override { select_device(device.index()); }
   Device exchangeDevice(Device device) const override {
@@ -52,7 +63,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   bool queryStream(const Stream& stream) const override {
     return vouch_for(driver_stream(stream).query(), stream.device_index());
   }
-  void synchronizeStream(const Stream& stream) const override { synchronize(stream); }
+  void synchronizeStream(const Stream& stream) const override {
+    note_synchronization();
+    synchronize(stream);
+  }
   void synchronizeDevice(const DeviceIndex index) const override { synchronize_device(index); }
 
   void record(void** event, const Stream& stream, const DeviceIndex,

@@ -5,12 +5,12 @@
 #include <array>
 
 #include "core/errors.h"
+#include "core/switches.h"
 #include "core/wait.h"
 
 namespace npu {
 namespace {
 
-constexpr int kPoolSize = 32;
 constexpr int kMaxStreams = 1984;  // A card's limit.
 
 struct StreamTable {
@@ -20,7 +20,7 @@ struct StreamTable {
   std::atomic<int> leasable{0};  // How many ids behind the pool have been handed out.
   std::array<bool, kMaxStreams> leased{};
 
-  int id_count() const { return 1 + kPoolSize + leasable.load(); }
+  int id_count() const { return 1 + kStreamPoolSize + leasable.load(); }
 };
 
 std::array<StreamTable, kMaxDevices> tables;
@@ -44,7 +44,7 @@ StreamTable& checked_table(c10::Stream stream) {
 c10::Stream lease(DeviceIndex index) {
   StreamTable& table = tables[index];
   std::lock_guard lock(mutex);
-  int id = 1 + kPoolSize;
+  int id = 1 + kStreamPoolSize;
   for (; id < table.id_count(); ++id) {
     driver::Stream* stream = table.streams[id].load();
     if (!table.leased[id] && (stream == nullptr || stream->query())) break;
@@ -59,6 +59,21 @@ c10::Stream lease(DeviceIndex index) {
   return make_stream(index, id);
 }
 
+// False if the deadline came first.
+bool await_idle(c10::Stream stream, std::chrono::steady_clock::time_point deadline) {
+  driver::Stream& target = driver_stream(stream);
+  bool is_idle = target.query();
+  if (!is_idle) {
+    wait_until([&](driver::Timeout slice) {
+      check_fault(stream.device_index());
+      is_idle = target.synchronize(slice);
+      return is_idle || std::chrono::steady_clock::now() >= deadline;
+    });
+  }
+  check_fault(stream.device_index());
+  return is_idle;
+}
+
 }  // namespace
 
 c10::Stream default_stream(DeviceIndex index) {
@@ -67,7 +82,7 @@ c10::Stream default_stream(DeviceIndex index) {
 
 c10::Stream pool_stream(DeviceIndex index) {
   index = checked_index(index);
-  return make_stream(index, 1 + tables[index].pool_turn++ % kPoolSize);
+  return make_stream(index, 1 + tables[index].pool_turn++ % switches().streams_per_device);
 }
 
 c10::Stream current_stream(DeviceIndex index) {
@@ -92,15 +107,16 @@ driver::Stream& driver_stream(c10::Stream stream) {
   return *slot.load();
 }
 
-void synchronize(c10::Stream stream) {
-  driver::Stream& target = driver_stream(stream);
-  if (!target.query()) {
-    wait_until([&](driver::Timeout slice) {
-      check_fault(stream.device_index());
-      return target.synchronize(slice);
-    });
+std::optional<c10::Stream> find_stream(DeviceIndex index, const void* handle) {
+  const StreamTable& table = tables[index];
+  for (int id = 0; handle != nullptr && id < table.id_count(); ++id) {
+    if (table.streams[id].load() == handle) return make_stream(index, id);
   }
-  check_fault(stream.device_index());
+  return std::nullopt;
+}
+
+void synchronize(c10::Stream stream) {
+  await_idle(stream, std::chrono::steady_clock::time_point::max());
 }
 
 void synchronize_device(DeviceIndex index) {
@@ -109,8 +125,15 @@ void synchronize_device(DeviceIndex index) {
   StreamTable& table = tables[index];
   ++table.synchronizing;
   const auto done = c10::make_scope_exit([&] { --table.synchronizing; });
+  using Clock = std::chrono::steady_clock;
+  const auto limit = switches().device_sync_timeout;
+  const auto deadline = limit ? Clock::now() + *limit : Clock::time_point::max();
   for (int id = 0; id < table.id_count(); ++id) {
-    if (table.streams[id].load() != nullptr) synchronize(make_stream(index, id));
+    if (table.streams[id].load() == nullptr || await_idle(make_stream(index, id), deadline))
+      continue;
+    raise(framework_error(Code::kTimeout, "npu:", int{index}, " is still busy after the ",
+                          *limit / std::chrono::seconds(1),
+                          " s that ACL_DEVICE_SYNC_TIMEOUT allows for synchronize()."));
   }
 }
 

@@ -18,6 +18,8 @@ c10::Stream exchange_stream(c10::Stream stream);
 
 // Opens the device and creates the stream if need be. Streams are never destroyed.
 driver::Stream& driver_stream(c10::Stream stream);
+// The stream whose native handle this is.
+std::optional<c10::Stream> find_stream(DeviceIndex index, const void* handle);
 
 // These throw the device's asynchronous error, also while they wait.
 void synchronize(c10::Stream stream);

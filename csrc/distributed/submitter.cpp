@@ -182,6 +182,7 @@ void Submitter::check(std::span<const Request> requests, const Manner& manner) {
                        name_of(operation.reduction), " is not supported for ", operation.dtype.name,
                        ". Convert the tensor or use another reduction."));
     }
+    with_torch_errors([&, &checked = operation] { communicator_->check(checked); });
   }
   check_transfers_to_self(requests, rank(), manner.is_batch);
   bind_locked(requests.front().device);

@@ -82,6 +82,8 @@ class Communicator {
   // Once, before the first launch.
   virtual void bind(Device& device) = 0;
   virtual bool can_reduce(const DType& dtype, Reduction reduction) const = 0;
+  // Throws, with the reason, if the driver has any other objection to the operation.
+  virtual void check(const Operation& /*operation*/) const {}
 
   // Enqueues operations as one unit, and returns a receipt for each.
   virtual std::vector<std::shared_ptr<Receipt>> launch(std::span<const Launch> unit) = 0;

@@ -15,12 +15,16 @@ struct DumpRequest {
   std::string folder;
   bool inputs;
   bool outputs;
-  std::vector<std::string> operators;  // Empty for all.
+  std::vector<std::string> operators;      // Empty for all.
+  std::vector<std::string> other_options;  // The names of what else it holds.
 };
 
 class OperatorControls {
  public:
   virtual ~OperatorControls() = default;
+
+  // When the runtime starts, before any device is opened: the time to read settings.
+  virtual void start() {}
 
   // Called in this order, with all streams idle. set_dump() may be repeated.
   virtual void init_dump() { throw unsupported("Operator dump"); }

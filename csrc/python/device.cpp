@@ -2,6 +2,8 @@
 #include <torch/csrc/Generator.h>
 
 #include "core/allocator.h"
+#include "core/errors.h"
+#include "core/event.h"
 #include "core/generator.h"
 #include "python/bindings.h"
 
@@ -29,6 +31,22 @@ void bind_device(py::module_& module) {
   module.def("exchange_device",
              [](int64_t index) -> int { return exchange_device(checked_index(index)); });
   module.def("device_name", [](int64_t index) { return open_device(checked_index(index)).name(); });
+  module.def("device_properties", [](int64_t index) {
+    const auto found =
+        with_torch_errors([&] { return open_device(checked_index(index)).properties(); });
+    return std::tuple(found.cube_cores, found.vector_cores, found.l2_bytes, found.uuid);
+  });
+  module.def(
+      "utilization",
+      [](int64_t index) {
+        return with_torch_errors([&] { return open_device(checked_index(index)).utilization(); });
+      },
+      WithoutGil());
+  module.def("can_access_peer", [](int64_t index, int64_t peer) {
+    return with_torch_errors([&] {
+      return open_device(checked_index(index)).can_access(open_device(checked_index(peer)));
+    });
+  });
   module.def(
       "synchronize", [](int64_t index) { synchronize_device(checked_index(index)); }, WithoutGil());
 
@@ -40,6 +58,14 @@ void bind_device(py::module_& module) {
              [=](int64_t index) { return unpack(current_stream(checked_index(index))); });
   module.def("exchange_stream", [=](int64_t id, int64_t index) {
     return unpack(exchange_stream(c10::Stream::unpack3(id, checked_index(index), kNpu)));
+  });
+  module.def("find_stream", [](int64_t index, uintptr_t handle) {
+    return find_stream(checked_index(index), reinterpret_cast<const void*>(handle));
+  });
+  // The caller checks that it is an event of this device, and recorded.
+  module.def("event_timestamp", [](py::handle event) {
+    const void* ours = reinterpret_cast<THPEvent*>(event.ptr())->event.eventId();
+    return with_torch_errors([&] { return static_cast<const Event*>(ours)->timestamp().count(); });
   });
   // torch.Event.elapsed_time refuses subclasses. The caller checks that both are events.
   module.def("elapsed_time", [](py::handle start, py::handle end) {

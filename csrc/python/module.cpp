@@ -10,6 +10,7 @@ PYBIND11_MODULE(_C, module) {
     return npu::error_suffix(static_cast<npu::Module>(part), static_cast<npu::Code>(code));
   });
   npu::python::bind_device(module);
+  npu::python::bind_controls(module);
   py::module_ distributed = module.def_submodule("_distributed_c10d");
   npu::python::bind_distributed(distributed);
   npu::python::bind_watchdog(distributed);

@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from torch_npu._absent import missing_attribute as _missing_attribute
 from torch_npu._C import in_bad_fork as _is_in_bad_fork  # noqa: F401  (PyTorch looks for it)
 from torch_npu.npu._autocast import (
     get_amp_supported_dtype,
@@ -11,8 +12,45 @@ from torch_npu.npu._autocast import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
-from torch_npu.npu._properties import get_device_name, get_device_properties, mem_get_info
-from torch_npu.npu._runtime import device_count, init, is_available, is_initialized
+from torch_npu.npu._mstx import mstx
+from torch_npu.npu._properties import (
+    can_device_access_peer,
+    get_device_capability,
+    get_device_name,
+    get_device_properties,
+    mem_get_info,
+    utilization,
+)
+from torch_npu.npu._runtime import (
+    _lazy_call,  # noqa: F401  (DeepSpeed calls it)
+    device_count,
+    init,
+    is_available,
+    is_initialized,
+)
+from torch_npu.npu._switches import (
+    are_compatible_impl_enabled,
+    config,
+    conv,
+    is_jit_compile_false,
+    matmul,
+    set_compile_mode,
+    set_deterministic_level,
+    set_option,
+    use_compatible_impl,
+)
+from torch_npu.npu._tensor_types import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+)
 from torch_npu.npu.memory import (
     empty_cache,
     max_memory_allocated,
@@ -24,6 +62,7 @@ from torch_npu.npu.memory import (
     reset_peak_memory_stats,
 )
 from torch_npu.npu.random import (
+    _default_generators,
     get_rng_state,
     get_rng_state_all,
     initial_seed,
@@ -34,25 +73,61 @@ from torch_npu.npu.random import (
     set_rng_state,
     set_rng_state_all,
 )
-from torch_npu.npu.streams import Event, Stream
+from torch_npu.npu.streams import (
+    Event,
+    ExternalStream,
+    Stream,
+    SyncLaunchStream,
+    is_current_stream_capturing,
+)
 from torch_npu.npu.utils import (
     StreamContext,
+    clear_npu_overflow_flag,
+    current_blas_handle,
     current_device,
     current_stream,
     default_stream,
     device,
     device_of,
+    finalize_dump,
+    get_npu_overflow_flag,
+    get_sync_debug_mode,
+    init_dump,
     is_bf16_supported,
+    obfuscation_calculate,
+    obfuscation_finalize,
+    obfuscation_initialize,
     set_device,
+    set_dump,
+    set_op_timeout_ms,
     set_stream,
+    set_sync_debug_mode,
     stream,
     synchronize,
 )
 
 __all__ = [
+    "BFloat16Tensor",
+    "BoolTensor",
+    "ByteTensor",
+    "CharTensor",
+    "DoubleTensor",
     "Event",
+    "ExternalStream",
+    "FloatTensor",
+    "HalfTensor",
+    "IntTensor",
+    "LongTensor",
+    "ShortTensor",
     "Stream",
     "StreamContext",
+    "SyncLaunchStream",
+    "are_compatible_impl_enabled",
+    "can_device_access_peer",
+    "clear_npu_overflow_flag",
+    "config",
+    "conv",
+    "current_blas_handle",
     "current_device",
     "current_stream",
     "default_stream",
@@ -60,38 +135,58 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
+    "finalize_dump",
     "get_amp_supported_dtype",
     "get_autocast_dtype",
+    "get_device_capability",
     "get_device_name",
     "get_device_properties",
+    "get_npu_overflow_flag",
     "get_rng_state",
     "get_rng_state_all",
+    "get_sync_debug_mode",
     "init",
+    "init_dump",
     "initial_seed",
     "is_autocast_enabled",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "is_jit_compile_false",
     "manual_seed",
     "manual_seed_all",
+    "matmul",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "mstx",
+    "obfuscation_calculate",
+    "obfuscation_finalize",
+    "obfuscation_initialize",
     "reset_accumulated_memory_stats",
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
     "set_autocast_dtype",
     "set_autocast_enabled",
+    "set_compile_mode",
+    "set_deterministic_level",
     "set_device",
+    "set_dump",
+    "set_op_timeout_ms",
+    "set_option",
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "set_sync_debug_mode",
     "stream",
     "synchronize",
+    "use_compatible_impl",
+    "utilization",
 ]
 
 _lazy_init = init  # PyTorch calls it before the first tensor is made.
@@ -105,4 +200,6 @@ if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
             return is_initialized()
         if name == "amp":
             return _importlib.import_module(f"{__name__}.{name}")
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "default_generators":
+            return _default_generators()
+        raise _missing_attribute(__name__, name)

@@ -1,12 +1,13 @@
 """Counting devices, starting the runtime, and reading a `device` argument."""
 
 import operator
-import warnings
+from collections.abc import Callable
 from typing import Protocol, SupportsIndex, TypeAlias, runtime_checkable
 
 import torch
 
 from torch_npu import _C, _driver
+from torch_npu._warnings import warn
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 
@@ -16,6 +17,8 @@ class _DeviceContext(Protocol):
 
 
 Device: TypeAlias = torch.device | str | SupportsIndex | _DeviceContext | None
+
+device_types = {"npu"}  # transfer_to_npu adds "cuda".
 
 
 def device_count() -> int:
@@ -27,7 +30,7 @@ def device_count() -> int:
         return 0
     count, problem = _C.inventory()
     if problem:
-        warnings.warn(problem, stacklevel=1)  # From one place, so that it shows once.
+        warn(problem, stacklevel=1)  # From one place, so that it shows once.
     return count
 
 
@@ -39,6 +42,11 @@ def init() -> None:
     """Starts the runtime. The first use of a device does it otherwise."""
     _driver.driver_name()
     _C.initialize()
+
+
+def _lazy_call(callable: Callable[[], object], **options: object) -> None:
+    """Calls it now. CUDA's waits for the runtime to start, which seeding here does not need."""
+    callable()
 
 
 def is_initialized() -> bool:
@@ -54,12 +62,12 @@ def given_index(device: Device) -> int:
     if isinstance(device, int):
         return _clamped(device)
     if isinstance(device, str):
-        number = device.removeprefix("npu:")
-        if number != device and number.isdecimal():
+        kind, _, number = device.partition(":")
+        if kind in device_types and number.isdecimal():
             return _clamped(int(number))  # torch.device keeps 8 bits, so npu:256 would be npu:0.
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != "npu":
+        if device.type not in device_types:
             raise ValueError(
                 f"Expected an npu device, but got {device}." + pta_error(ErrCode.VALUE)
             )

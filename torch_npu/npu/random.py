@@ -12,6 +12,10 @@ def _generator(device: Device = None) -> torch.Generator:
     return _C.default_generator(index_of(device))
 
 
+def _default_generators() -> tuple[torch.Generator, ...]:
+    return tuple(map(_C.default_generator, range(device_count())))
+
+
 def manual_seed(seed: int) -> None:
     _generator().manual_seed(int(seed))
 

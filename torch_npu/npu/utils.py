@@ -1,11 +1,62 @@
-"""The current device and stream."""
+"""The current device and stream, and the other names that Ascend scripts import from here."""
+
+from typing import TYPE_CHECKING
 
 import torch
 
 from torch_npu import _C
+from torch_npu._absent import missing_attribute
+from torch_npu.npu._debugging import (
+    clear_npu_overflow_flag,
+    get_npu_overflow_flag,
+    get_sync_debug_mode,
+    is_support_inf_nan,
+    npu_check_overflow,
+    set_op_timeout_ms,
+    set_sync_debug_mode,
+)
+from torch_npu.npu._dump import finalize_dump, init_dump, set_dump
 from torch_npu.npu._runtime import Device, given_index, index_of
+from torch_npu.npu._vendor import (
+    _is_gte_cann_version,  # noqa: F401  (Ascend packages import it)
+    current_blas_handle,
+    get_cann_version,
+    obfuscation_calculate,
+    obfuscation_finalize,
+    obfuscation_initialize,
+)
+from torch_npu.npu.memory import erase_stream as _erase_stream  # noqa: F401
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
+
+__all__ = [
+    "StreamContext",
+    "clear_npu_overflow_flag",
+    "current_blas_handle",
+    "current_device",
+    "current_stream",
+    "default_stream",
+    "device",
+    "device_of",
+    "finalize_dump",
+    "get_cann_version",
+    "get_npu_overflow_flag",
+    "get_sync_debug_mode",
+    "init_dump",
+    "is_bf16_supported",
+    "is_support_inf_nan",
+    "npu_check_overflow",
+    "obfuscation_calculate",
+    "obfuscation_finalize",
+    "obfuscation_initialize",
+    "set_device",
+    "set_dump",
+    "set_op_timeout_ms",
+    "set_stream",
+    "set_sync_debug_mode",
+    "stream",
+    "synchronize",
+]
 
 _DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
 
@@ -95,3 +146,9 @@ def stream(stream: torch.Stream | None) -> StreamContext:
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
     return True
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise missing_attribute(__name__, name)

@@ -1,5 +1,6 @@
 #include "driver/host/communicator.h"
 
+#include "driver/host/card_limits.h"
 #include "driver/host/collective.h"
 #include "driver/host/transfer.h"
 
@@ -14,13 +15,18 @@ constexpr auto kMoment = std::chrono::milliseconds(20);
 
 class Communicator final : public driver::Communicator {
  public:
-  explicit Communicator(const driver::GroupSpec& spec) : group_(Group::join(spec)) {}
+  explicit Communicator(const driver::GroupSpec& spec)
+      : is_strict_(wants_strict_mode()), rank_(spec.rank), group_(Group::join(spec)) {}
   ~Communicator() override { group_->close(); }
 
   void bind(driver::Device& device) override { group_->bind(static_cast<Device&>(device)); }
 
   bool can_reduce(const driver::DType& dtype, driver::Reduction reduction) const override {
     return host::can_reduce(dtype.arithmetic, reduction);
+  }
+
+  void check(const driver::Operation& operation) const override {
+    if (is_strict_) check_card_limits(operation, rank_);
   }
 
   std::vector<std::shared_ptr<Receipt>> launch(std::span<const Launch> unit) override {
@@ -76,6 +82,8 @@ class Communicator final : public driver::Communicator {
   uintptr_t handle() const override { return reinterpret_cast<uintptr_t>(group_.get()); }
 
  private:
+  const bool is_strict_;
+  const int rank_;
   const std::shared_ptr<Group> group_;
 };
 

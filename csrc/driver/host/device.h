@@ -1,6 +1,7 @@
 #pragma once
 
 #include "driver/host/arena.h"
+#include "driver/host/machine.h"
 #include "driver/runtime.h"
 
 namespace npu::host {
@@ -10,6 +11,9 @@ class Device final : public driver::Device {
   Device(int physical_id, size_t capacity) : physical_id_(physical_id), arena_(capacity) {}
 
   std::string name() const override { return "Host CPU"; }
+  driver::Properties properties() const override { return machine_properties(physical_id_); }
+  int utilization() const override { return machine_utilization(); }
+  bool can_access(const driver::Device& peer) const override { return &peer != this; }
   driver::MemoryInfo memory_info() const override {
     return {.free = arena_.capacity() - arena_.mapped(), .total = arena_.capacity()};
   }

@@ -17,20 +17,17 @@ settings::VisibleDevices visible_devices() {
   return settings::visible_devices(static_cast<int>(installed.value_or(kDefaultDevices)));
 }
 
-// A drill or a strict test that passed because its setting was ignored would mislead.
+// A drill that passed because its setting was ignored would mislead.
 void refuse_unsupported_settings() {
-  const char* name = settings::text("TORCH_NPU_FAULTS") ? "TORCH_NPU_FAULTS"
-                     : settings::flag("TORCH_NPU_HOST_STRICT").value_or(false)
-                         ? "TORCH_NPU_HOST_STRICT"
-                         : nullptr;
-  if (name != nullptr) {
-    throw framework_error(Code::kNotSupported, name,
-                          " is not supported by this release. Unset it.");
-  }
+  if (!settings::text("TORCH_NPU_FAULTS")) return;
+  throw framework_error(Code::kNotSupported,
+                        "TORCH_NPU_FAULTS is not supported by this release. Unset it.");
 }
 
 class Driver final : public driver::Driver {
  public:
+  explicit Driver(driver::OperatorControls* controls) : controls_(controls) {}
+
   driver::Inventory inventory() const override {
     const auto visible = visible_devices();
     return {static_cast<int>(visible.physical_ids.size()), visible.problem};
@@ -46,6 +43,10 @@ class Driver final : public driver::Driver {
     const auto capacity =
         settings::bytes("TORCH_NPU_HOST_MEMORY", Arena::kGranularity, kLargestCapacity);
     return std::make_unique<Device>(ids[index], capacity ? *capacity : usable_memory());
+  }
+
+  driver::OperatorControls& operator_controls() override {
+    return controls_ ? *controls_ : driver::Driver::operator_controls();
   }
 
   void* allocate_pinned(size_t bytes) override {
@@ -64,12 +65,15 @@ class Driver final : public driver::Driver {
       const driver::GroupSpec& spec) override {
     return host::create_communicator(spec);
   }
+
+ private:
+  driver::OperatorControls* const controls_;
 };
 
 }  // namespace
 
-std::unique_ptr<driver::Driver> create_driver() {
-  return std::make_unique<Driver>();
+std::unique_ptr<driver::Driver> create_driver(driver::OperatorControls* controls) {
+  return std::make_unique<Driver>(controls);
 }
 
 }  // namespace npu::host

@@ -7,6 +7,7 @@ namespace npu::host {
 
 inline constexpr int kMostDevices = 64;
 
-std::unique_ptr<driver::Driver> create_driver();
+// Its kernels are ATen's and live above the seam, so their controls are handed in.
+std::unique_ptr<driver::Driver> create_driver(driver::OperatorControls* controls = nullptr);
 
 }  // namespace npu::host

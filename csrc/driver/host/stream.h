@@ -93,6 +93,9 @@ class Event final : public driver::Event {
   bool query() const override;
   bool synchronize(driver::Timeout timeout) const override;
   double milliseconds_until(const driver::Event& end) const override;
+  std::chrono::microseconds timestamp() const override {
+    return std::chrono::duration_cast<std::chrono::microseconds>(time().time_since_epoch());
+  }
 
   Marks marks() const;
 

@@ -3,6 +3,7 @@
 #include "core/allocator.h"
 #include "core/pinned_memory.h"
 #include "core/storage.h"
+#include "core/switches.h"
 #include "ops/registration.h"
 
 namespace npu::ops {
@@ -28,6 +29,7 @@ void copy_between_devices(const Tensor& destination, const Tensor& source) {
   driver_stream(to).copy(destination.mutable_data_ptr(), source.const_data_ptr(), source.nbytes(),
                          CopyKind::kDeviceToDevice);
   Event(to).block(from);
+  if (switches().launch_blocking) synchronize(to);
 }
 
 void copy_with_host(const Tensor& destination, const Tensor& source, bool non_blocking) {
@@ -36,7 +38,8 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
   const c10::Stream stream = current_stream((upload ? destination : source).device().index());
   const c10::DataPtr& host = (upload ? source : destination).storage().data_ptr();
   void* to = destination.mutable_data_ptr();
-  if (non_blocking && record_pinned_use(host, stream)) {
+  if (!non_blocking) note_synchronization();
+  if (non_blocking && !switches().launch_blocking && record_pinned_use(host, stream)) {
     check_fault(stream.device_index());
     driver_stream(stream).copy(to, source.const_data_ptr(), source.nbytes(), kind);
   } else {

@@ -5,10 +5,14 @@
 namespace npu::ops {
 namespace {
 
-void refuse_layout(const c10::OperatorHandle& op, torch::jit::Stack*) {
-  raise(
-      ops_error(Code::kNotSupported, "NPU tensors are dense, but ", op.operator_name(),
-                " was asked for a sparse, nested or quantized one. Keep such tensors on the CPU."));
+void refuse_sparse(const c10::OperatorHandle& op, torch::jit::Stack*) {
+  raise(ops_error(Code::kNotSupported, "This driver has no sparse tensors, but ",
+                  op.operator_name(), " was asked for one. Keep it on the CPU."));
+}
+
+void refuse_kind(const c10::OperatorHandle& op, torch::jit::Stack*) {
+  raise(ops_error(Code::kNotSupported, "The NPU has no quantized or strided nested tensors, but ",
+                  op.operator_name(), " was asked for one. Keep it on the CPU."));
 }
 
 // Only nn.TransformerEncoder asks, in evaluation, and on a yes it goes on to nested tensors.
@@ -18,12 +22,15 @@ bool can_nest(const at::Tensor&, const at::Tensor&) {
 
 }  // namespace
 
-void register_refusals() {
+void register_refusals(bool has_sparse) {
   using c10::DispatchKey;
   using torch::CppFunction;
-  for (auto key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
-                   DispatchKey::NestedTensorPrivateUse1, DispatchKey::QuantizedPrivateUse1}) {
-    open_library("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_layout>());
+  for (auto key : {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1}) {
+    if (!has_sparse)
+      open_library("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_sparse>());
+  }
+  for (auto key : {DispatchKey::NestedTensorPrivateUse1, DispatchKey::QuantizedPrivateUse1}) {
+    open_library("_", key).fallback(CppFunction::makeFromBoxedFunction<refuse_kind>());
   }
   open_library("aten").impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
 }

@@ -8,8 +8,11 @@
 #include "core/errors.h"
 #include "core/generator.h"
 #include "core/storage.h"
+#include "core/switches.h"
 #include "ops/arguments.h"
 #include "ops/host/cpu_views.h"
+#include "ops/host/inspection.h"
+#include "ops/host/strict.h"
 
 namespace npu::ops {
 namespace {
@@ -64,15 +67,35 @@ at::Generator cpu_generator(RandomPosition position) {
   return generator;
 }
 
-void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+// Whether a card would wait for its stream, to learn a value or the size of a result.
+bool reads_back(const c10::OperatorHandle& op, std::span<const IValue> values) {
+  const std::string& name = op.operator_name().name;
+  if (name == "aten::repeat_interleave") return values.back().isNone();  // Its `output_size`.
+  if (name != "aten::index") {
+    return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
+  }
+  bool has_mask = false;
+  for_each_tensor(values[1], [&](const Tensor& index) {
+    has_mask |= index.is_privateuseone() && index.element_size() == 1;
+  });
+  return has_mask;
+}
+
+void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+            c10::DispatchKeySet keys = kCpuKeys) {
+  if (is_strict()) check_card_limits(op, arguments_of(op, stack));
+  if (sync_debug_mode() != SyncDebugMode::kOff && reads_back(op, arguments_of(op, stack))) {
+    note_synchronization();
+  }
   const std::vector<Argument>& arguments = op.schema().arguments();
   const size_t base = stack.size() - arguments.size();
   const Launch launch(device);
   CpuViews views(launch);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!is_written(arguments[i])) continue;
-    for_each_tensor(stack[base + i],
-                    [](const Tensor& each) { prepare_for_writing(each.storage()); });
+    for_each_tensor(stack[base + i], [](const Tensor& each) {
+      if (each.has_storage()) prepare_for_writing(each.storage());
+    });
   }
   for (size_t i = 0; i < arguments.size(); ++i) {
     IValue& value = stack[base + i];
@@ -87,7 +110,13 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
       });
     }
   }
-  op.redispatchBoxed(kCpuKeys, &stack);
+  if (Inspection::is_wanted()) {
+    Inspection inspection(op, device, arguments_of(op, stack));
+    op.redispatchBoxed(keys, &stack);
+    inspection.finish(std::span(stack).subspan(base));
+  } else {
+    op.redispatchBoxed(keys, &stack);
+  }
   views.write_back();
   for (size_t i = base; i < stack.size(); ++i) {
     convert_tensors(stack[i], [&](Tensor result) { return views.adopt(std::move(result)); });
@@ -97,17 +126,34 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
 }  // namespace
 
 void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  run_cpu_kernel_for(c10::DispatchKey::CPU, op, stack);
+}
+
+void run_cpu_kernel_for(c10::DispatchKey key, const c10::OperatorHandle& op,
+                        torch::jit::Stack* stack) {
   const auto [device, other] = locate(op.schema(), arguments_of(op, *stack));
   if (other) {
     raise(ops_error(Code::kParam, "Expected all tensors to be on the same device, but found at ",
                     "least two devices, ", *device, " and ", *other, ", in ", op.operator_name(),
                     ". Move them to one device with .to()."));
   }
-  if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) {
+  if (!op.hasComputedKernelForDispatchKey(key)) {
     raise(ops_error(Code::kNotSupported, "The operator ", op.operator_name(),
-                    " is not available on the host driver, because it has no CPU kernel."));
+                    " is not available on the host driver, because it has no ", key, " kernel."));
   }
-  run_on(device->index(), op, *stack);
+  run_on(device->index(), op, *stack, c10::DispatchKeySet(key));
+}
+
+void copy_on_host(const Tensor& destination, const Tensor& source) {
+  if (is_strict() || Inspection::is_wanted()) {
+    static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+    torch::jit::Stack stack{destination, source, false};
+    return run_on(destination.device().index(), copy, stack);
+  }
+  const Launch launch(destination.device().index());
+  CpuViews views(launch);
+  const Tensor written = views.view(destination, /*is_written=*/true);
+  written.copy_(views.view(source, /*is_written=*/false));
 }
 
 void run_cpu_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {

@@ -3,6 +3,7 @@
 #include "core/allocator.h"
 #include "core/errors.h"
 #include "core/storage.h"
+#include "ops/host/sparse.h"
 
 namespace npu::ops {
 namespace {
@@ -58,9 +59,15 @@ Pair& CpuViews::Twins<Pair>::add(Pair pair) {
 }
 
 at::Tensor CpuViews::view(const at::Tensor& original, bool is_written) {
-  const TensorImpl& impl = *original.unsafeGetTensorImpl();
+  TensorImpl& impl = *original.unsafeGetTensorImpl();
   TensorPair* pair = tensors_.find(&impl);
-  if (pair == nullptr) {
+  if (is_sparse(impl)) {
+    // Made even if there is one, since that marks the members as written.
+    at::Tensor cpu = sparse_twin(
+        impl, c10::kCPU, [&](const at::Tensor& member) { return view(member, is_written); });
+    if (pair == nullptr)
+      pair = &tensors_.add({original.getIntrusivePtr(), cpu.unsafeReleaseIntrusivePtr(), false});
+  } else if (pair == nullptr) {
     check_has_memory(impl);
     at::Tensor cpu = twin_of(impl, view(impl.storage()), c10::DispatchKey::CPU);
     if (impl.is_wrapped_number()) cpu.unsafeGetTensorImpl()->set_wrapped_number(true);
@@ -90,6 +97,10 @@ void CpuViews::write_back() {
   }
   for (const auto& [device, cpu, is_written] : tensors_.pairs) {
     if (!is_written) continue;
+    if (is_sparse(*cpu)) {
+      mirror_sparse(*cpu, *device, [&](const at::Tensor& member) { return adopt(member); });
+      continue;
+    }
     c10::Storage storage = adopt(cpu->storage());
     if (!storage.is_alias_of(device->storage())) device->set_storage_keep_dtype(std::move(storage));
     if (!has_same_layout(*cpu, *device)) copy_layout(*cpu, *device);
@@ -101,9 +112,13 @@ at::Tensor CpuViews::adopt(at::Tensor result) {
   TensorImpl& impl = *result.unsafeGetTensorImpl();
   if (const TensorPair* pair = tensors_.find(&impl)) return at::Tensor(pair->device);
   if (!result.is_cpu()) return result;
+  if (is_sparse(impl)) {
+    return sparse_twin(impl, stream_.device(),
+                       [&](const at::Tensor& member) { return adopt(member); });
+  }
   if (result.layout() != at::kStrided || result.is_quantized() || result.is_nested()) {
-    raise(ops_error(Code::kNotSupported, "NPU tensors are dense, and this operator gives a ",
-                    result.toString(), ". Move its input to the CPU first."));
+    raise(ops_error(Code::kNotSupported, "The NPU has no quantized or strided nested tensors, and ",
+                    "this operator gives a ", result.toString(), ". Move its input to the CPU."));
   }
   if (result.use_count() > 1 || impl.storage().use_count() > 1) {
     return twin_of(impl, adopt(impl.storage()), c10::DispatchKey::PrivateUse1);

@@ -5,7 +5,7 @@
 #include <ATen/native/transformers/attention.h>
 
 #include "ops/host/cpu_kernel.h"
-#include "ops/host/cpu_views.h"
+#include "ops/host/strict.h"
 
 namespace npu::ops {
 namespace {
@@ -14,22 +14,16 @@ using at::Tensor;
 using c10::DispatchKey;
 
 // Composite operators that are better run whole: convolutions would otherwise look for a vendor
-// kernel, _chunk_cat, which FSDP uses, would launch once per chunk, and mode refuses this device.
+// kernel, _chunk_cat, which FSDP uses, would launch once per chunk, mode refuses this device,
+// and repeat would double the dimensions, of which strict mode allows few.
 constexpr std::string_view kRunWhole[] = {
     "aten::convolution", "aten::_convolution", "aten::convolution_backward",
-    "aten::_chunk_cat",  "aten::mode",
+    "aten::_chunk_cat",  "aten::mode",         "aten::repeat",
 };
 
 bool loops_over_lists(const c10::OperatorName& name) {
   return name.name == "aten::split_with_sizes_copy" ||
          (name.name.starts_with("aten::_foreach_") && !name.overload_name.ends_with("out"));
-}
-
-void copy_on_host(const Tensor& destination, const Tensor& source) {
-  const Launch launch(destination.device().index());
-  CpuViews views(launch);
-  const Tensor written = views.view(destination, /*is_written=*/true);
-  written.copy_(views.view(source, /*is_written=*/false));
 }
 
 // The CPU's kernel takes no generator, so it would draw from the CPU's.
@@ -41,25 +35,61 @@ std::tuple<Tensor, Tensor> native_dropout(const Tensor& input, double p,
   return {input.mul(mask).mul_(p == 1 ? 0 : 1 / (1 - p)), mask};
 }
 
-// The fallback never sees an operator that has a composite kernel, so these are named one by one.
-void register_over_composites(torch::Library& aten) {
+// These take sparse tensors of any device, and call other operators to touch their memory.
+constexpr std::string_view kCrossesDevices[] = {"aten::copy_", "aten::copy_sparse_to_sparse_",
+                                                "aten::empty_like"};
+
+template <DispatchKey kCpuKey>
+void run_sparse_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  if (std::ranges::count(kCrossesDevices, op.operator_name().name) == 0) {
+    return run_cpu_kernel_for(kCpuKey, op, stack);
+  }
+  if (is_strict()) check_card_limits(op, arguments_of(op, *stack));
+  op.callBoxedForDispatchKey(kCpuKey, *stack);
+}
+
+// The fallbacks never see an operator that has a composite kernel, so these are named one by one.
+std::vector<c10::OperatorHandle> composite_operators() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  std::vector<c10::OperatorHandle> found;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (!op || op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) continue;
-    const bool is_composite =
-        op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
-        op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
-    if (!is_composite) continue;
-    if (loops_over_lists(name)) {
-      aten.impl(c10::toString(name).c_str(),
-                torch::CppFunction::makeFromBoxedFunction<run_cpu_foreach>());
-    } else if (op->hasKernelForDispatchKey(DispatchKey::CPU) ||
-               std::ranges::count(kRunWhole, name.name) > 0) {
-      aten.impl(c10::toString(name).c_str(),
-                torch::CppFunction::makeFromBoxedFunction<run_cpu_kernel>());
+    if (op && (op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+               op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional))) {
+      found.push_back(*op);
     }
   }
+  return found;
+}
+
+// As Library::impl, which would spend most of its time parsing the name.
+template <void (*kKernel)(const c10::OperatorHandle&, torch::jit::Stack*)>
+void override_kernel(const c10::OperatorHandle& op, DispatchKey key) {
+  static auto& registrations = *new std::deque<c10::RegistrationHandleRAII>;
+  if (op.hasKernelForDispatchKey(key)) return;
+  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
+      op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunction<kKernel>(), std::nullopt,
+      nullptr, "torch_npu"));
+}
+
+void register_dense(const std::vector<c10::OperatorHandle>& composites) {
+  for (const c10::OperatorHandle& op : composites) {
+    if (loops_over_lists(op.operator_name())) {
+      override_kernel<run_cpu_foreach>(op, DispatchKey::PrivateUse1);
+    } else if (op.hasKernelForDispatchKey(DispatchKey::CPU) ||
+               std::ranges::count(kRunWhole, op.operator_name().name) > 0) {
+      override_kernel<run_cpu_kernel>(op, DispatchKey::PrivateUse1);
+    }
+  }
+}
+
+template <DispatchKey kCpuKey>
+void register_sparse(DispatchKey key, const std::vector<c10::OperatorHandle>& composites) {
+  for (const c10::OperatorHandle& op : composites) {
+    if (op.hasKernelForDispatchKey(kCpuKey)) override_kernel<run_sparse_kernel<kCpuKey>>(op, key);
+  }
+  open_library("_", key).fallback(
+      torch::CppFunction::makeFromBoxedFunction<run_sparse_kernel<kCpuKey>>());
 }
 
 }  // namespace
@@ -68,7 +98,7 @@ void register_host_operators() {
   register_copy(copy_on_host);
   register_recurrent_cells();
   register_sync_batch_norm();
-  register_refusals();
+  register_refusals(/*has_sparse=*/true);
   register_autocast();
   torch::Library& aten = open_library("aten");
   aten.impl("native_dropout", TORCH_FN(native_dropout));
@@ -76,7 +106,10 @@ void register_host_operators() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
       at::native::_fused_sdp_choice_cpp);
   aten.impl("_fused_sdp_choice", TORCH_FN(at::native::_fused_sdp_choice_cpp));
-  register_over_composites(aten);
+  const auto composites = composite_operators();
+  register_dense(composites);
+  register_sparse<DispatchKey::SparseCPU>(DispatchKey::SparsePrivateUse1, composites);
+  register_sparse<DispatchKey::SparseCsrCPU>(DispatchKey::SparseCsrPrivateUse1, composites);
 }
 
 void register_host_fallback() {

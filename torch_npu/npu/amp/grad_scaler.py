@@ -1,6 +1,13 @@
 """Loss scaling for float16."""
 
 import torch
+import torch.distributed as dist
+
+from torch_npu.npu._debugging import (
+    clear_npu_overflow_flag,
+    get_npu_overflow_flag,
+    is_support_inf_nan,
+)
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -22,3 +29,19 @@ class GradScaler(torch.amp.GradScaler):
         if new_scale is None and not self._dynamic and self._enabled:
             new_scale = self._scale
         super().update(new_scale)
+        if self._enabled and not is_support_inf_nan():
+            clear_npu_overflow_flag()
+
+    def _unscale_grads_(
+        self,
+        optimizer: torch.optim.Optimizer,
+        inv_scale: torch.Tensor,
+        found_inf: torch.Tensor,
+        allow_fp16: bool,
+    ) -> dict[torch.device, torch.Tensor]:
+        if not is_support_inf_nan():
+            # Saturated gradients look finite, also to the ranks that they were averaged with.
+            found_inf.fill_(get_npu_overflow_flag())
+            if dist.is_initialized():
+                dist.all_reduce(found_inf)
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)

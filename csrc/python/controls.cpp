@@ -1,0 +1,54 @@
+#include "core/device.h"
+#include "core/errors.h"
+#include "core/switches.h"
+#include "driver/settings.h"
+#include "ops/host/strict.h"
+#include "python/bindings.h"
+
+namespace npu::python {
+namespace {
+
+template <typename Use>
+auto with_controls(Use use) {
+  check_not_forked();
+  initialize();
+  return with_torch_errors([&] { return use(chosen_driver().operator_controls()); });
+}
+
+}  // namespace
+
+void bind_controls(py::module_& module) {
+  using Controls = driver::OperatorControls;
+  module.def("flag", [](const char* name) { return settings::flag(name).value_or(false); });
+  module.def("component_version",
+             [](const std::string& component) { return chosen_driver().version(component); });
+  module.def("is_strict", ops::is_strict);
+  module.def("saturates",
+             [] { return (is_initialized() ? switches() : read_switches()).saturates; });
+  module.def("set_sync_debug_mode",
+             [](int mode) { set_sync_debug_mode(static_cast<SyncDebugMode>(mode)); });
+  module.def("sync_debug_mode", [] { return static_cast<int>(sync_debug_mode()); });
+
+  module.def("init_dump", [] { with_controls([](Controls& each) { each.init_dump(); }); });
+  module.def("finalize_dump", [] { with_controls([](Controls& each) { each.finalize_dump(); }); });
+  module.def("set_dump", [](std::string file, std::string folder, bool inputs, bool outputs,
+                            std::vector<std::string> operators, std::vector<std::string> others) {
+    with_controls(
+        [&](Controls& each) { each.set_dump({file, folder, inputs, outputs, operators, others}); });
+  });
+  module.def("set_operator_timeout", [](int64_t limit) {
+    with_controls([&](Controls& each) { each.set_timeout(std::chrono::milliseconds(limit)); });
+  });
+  module.def(
+      "has_overflowed",
+      [] {
+        return with_controls([](Controls& each) { return each.has_overflowed(current_device()); });
+      },
+      WithoutGil());
+  module.def(
+      "clear_overflow",
+      [] { with_controls([](Controls& each) { each.clear_overflow(current_device()); }); },
+      WithoutGil());
+}
+
+}  // namespace npu::python
