@@ -12,7 +12,7 @@ BUILD_INPUTS := $(filter csrc/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.t
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package
 
-.PHONY: demo build prometheus test test-long test-driver test-sanitizers test-aarch64 lint format bench clean
+.PHONY: demo build prometheus test test-long cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
@@ -24,8 +24,12 @@ prometheus:
 	@test -x build/prometheus/prometheus || { command -v prometheus && command -v promtool; } >/dev/null \
 		|| tests/get_prometheus.sh build/prometheus || echo "Could not get Prometheus from apt."
 
-test: $(PACKAGE) prometheus test-driver
+test: $(PACKAGE) prometheus test-driver cann-double
 	$(BIN)/pytest $(PYTEST_ARGS)
+
+cann-double: $(TOOLS)
+	$(BIN)/cmake -S tests/cann_double -B build/cann_double -G Ninja
+	$(BIN)/cmake --build build/cann_double -j $(JOBS)
 
 test-long: $(PACKAGE)
 	$(BIN)/pytest -m long $(PYTEST_ARGS)

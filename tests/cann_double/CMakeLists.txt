@@ -1,0 +1,73 @@
+cmake_minimum_required(VERSION 3.24)
+project(cann_double CXX)
+include(../../cmake/compiler.cmake)
+
+set(release 9.1.0)
+set(packages runtime hccl hcomm opbase ops_math ops_nn ops_transformer)
+
+set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN" "$ORIGIN/../../cann/lib64")
+find_package(Threads REQUIRED)
+include_directories(.)
+list(JOIN packages " " package_words)
+add_compile_definitions(CANN_DOUBLE_RELEASE="${release}" CANN_DOUBLE_PACKAGES="${package_words}")
+add_compile_options(-fwrapv -fvisibility-inlines-hidden)
+# Stream threads run code of these libraries until the process ends.
+add_link_options(LINKER:-z,nodelete LINKER:--no-undefined)
+
+# Each part is one translation unit, and only loops over elements are optimised: both keep the
+# build short.
+function(part name level)
+  add_library(${name} OBJECT ${ARGN})
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${name} PRIVATE ${level})
+endfunction()
+
+part(core -O0 core/call.cpp core/device.cpp core/memory.cpp)
+part(numbers -O2 core/numbers.cpp)
+part(runtime -O0 acl/device.cpp acl/event.cpp acl/ipc.cpp acl/memory.cpp acl/recovery.cpp
+     acl/stream.cpp)
+part(dump -O0 acl/dump.cpp)
+part(stress -O0 acl/stress.cpp)
+part(collectives -O0 hccl/communicator.cpp hccl/data.cpp hccl/mesh.cpp hccl/setup.cpp)
+
+# The state that the libraries share. It exports none of the vendor's names, so each of those is
+# found only in the library that has it on a real machine.
+add_library(cann_double SHARED)
+target_link_libraries(cann_double PRIVATE core numbers Threads::Threads)
+set_target_properties(cann_double PROPERTIES LIBRARY_OUTPUT_DIRECTORY cann/lib64)
+
+function(library home name)
+  add_library(${home}-${name} SHARED)
+  target_link_libraries(${home}-${name} PRIVATE ${ARGN} cann_double Threads::Threads)
+  set_target_properties(${home}-${name} PROPERTIES OUTPUT_NAME ${name}
+                                                   LIBRARY_OUTPUT_DIRECTORY ${home}/lib64)
+  if(home STREQUAL old-cann)
+    target_link_options(${home}-${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/old.map)
+  endif()
+endfunction()
+
+foreach(home cann old-cann split-cann)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${home}/opp)
+  foreach(package ${packages})
+    file(WRITE ${PROJECT_BINARY_DIR}/${home}/share/info/${package}/version.info "Version=${release}\n")
+  endforeach()
+  library(${home} hccl collectives)
+  library(${home} ascend_ml stress)
+  if(home STREQUAL split-cann)
+    library(${home} acl_rt runtime)
+    library(${home} ascend_dump dump)
+  else()
+    library(${home} ascendcl runtime dump)
+  endif()
+endforeach()
+
+# The double's own tests, which `home()` does not wait for.
+part(checks -O0 checks/main.cpp checks/runtime.cpp checks/hccl.cpp)
+set_target_properties(checks PROPERTIES EXCLUDE_FROM_ALL ON)
+add_executable(double_tests EXCLUDE_FROM_ALL)
+target_link_options(double_tests PRIVATE LINKER:--no-as-needed)
+target_link_libraries(double_tests PRIVATE checks cann-ascendcl cann-hccl cann-ascend_ml
+                                           Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(double_tests PROPERTIES INSTALL_RPATH "$ORIGIN/cann/lib64")
