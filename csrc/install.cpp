@@ -5,6 +5,7 @@
 #include "distributed/ddp_timer.h"
 #include "distributed/foreign_tensors.h"
 #include "driver/absent.h"
+#include "driver/cann/driver.h"
 #include "driver/host/driver.h"
 #include "ops/registration.h"
 
@@ -30,6 +31,10 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
 void install_host_driver(const std::string& notice) {
   install(host::create_driver(&ops::host_controls()), notice, ops::register_host_operators);
   ops::register_host_fallback();
+}
+
+void install_cann_driver(const std::string& why_chosen) {
+  install(cann::create_driver(why_chosen), "");
 }
 
 void install_without_driver(const std::string& reason) {

@@ -20,7 +20,7 @@ class Choice:
     name: str | None
     """`host`, `cann`, or None if there is no driver to name."""
     problem: str = ""
-    """Why the device cannot be used."""
+    """Why the device cannot be used, or what to add if the driver turns out not to start."""
     notice: str = ""
     is_malformed: bool = False
     registers: bool = True
@@ -38,8 +38,7 @@ def choose(environment: Mapping[str, str], root: Path = Path("/")) -> Choice:
     if wanted == "host":
         return Choice("host")
     if sign := "TORCH_NPU_DRIVER is cann" if wanted == "cann" else _ascend_sign(environment, root):
-        problem = f"The cann driver was chosen because {sign}, and this release does not have it."
-        return Choice("cann", f"{problem} {_USE_HOST}")
+        return Choice("cann", f"The cann driver was chosen because {sign}. {_USE_HOST}")
     if accelerator := _other_accelerator(root):
         problem = f"torch_npu stays out of the way of another accelerator ({accelerator})."
         return Choice(None, f"{problem} {_USE_HOST}", registers=False)

@@ -13,6 +13,8 @@ def register() -> None:
         return
     if choice.name == "host":
         _C.install_host_driver(choice.notice)
+    elif choice.name == "cann":
+        _C.install_cann_driver(choice.problem)
     else:
         _C.install_without_driver(choice.problem)
     backend_registration.rename_privateuse1_backend("npu")

@@ -54,19 +54,6 @@ Arithmetic arithmetic_of(at::ScalarType type) {
   }
 }
 
-const driver::DType& dtype_of(at::ScalarType type) {
-  static const auto table = [] {
-    std::array<driver::DType, c10::NumScalarTypes> all;
-    for (size_t i = 0; i < static_cast<size_t>(at::ScalarType::Undefined); ++i) {
-      const auto each = static_cast<at::ScalarType>(i);
-      all[i] = {c10::getDtypeNames(each).first, static_cast<uint8_t>(c10::elementSize(each)),
-                arithmetic_of(each)};
-    }
-    return all;
-  }();
-  return table[static_cast<size_t>(type)];
-}
-
 void check_tensor(Kind kind, const Tensor& tensor, const Tensor& first) {
   if (tensor.layout() != at::kStrided || tensor.is_nested()) {
     refuse(kind, Code::kType, "Tensors must be dense. Call .to_dense() first.");
@@ -183,6 +170,19 @@ void stage_inputs(Request& request) {
 }
 
 }  // namespace
+
+const driver::DType& dtype_of(at::ScalarType type) {
+  static const auto table = [] {
+    std::array<driver::DType, c10::NumScalarTypes> all;
+    for (size_t i = 0; i < static_cast<size_t>(at::ScalarType::Undefined); ++i) {
+      const auto each = static_cast<at::ScalarType>(i);
+      all[i] = {c10::getDtypeNames(each).first, static_cast<uint8_t>(c10::elementSize(each)),
+                arithmetic_of(each)};
+    }
+    return all;
+  }();
+  return table[static_cast<size_t>(type)];
+}
 
 Request RequestBuilder::start(Kind kind, Tensors inputs, Tensors outputs) const {
   if (inputs.empty() && outputs.empty()) refuse(kind, Code::kParam, "No tensors were given.");

@@ -8,6 +8,8 @@
 
 namespace npu::hccl {
 
+const driver::DType& dtype_of(at::ScalarType type);
+
 struct Request {
   driver::Operation operation;
   c10::DeviceIndex device;

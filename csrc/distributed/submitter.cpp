@@ -1,11 +1,14 @@
 #include "distributed/submitter.h"
 
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <thread>
 
 #include "core/errors.h"
 #include "core/wait.h"
+#include "distributed/bulletin.h"
+#include "distributed/detour.h"
 #include "distributed/gloo_network.h"
 #include "distributed/monitor.h"
 #include "distributed/watchdog/recorder.h"
@@ -90,6 +93,7 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
       .name = name,
       .rank = rank,
       .global_ranks = global_ranks,
+      .is_world = options.global_ranks_in_group.empty(),
       .config = config_,
       .timeout = timeout,
       .all_gather = [meeting](const std::string& mine) { return meeting->all_gather(mine); },
@@ -97,8 +101,12 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
           [meeting, rank = rank, size, timeout](bool is_one_host) {
             return connect_gloo(meeting->fresh_store(), rank, size, timeout, is_one_host);
           },
+      .open_bulletin =
+          [meeting] {
+            meeting->all_gather("");
+            return std::make_shared<StoreBulletin>(meeting->fresh_store(), meeting->token());
+          },
   });
-  handle_ = communicator->handle();
   const std::lock_guard closing(closing_mutex_);
   communicator_ = std::move(communicator);
   joining_.reset();
@@ -153,13 +161,14 @@ c10::intrusive_ptr<Work> Submitter::submit(std::span<Request> requests, const Ma
   if (settings_.nan_check)
     std::ranges::for_each(requests, [&](const Request& each) { refuse_nan(each); });
   std::unique_lock lock(mutex_);
+  while (is_connecting_) await_connection(lock);
   check(requests, manner);
   const c10::Stream caller = current_stream(device_);
 
   const bool alone = requests.size() == 1 && !manner.async;
   bool blocks = alone && run_here(requests.front(), caller, manner);
   if (!blocks) {
-    Work::Unit unit = launch(requests, caller, manner);
+    Work::Unit unit = launch(requests, caller, manner, lock);
     if (manner.async) return c10::make_intrusive<Work>(shared_from_this(), std::move(unit));
     blocks = settings_.blocking_wait || requests.front().operation.kind == Kind::kBarrier;
   }
@@ -170,22 +179,22 @@ c10::intrusive_ptr<Work> Submitter::submit(std::span<Request> requests, const Ma
 
 void Submitter::check(std::span<const Request> requests, const Manner& manner) {
   check_usable();
-  for (const auto& [operation, device, inputs, outputs, originals, site] : requests) {
-    if (device != requests.front().device) {
-      raise(dist_error(Code::kParam, "Tensors must be on one device, but are on npu:",
-                       int{requests.front().device}, " and npu:", int{device},
-                       ". Each rank uses one device."));
-    }
-    if (operation.reduction != driver::Reduction::kNone &&
-        !communicator_->can_reduce(operation.dtype, operation.reduction)) {
-      raise(dist_error(Code::kNotSupported, "hccl ", name_of(operation.kind), ": ",
-                       name_of(operation.reduction), " is not supported for ", operation.dtype.name,
-                       ". Convert the tensor or use another reduction."));
-    }
-    with_torch_errors([&, &checked = operation] { communicator_->check(checked); });
+  const DeviceIndex device = requests.front().device;
+  for (const Request& request : requests) {
+    if (request.device == device) continue;
+    raise(dist_error(Code::kParam, "Tensors must be on one device, but are on npu:", int{device},
+                     " and npu:", int{request.device}, ". Each rank uses one device."));
   }
   check_transfers_to_self(requests, rank(), manner.is_batch);
-  bind_locked(requests.front().device);
+  bind_locked(device);
+  for (const Request& request : requests) {
+    const Operation& operation = request.operation;
+    with_torch_errors([&] { communicator_->check(operation); });
+    if (can_reduce(*communicator_, request)) continue;
+    raise(dist_error(Code::kNotSupported, "hccl ", name_of(operation.kind), ": ",
+                     name_of(operation.reduction), " is not supported for ", operation.dtype.name,
+                     ". Convert the tensor or use another reduction."));
+  }
   check_fault(device_);
 }
 
@@ -219,7 +228,9 @@ std::optional<DeviceIndex> Submitter::device() const {
 
 // A thread hand-off costs more than a small operation. Other streams are there for overlap.
 bool Submitter::run_here(Request& request, c10::Stream stream, const Manner& manner) {
-  if (stream != default_stream(device_) || !request.originals.empty()) return false;
+  if (stream != default_stream(device_) || !request.originals.empty() ||
+      needs_detour(*communicator_, request))
+    return false;
   follow_last_collective(stream);
   if (!driver_stream(stream).query()) return false;
   const auto flight = prepare(request, manner);
@@ -242,14 +253,17 @@ bool Submitter::run_here(Request& request, c10::Stream stream, const Manner& man
   return true;
 }
 
-Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller,
-                             const Manner& manner) {
+Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller, const Manner& manner,
+                             std::unique_lock<std::mutex>& lock) {
   Work::Unit unit;
   std::vector<driver::Launch> waiting;
   const auto flush = [&] {
+    if (waiting.empty()) return;
     auto receipts = with_torch_errors([&] { return communicator_->launch(waiting); });
     auto flight = unit.flights.end() - std::ssize(waiting);
     for (auto& receipt : receipts) track(*flight++, std::move(receipt));
+    if (!communicator_->finish_launch({}))
+      connect(std::span(unit.flights).last(waiting.size()), lock);
     waiting.clear();
   };
   std::vector<c10::Stream> streams;
@@ -265,7 +279,8 @@ Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller,
       follow_last_collective(collective_stream.emplace(stream));
     }
     // Behind the operations before it, which may write what is copied.
-    if (!request.originals.empty()) flush();
+    const bool detours = needs_detour(*communicator_, request);
+    if (!request.originals.empty() || detours) flush();
     for (size_t i = 0; i < request.originals.size(); ++i) {
       driver_stream(stream).copy(request.inputs[i].mutable_data_ptr(),
                                  request.originals[i].const_data_ptr(), request.inputs[i].nbytes(),
@@ -274,7 +289,16 @@ Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller,
     keep_memory(request, stream, manner.async, unit);
     unit.flights.push_back(prepare(request, manner));
     unit.outputs.insert(unit.outputs.end(), request.outputs.begin(), request.outputs.end());
-    waiting.push_back({std::move(request.operation), &driver_stream(stream)});
+    if (!detours) {
+      waiting.push_back({std::move(request.operation), &driver_stream(stream)});
+      continue;
+    }
+    const c10::StreamGuard on_stream(stream);
+    const Detour detour(*communicator_, request, std::ssize(group_->global_ranks));
+    waiting.push_back({detour.operation(), &driver_stream(stream)});
+    flush();
+    detour.finish();
+    unit.has_detour = true;
   }
   flush();
   if (collective_stream) last_collective_.emplace(*collective_stream);
@@ -282,6 +306,49 @@ Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller,
     for (c10::Stream stream : streams) unit.ends.emplace_back(stream);
   }
   return unit;
+}
+
+// Without the lock, so that the group can be aborted meanwhile.
+void Submitter::connect(std::span<const std::shared_ptr<Flight>> flights,
+                        std::unique_lock<std::mutex>& lock) {
+  const std::shared_ptr<driver::Communicator> open = communicator_;
+  std::vector<bool> were_awaited;
+  for (const auto& flight : flights) were_awaited.push_back(flight->is_awaited.exchange(true));
+  is_connecting_ = true;
+  lock.unlock();
+  {
+    const auto resume = c10::make_scope_exit([&] {
+      // It would be enqueued later, behind who knows what.
+      if (!open->finish_launch({})) {
+        open->fail(dist_error(Code::kUnavailable, "Group '", group_->name,
+                              "' was interrupted while it connected. Create a new one."));
+      }
+      lock.lock();
+      is_connecting_ = false;
+    });
+    wait_until([&](driver::Timeout slice) { return open->finish_launch(slice); });
+  }
+  check_usable();
+  for (size_t i = 0; i < flights.size(); ++i) flights[i]->is_awaited = were_awaited[i];
+}
+
+void Submitter::await_connection(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  poll_until([&] { return !is_connecting_ || closed_ || failure(); });
+  lock.lock();
+  check_usable();
+}
+
+uintptr_t Submitter::handle() {
+  const auto current = [&] {
+    const auto open = communicator();
+    return open ? open->handle() : 0;
+  };
+  if (current() == 0) {
+    Request barrier{{.kind = Kind::kBarrier}, device_, {}, {}};
+    submit({&barrier, 1}, {.async = false});
+  }
+  return current();
 }
 
 // Collectives may be on any streams, but a communicator takes them one at a time and in order.

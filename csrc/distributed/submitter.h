@@ -54,7 +54,8 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   int rank() const { return group_->rank; }
   const Settings& settings() const { return settings_; }
   uint64_t collective_count() { return flights_.collective_count(); }
-  uintptr_t handle() const { return handle_; }
+  // Once bound. With a driver that connects late, all members must ask.
+  uintptr_t handle();
   // Of the collectives, or of one peer and direction; -1 before the first use.
   c10::StreamId stream_id(driver::Kind kind, int peer);
 
@@ -76,7 +77,11 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   c10::Stream own_stream(const driver::Operation& operation);
   void follow_last_collective(c10::Stream stream);
   bool run_here(Request& request, c10::Stream stream, const Manner& manner);
-  Work::Unit launch(std::span<Request> requests, c10::Stream caller, const Manner& manner);
+  Work::Unit launch(std::span<Request> requests, c10::Stream caller, const Manner& manner,
+                    std::unique_lock<std::mutex>& lock);
+  void connect(std::span<const std::shared_ptr<Flight>> flights,
+               std::unique_lock<std::mutex>& lock);
+  void await_connection(std::unique_lock<std::mutex>& lock);
   std::shared_ptr<Flight> prepare(const Request& request, const Manner& manner);
   void track(const std::shared_ptr<Flight>& flight, std::shared_ptr<driver::Receipt> receipt);
   void keep_memory(const Request& request, c10::Stream stream, bool async, Work::Unit& unit) const;
@@ -88,7 +93,7 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   watchdog::Enrolment enrolment_;
   std::atomic<DeviceIndex> device_{-1};
   std::atomic<bool> closed_{false};
-  uintptr_t handle_ = 0;
+  std::atomic<bool> is_connecting_{false};  // A submission is waiting, without `mutex_`.
 
   // Held for a whole submission, and never while waiting for a peer longer than a moment.
   std::mutex mutex_;

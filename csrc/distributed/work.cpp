@@ -114,7 +114,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 }
 
 bool Work::isCompleted() {
-  return std::ranges::all_of(unit_.flights, &Flight::has_ended);
+  if (!std::ranges::all_of(unit_.flights, &Flight::has_ended)) return false;
+  return !unit_.has_detour || has_failed() || std::ranges::all_of(unit_.ends, &Event::query);
 }
 
 std::exception_ptr Work::exception() const {

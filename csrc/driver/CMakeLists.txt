@@ -1,11 +1,14 @@
 # The seam and its drivers. They need neither torch nor Python, so tests/driver builds them alone.
-file(GLOB driver_sources CONFIGURE_DEPENDS *.cpp host/*.cpp)
+file(GLOB driver_sources CONFIGURE_DEPENDS *.cpp host/*.cpp cann/*.cpp)
 list(FILTER driver_sources EXCLUDE REGEX "reduce_kernel.cpp$")
 find_package(Threads REQUIRED)
 
 add_library(npu_driver STATIC ${driver_sources})
 target_include_directories(npu_driver PUBLIC ..)
-target_link_libraries(npu_driver PUBLIC Threads::Threads)
+target_link_libraries(npu_driver PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+file(GLOB cann_sources CONFIGURE_DEPENDS cann/*.cpp)
+set_target_properties(npu_driver PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${cann_sources} PROPERTIES UNITY_GROUP cann)
 
 function(add_reduce_kernel name)
   add_library(reduce_${name} OBJECT host/reduce_kernel.cpp)

@@ -76,6 +76,13 @@ struct Properties {
   std::string uuid;  // The same in every process that uses the device. Empty if unknown.
 };
 
+struct MemoryRange {
+  void* data;
+  size_t bytes;
+};
+
+enum class TestResult { kPassed, kNotRun, kFaulty };
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -115,6 +122,13 @@ class Device {
   virtual std::unique_ptr<Event> import_event(const std::string& /*handle*/) {
     throw cannot_share();
   }
+
+  // Recovery, in this order. The abort drops all work and fails the device's communicators.
+  virtual std::vector<MemoryRange> bad_memory() { throw unsupported("Locating memory errors"); }
+  virtual void abort(const Error& /*reason*/) { throw unsupported("Aborting a device's work"); }
+  virtual void repair() { throw unsupported("Repairing a device"); }
+  // The vendor's own stress test, where there is one. It blocks for as long as it likes.
+  virtual TestResult test_cores(MemoryRange /*workspace*/) { return TestResult::kNotRun; }
 
   Fault& fault() { return fault_; }
 

@@ -5,6 +5,7 @@
 PYBIND11_MODULE(_C, module) {
   npu::python::connect_interpreter();
   module.def("install_host_driver", npu::install_host_driver);
+  module.def("install_cann_driver", npu::install_cann_driver);
   module.def("install_without_driver", npu::install_without_driver);
   module.def("error_suffix", [](int part, int code) {
     return npu::error_suffix(static_cast<npu::Module>(part), static_cast<npu::Code>(code));

@@ -15,7 +15,7 @@ void set_watchdog_service(const py::function& start) {
   };
 }
 
-py::bytes dump_trace(diagnosis::Format format, watchdog::Recorder::Selection selection) {
+py::bytes dump_trace(Format format, watchdog::Recorder::Selection selection) {
   check_not_forked();
   return watchdog::recorder().dump(format, selection);
 }
@@ -23,16 +23,13 @@ py::bytes dump_trace(diagnosis::Format format, watchdog::Recorder::Selection sel
 }  // namespace
 
 void bind_watchdog(py::module_& module) {
-  using diagnosis::Format;
   using namespace pybind11::literals;
   module.def("_set_watchdog_service", set_watchdog_service);
   module.def("_set_label", exchange_label);
   module.def("_set_process_ending", watchdog::set_process_ending);
   module.def(
       "_diagnose",
-      [](const std::string& json) {
-        return serialize(diagnose(diagnosis::parse<diagnosis::Snapshot>(json)));
-      },
+      [](const std::string& json) { return serialize(diagnose(parse<diagnosis::Snapshot>(json))); },
       WithoutGil());
   module.def(
       "_watchdog_status", [] { return watchdog::current_watchdog()->status(); }, WithoutGil());

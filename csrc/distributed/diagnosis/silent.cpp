@@ -3,8 +3,8 @@
 #include <utility>
 
 #include "distributed/diagnosis/finding.h"
-#include "distributed/diagnosis/printable.h"
 #include "distributed/diagnosis/wording.h"
+#include "driver/printable.h"
 #include "driver/text.h"
 
 namespace npu::diagnosis {

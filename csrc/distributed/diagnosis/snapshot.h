@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "distributed/diagnosis/archive.h"
+#include "driver/archive.h"
 
 namespace npu::diagnosis {
 

@@ -2,7 +2,7 @@
 
 #include <iomanip>
 
-#include "distributed/diagnosis/printable.h"
+#include "driver/printable.h"
 #include "driver/text.h"
 
 namespace npu::diagnosis {

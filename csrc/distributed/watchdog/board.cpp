@@ -103,7 +103,7 @@ Board::Board(BoardInfo info, int rank) : info_(std::move(info)), rank_(rank) {
     throw error;
   }
   seats_.emplace(rank, open_seat(path).value());
-  write_whole(folder_ / "job.json", diagnosis::serialize(info_));
+  write_whole(folder_ / "job.json", serialize(info_));
 }
 
 Board::~Board() {
@@ -150,7 +150,7 @@ std::optional<RankState> Board::read(int rank) const {
     const std::string text(header.texts[serial % 2],
                            std::min<size_t>(header.lengths[serial % 2], BoardHeader::kTextBytes));
     std::atomic_thread_fence(std::memory_order_acquire);
-    if (header.serial.load() == serial) state = diagnosis::try_parse<RankState>(text);
+    if (header.serial.load() == serial) state = try_parse<RankState>(text);
   }
   if (!state) return std::nullopt;
   state->rank = rank;
@@ -168,8 +168,7 @@ bool Board::post(const Incident& incident) {
 }
 
 std::optional<Incident> Board::posted(bool fatal) const {
-  auto incident =
-      diagnosis::try_parse<Incident>(read_whole(incident_file(folder_, fatal)).value_or(""));
+  auto incident = try_parse<Incident>(read_whole(incident_file(folder_, fatal)).value_or(""));
   const bool is_valid =
       incident && incident->fatal == fatal && diagnosis::is_known_kind(incident->kind);
   return is_valid ? incident : std::nullopt;

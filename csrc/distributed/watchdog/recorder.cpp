@@ -124,7 +124,7 @@ void Recorder::add(std::shared_ptr<const Flight> flight) {
   ring_[added_++ % capacity_] = std::move(flight);
 }
 
-std::string Recorder::dump(diagnosis::Format format, Selection selection) {
+std::string Recorder::dump(Format format, Selection selection) {
   std::unique_lock lock(mutex_);
   const auto ring = ring_;
   const size_t end = added_;

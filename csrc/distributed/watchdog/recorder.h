@@ -3,8 +3,8 @@
 
 #include <mutex>
 
-#include "distributed/diagnosis/archive.h"
 #include "distributed/flight.h"
+#include "driver/archive.h"
 
 namespace npu::watchdog {
 
@@ -20,8 +20,8 @@ class Recorder {
     bool frames = true;
     bool only_active = false;
   };
-  std::string dump(diagnosis::Format format, Selection selection);
-  std::string dump(diagnosis::Format format) { return dump(format, {}); }
+  std::string dump(Format format, Selection selection);
+  std::string dump(Format format) { return dump(format, {}); }
 
  private:
   std::mutex mutex_;

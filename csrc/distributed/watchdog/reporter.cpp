@@ -5,15 +5,14 @@
 #include <unistd.h>
 
 #include "core/device.h"
-#include "distributed/diagnosis/printable.h"
 #include "distributed/watchdog/recorder.h"
+#include "driver/printable.h"
 #include "driver/settings.h"
 
 namespace npu::watchdog {
 namespace {
 
 using diagnosis::Incident;
-using diagnosis::printable;
 
 constexpr double kVerdictKeptSeconds = 24 * 3600;
 
@@ -147,7 +146,7 @@ Path Reporter::dump_recorder(std::optional<Path> path) const {
   if (!path && config_.dump_prefix) path = concat(*config_.dump_prefix, rank_);
   if (!path) path = folder() / ("trace-" + job_) / concat("hccl_trace_rank_", rank_);
   create_folders(path->parent_path());
-  write_whole(*path, recorder().dump(diagnosis::Format::kPickle));
+  write_whole(*path, recorder().dump(Format::kPickle));
   return *path;
 }
 
@@ -182,7 +181,7 @@ void Reporter::write_status(const diagnosis::RankState& state, const std::string
                                    sequence > queue.completed ? "start" : "end"});
   }
   create_folders(status_path_.parent_path());
-  write_whole(status_path_, diagnosis::serialize(status));
+  write_whole(status_path_, serialize(status));
 }
 
 }  // namespace npu::watchdog

@@ -45,8 +45,8 @@ Roster Roster::gather(hccl::Rendezvous& meeting, const c10::intrusive_ptr<c10d::
 
   Roster roster{};
   std::map<std::string, int> nodes;
-  for (const std::string& text : meeting.all_gather(diagnosis::serialize(mine))) {
-    const Card card = diagnosis::parse<Card>(text);
+  for (const std::string& text : meeting.all_gather(serialize(mine))) {
+    const Card card = parse<Card>(text);
     const int node = nodes.try_emplace(card.node, static_cast<int>(nodes.size())).first->second;
     roster.members.push_back({global_ranks[roster.members.size()], node, card.host, card.pid});
     if (card.hosts_store) roster.store.ranks.push_back(roster.members.back().rank);

@@ -12,7 +12,6 @@ namespace {
 
 using diagnosis::Incident;
 using diagnosis::RankState;
-using diagnosis::try_parse;
 
 constexpr auto kRound = std::chrono::milliseconds(100);
 constexpr int kNodesPerRound = 256;  // Larger jobs ask less often, to spare the store.
@@ -175,7 +174,7 @@ void StoreLink::read_news(Inbox& inbox) {
 }
 
 bool StoreLink::replace_inquiry(const Inquiry& next) {
-  const std::string text = diagnosis::serialize(next);
+  const std::string text = serialize(next);
   inquiry_text_ = store_->compareSet("inquiry", inquiry_text_, text);
   inquiry_ = try_parse<Inquiry>(inquiry_text_).value_or(Inquiry());
   inquiry_age_ = 0;
@@ -186,7 +185,7 @@ bool StoreLink::replace_inquiry(const Inquiry& next) {
 }
 
 void StoreLink::post_ranks(const std::vector<RankState>& ranks) {
-  store_->set(concat("node/", node_), diagnosis::serialize(NodePost{inquiry_.id, ++posts_, ranks}));
+  store_->set(concat("node/", node_), serialize(NodePost{inquiry_.id, ++posts_, ranks}));
 }
 
 void StoreLink::fetch_nodes(double elapsed) {

@@ -208,7 +208,7 @@ std::string Watchdog::status() {
       status.ranks.push_back(std::move(*state));
     }
   }
-  return diagnosis::serialize(status);
+  return serialize(status);
 }
 
 Path Watchdog::dump_recorder(std::optional<Path> path) {

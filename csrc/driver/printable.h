@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace npu::diagnosis {
+namespace npu {
 
 inline constexpr uint32_t kNotUtf8 = UINT32_MAX;
 
@@ -19,4 +19,4 @@ Character first_character(std::string_view text);
 // Replaces control characters, bytes that are not UTF-8 and marks that reorder text with '?'.
 std::string printable(std::string_view text, bool keep_newlines = false);
 
-}  // namespace npu::diagnosis
+}  // namespace npu

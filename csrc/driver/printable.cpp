@@ -1,8 +1,8 @@
-#include "distributed/diagnosis/printable.h"
+#include "driver/printable.h"
 
 #include <bit>
 
-namespace npu::diagnosis {
+namespace npu {
 
 Character first_character(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text.front());
@@ -35,4 +35,4 @@ std::string printable(std::string_view text, bool keep_newlines) {
   return safe;
 }
 
-}  // namespace npu::diagnosis
+}  // namespace npu

@@ -1,14 +1,14 @@
-#include "distributed/diagnosis/archive.h"
+#include "driver/archive.h"
 
 #include <algorithm>
 #include <bit>
 #include <charconv>
 #include <cmath>
 
-#include "distributed/diagnosis/printable.h"
 #include "driver/error.h"
+#include "driver/printable.h"
 
-namespace npu::diagnosis {
+namespace npu {
 namespace {
 
 void append_bytes(std::string& text, uint64_t value, int count, bool big_endian = false) {
@@ -202,4 +202,4 @@ void JsonReader::refuse(const char* expected) const {
                    size_ - rest_.size(), ".");
 }
 
-}  // namespace npu::diagnosis
+}  // namespace npu

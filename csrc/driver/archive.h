@@ -18,7 +18,7 @@
     return std::tie(__VA_ARGS__);                 \
   }
 
-namespace npu::diagnosis {
+namespace npu {
 
 template <typename T>
 concept Record = requires { T::kFields; };
@@ -162,4 +162,4 @@ std::optional<T> try_parse(std::string_view json) {
   }
 }
 
-}  // namespace npu::diagnosis
+}  // namespace npu

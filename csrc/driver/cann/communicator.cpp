@@ -1,0 +1,286 @@
+// Threads: a launch that must connect first gets a detached one, since HCCL may hold it for
+// minutes; it shares only the links and the receipts. A failure gets one for the abort, which
+// close() joins.
+#include "driver/cann/communicator.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <future>
+#include <thread>
+#include <utility>
+
+#include "driver/cann/links.h"
+#include "driver/cann/rank_table.h"
+#include "driver/cann/receipt.h"
+
+namespace npu::cann {
+namespace {
+
+using driver::Kind;
+using driver::Launch;
+using driver::Operation;
+using Receipts = std::vector<std::shared_ptr<Receipt>>;
+
+// For a cancelled launch to return by itself, and then after its links have been destroyed.
+constexpr auto kCancelPatience = std::chrono::milliseconds(200);
+constexpr auto kStuckPatience = std::chrono::seconds(2);
+
+// HCCL cannot send to the rank itself. The n-th such receive copies from the n-th such send.
+void copy_to_self(std::span<const Launch> unit, const Receipts& receipts, int rank) {
+  std::vector<size_t> sends, receives;
+  for (size_t i = 0; i < unit.size(); ++i) {
+    const Operation& operation = unit[i].operation;
+    if (is_transfer(operation.kind) && operation.peer == rank)
+      (operation.kind == Kind::kSend ? sends : receives).push_back(i);
+  }
+  for (size_t i = 0; i < std::min(sends.size(), receives.size()); ++i) {
+    const Operation &send = unit[sends[i]].operation, &receive = unit[receives[i]].operation;
+    if (send.inputs[0].count != receive.outputs[0].count || send.dtype != receive.dtype) {
+      throw dist_error(
+          Code::kHccl,
+          "Transfer mismatch: a rank's send to itself and its receive differ in size or dtype.");
+    }
+    Receipt &sent = *receipts[sends[i]], &received = *receipts[receives[i]];
+    Event copied(received.stream().device(), Event::kPlain);
+    received.enclose([&] {
+      received.stream().copy(receive.outputs[0].data, send.inputs[0].data,
+                             send.inputs[0].count * send.dtype.size,
+                             driver::CopyKind::kDeviceToDevice);
+      copied.record(received.stream());
+    });
+    sent.enclose([&] { sent.stream().wait(copied); });
+  }
+}
+
+// In a turn.
+void enqueue_unit(Links& links, std::span<const Launch> unit, const Receipts& receipts, int rank) {
+  copy_to_self(unit, receipts, rank);
+  for (size_t i = 0; i < unit.size(); ++i) {
+    const Operation& operation = unit[i].operation;
+    if (is_transfer(operation.kind) && operation.peer == rank) continue;
+    receipts[i]->enclose(
+        [&] { enqueue(operation, links.endpoint_for(operation), receipts[i]->stream()); });
+  }
+}
+
+void connect_and_enqueue(Links& links, const std::vector<Launch>& unit, const Receipts& receipts,
+                         int rank) {
+  pthread_setname_np(pthread_self(), "hccl-connect");
+  // If each rank takes its peers in ascending order, no cycle of ranks waits for each other.
+  std::vector<const Operation*> order;
+  for (const Launch& launch : unit) order.push_back(&launch.operation);
+  std::ranges::stable_sort(
+      order, {}, [](const Operation* each) { return is_transfer(each->kind) ? each->peer : -1; });
+  for (const Operation* operation : order) links.connect(*operation);
+  const auto turn = links.take_turn();
+  enqueue_unit(links, unit, receipts, rank);
+}
+
+class Communicator final : public driver::Communicator, private Tenant {
+ public:
+  explicit Communicator(const driver::GroupSpec& spec)
+      : spec_(spec),
+        rank_table_(spec.is_world ? read_rank_table(std::ssize(spec.global_ranks)) : std::nullopt) {
+    HcclCommInitRootInfoConfig.address();
+    bulletin_ = spec.open_bulletin();
+  }
+  ~Communicator() override { close(); }
+
+  void bind(driver::Device& device) override {
+    auto links =
+        std::make_shared<Links>(static_cast<Device&>(device), spec_, bulletin_, rank_table_);
+    {
+      const std::lock_guard lock(mutex_);
+      device_ = &static_cast<Device&>(device);
+      links_ = std::move(links);
+    }
+    device_->add_tenant(*this);
+  }
+
+  bool needs_packed_spans() const override { return true; }
+  bool can_reduce(const driver::DType& dtype, driver::Reduction reduction) const override {
+    return cann::can_reduce(device_ == nullptr ? "" : device_->name(), dtype.arithmetic, reduction);
+  }
+
+  std::vector<std::shared_ptr<driver::Receipt>> launch(std::span<const Launch> unit) override {
+    Receipts receipts;
+    for (const Launch& each : unit)
+      receipts.push_back(std::make_shared<Receipt>(static_cast<Stream&>(*each.stream)));
+    std::unique_lock turn(device_->hccl_mutex(), std::try_to_lock);
+    std::unique_lock lock(mutex_);
+    std::erase_if(open_, std::mem_fn(&Receipt::has_ended));
+    open_.insert(open_.end(), receipts.begin(), receipts.end());
+    const std::shared_ptr<Links> links = links_;
+    if (failure_ || is_closed_) {
+      for (const auto& receipt : receipts) receipt->give_up();
+    } else if (turn && std::ranges::all_of(unit, [&](const Launch& each) {
+                 return links->is_connected(each.operation);
+               })) {
+      lock.unlock();
+      failing_on_error([&] { enqueue_unit(*links, unit, receipts, spec_.rank); });
+    } else {
+      for (const auto& receipt : receipts) receipt->start_now();
+      std::promise<void> done;
+      connecting_ = done.get_future();
+      std::thread([links = links, copy = std::vector(unit.begin(), unit.end()), receipts,
+                   rank = spec_.rank, done = std::move(done)]() mutable {
+        std::exception_ptr error;
+        try {
+          connect_and_enqueue(*links, copy, receipts, rank);
+        } catch (const std::exception&) {
+          error = std::current_exception();
+        }
+        links.reset();
+        receipts.clear();
+        error ? done.set_exception(error) : done.set_value();
+      }).detach();
+    }
+    return {receipts.begin(), receipts.end()};
+  }
+
+  bool finish_launch(driver::Timeout timeout) override {
+    std::unique_lock lock(mutex_);
+    if (!connecting_.valid() || failure_ || is_closed_) return true;
+    const std::shared_future<void> connecting = connecting_;
+    lock.unlock();
+    if (connecting.wait_for(timeout) != std::future_status::ready) return false;
+    failing_on_error([&] { connecting.get(); });
+    lock.lock();
+    connecting_ = {};
+    return true;
+  }
+
+  // HCCL does not say whom it waits for, but this is the moment to ask it for errors.
+  driver::Holdup holdup(Kind, int) override {
+    if (const auto open = links()) {
+      if (const auto error = open->error()) fail(*error);
+    }
+    return {};
+  }
+
+  std::optional<Error> failure() override {
+    const std::lock_guard lock(mutex_);
+    return failure_;
+  }
+
+  void fail(const Error& error) override {
+    const std::lock_guard lock(mutex_);
+    if (failure_ || is_closed_) return;
+    failure_ = error;
+    if (device_ == nullptr) return;
+    device_->fault().set(error, this);
+    links_->cancel();
+    aborting_ = std::jthread([this, error, connecting = connecting_, links = links_] {
+      pthread_setname_np(pthread_self(), "hccl-abort");
+      const bool was_connecting = stop_connecting(*links, connecting);
+      try {
+        if (!give_up().empty() || was_connecting || device_->is_stopped()) device_->abort(error);
+      } catch (const Error& problem) {
+        std::fprintf(stderr, "torch_npu: could not abort the card's work. %s\n", problem.what());
+      }
+    });
+  }
+
+  void close() override {
+    std::unique_lock lock(mutex_);
+    if (std::exchange(is_closed_, true) || device_ == nullptr) return;
+    const auto connecting = connecting_;
+    const auto links = std::move(links_);
+    lock.unlock();
+    links->cancel();
+    device_->remove_tenant(*this);
+    if (aborting_.joinable()) aborting_.join();
+    stop_connecting(*links, connecting);
+    try {
+      for (Stream* stream : give_up()) stream->abort();
+    } catch (const Error& problem) {
+      std::fprintf(stderr, "torch_npu: could not withdraw an operation. %s\n", problem.what());
+    }
+    links->destroy(/*in_use=*/false);
+    device_->fault().retire(this);
+  }
+
+  uintptr_t handle() const override {
+    const auto open = links();
+    return reinterpret_cast<uintptr_t>(open ? open->handle() : nullptr);
+  }
+
+  driver::TestResult test_links(driver::MemoryRange workspace) override {
+    const LinkTest test{.workspace = workspace.data, .bytes = workspace.bytes};
+    const auto open = links();
+    if (!open || open->handle() == nullptr || !is_installed(AmlP2PDetectOnline))
+      return driver::TestResult::kNotRun;
+    const auto turn = open->take_turn();
+    device_->bind();
+    return test_result(AmlP2PDetectOnline,
+                       AmlP2PDetectOnline.unchecked(device_->index(), open->handle(), &test));
+  }
+
+ private:
+  std::shared_ptr<Links> links() const {
+    const std::lock_guard lock(mutex_);
+    return links_;
+  }
+
+  bool has_work() override {
+    const std::lock_guard lock(mutex_);
+    return failure_ || !std::ranges::all_of(open_, &Receipt::has_ended);
+  }
+
+  void failing_on_error(const std::function<void()>& action) {
+    try {
+      action();
+    } catch (const Error& error) {
+      fail(Error(Module::kDist, error.code() == Code::kUnavailable ? error.code() : Code::kHccl,
+                 error.message()));
+    } catch (const std::exception& error) {
+      fail(dist_error(Code::kHccl, "Group '", spec_.name, "' could not connect: ", error.what()));
+    }
+  }
+
+  // Returns whether a call was stuck.
+  static bool stop_connecting(Links& links, const std::shared_future<void>& connecting) {
+    if (!connecting.valid() || connecting.wait_for(kCancelPatience) == std::future_status::ready)
+      return false;
+    links.destroy(/*in_use=*/true);
+    connecting.wait_for(kStuckPatience);
+    return true;
+  }
+
+  // Fails what is unfinished, and returns the streams that it is on.
+  std::set<Stream*> give_up() {
+    // A launch that is under way ends first.
+    const std::unique_lock turn(device_->hccl_mutex(), kCancelPatience);
+    std::unique_lock lock(mutex_);
+    const Receipts open = std::exchange(open_, {});
+    lock.unlock();
+    std::set<Stream*> streams;
+    for (const auto& receipt : open) {
+      if (receipt->stage() < driver::Stage::kDone && receipt->give_up())
+        streams.insert(&receipt->stream());
+    }
+    return streams;
+  }
+
+  const driver::GroupSpec spec_;
+  const std::optional<std::string> rank_table_;
+  std::shared_ptr<driver::Bulletin> bulletin_;
+
+  mutable std::mutex mutex_;
+  Device* device_ = nullptr;
+  std::shared_ptr<Links> links_;
+  Receipts open_;
+  std::shared_future<void> connecting_;
+  std::optional<Error> failure_;
+  bool is_closed_ = false;
+  std::jthread aborting_;
+};
+
+}  // namespace
+
+std::unique_ptr<driver::Communicator> create_communicator(const driver::GroupSpec& spec) {
+  return std::make_unique<Communicator>(spec);
+}
+
+}  // namespace npu::cann

@@ -1,0 +1,129 @@
+// Failed work, and the vendor's way back: read the error, abort, repair.
+#include <algorithm>
+
+#include "driver/cann/device.h"
+
+namespace npu::cann {
+namespace {
+
+constexpr uint32_t kAbortMilliseconds = 30'000;
+constexpr size_t kMostBadRanges = 128;
+
+}  // namespace
+
+bool Device::check(Library library, const char* call, int code) {
+  if (code == 0) return true;
+  const Error error = vendor_error(library, call, code);
+  if (!is_task_error(code)) throw error;
+  // An abort of ours has put its reason where it belongs.
+  if ((code == kForceStopped || code == kStreamAborted) && expects_abort_) return false;
+  const std::lock_guard lock(tenants_mutex_);
+  if (is_stopped_.exchange(true)) return false;
+  // A collective that fails is the job's failure, and may be another rank's fault.
+  bool is_claimed = false;
+  for (Tenant* tenant : tenants_) {
+    if (is_local_fault(code) || !tenant->has_work()) continue;
+    tenant->fail(dist_error(Code::kHccl, error.message()));
+    is_claimed = true;
+  }
+  if (!is_claimed)
+    fault().set(framework_error(Code::kAcl, "On npu:", index_, ": ", error.message()), this);
+  return false;
+}
+
+void Device::add_tenant(Tenant& tenant) {
+  const std::lock_guard lock(tenants_mutex_);
+  tenants_.push_back(&tenant);
+}
+
+void Device::remove_tenant(Tenant& tenant) {
+  const std::lock_guard lock(tenants_mutex_);
+  std::erase(tenants_, &tenant);
+}
+
+// It can be read only until the abort.
+void Device::read_damage() {
+  if (needs_repair_ || !is_stopped_) return;
+  bind();
+  if (ErrorInfo info{}; aclrtGetErrorVerbose.exists() &&
+                        aclrtGetErrorVerbose.unchecked(index_, &info) == 0 && info.needs_repair) {
+    damage_ = info;
+    const size_t count =
+        info.type == 1 && info.has_detail ? std::min(info.count, std::size(info.memory)) : 0;
+    bad_memory_.assign(info.memory, info.memory + count);
+  } else if (aclrtGetMemUceInfo.exists()) {
+    size_t count = 0;
+    bad_memory_.resize(kMostBadRanges);
+    if (aclrtGetMemUceInfo.unchecked(index_, bad_memory_.data(), kMostBadRanges, &count) != 0)
+      count = 0;
+    bad_memory_.resize(std::min(count, kMostBadRanges));
+  }
+}
+
+std::vector<driver::MemoryRange> Device::bad_memory() {
+  const std::lock_guard lock(damage_mutex_);
+  read_damage();
+  std::vector<driver::MemoryRange> ranges;
+  for (const UceInfo& info : bad_memory_) ranges.push_back({info.address, info.length});
+  return ranges;
+}
+
+void Device::abort(const Error& reason) {
+  {
+    // The abort suspends them all, and resuming one would take all its ranks.
+    const std::lock_guard lock(tenants_mutex_);
+    for (Tenant* tenant : tenants_) tenant->fail(reason);
+  }
+  const std::lock_guard lock(damage_mutex_);
+  bind();
+  read_damage();
+  expect_abort();
+  ++aborts_;
+  aclrtDeviceTaskAbort(index_, kAbortMilliseconds);
+  is_stopped_ = needs_repair_ = damage_ || !bad_memory_.empty();
+}
+
+void Device::repair() {
+  const std::lock_guard lock(damage_mutex_);
+  if (is_stopped_ && !needs_repair_) {
+    throw framework_error(Code::kUnavailable, "The work of npu:", index_,
+                          " must be aborted before it is repaired.");
+  }
+  bind();
+  if (damage_) {
+    aclrtRepairError(index_, &*damage_);
+  } else if (!bad_memory_.empty()) {
+    aclrtMemUceRepair(index_, bad_memory_.data(), bad_memory_.size());
+  }
+  damage_.reset();
+  bad_memory_.clear();
+  needs_repair_ = is_stopped_ = false;
+  fault().retire(this);
+}
+
+bool is_installed(const Symbol& test) try { return test.exists(); } catch (const Error&) {
+  return false;
+}
+
+driver::TestResult test_result(const Symbol& test, int code) {
+  if (code == 574007) {
+    throw framework_error(Code::kAcl, test.name(), " failed with CANN error ", code,
+                          ": the card's voltage was not restored. Take the card out of service.");
+  }
+  const bool has_wrong_bits = code == 574006 || code == 574008 || code == 574009;
+  return code == 0        ? driver::TestResult::kPassed
+         : has_wrong_bits ? driver::TestResult::kFaulty
+                          : driver::TestResult::kNotRun;
+}
+
+driver::TestResult Device::test_cores(driver::MemoryRange workspace) {
+  bind();
+  if (is_installed(AmlAicoreDetectOnline)) {
+    const CoreTest test{.workspace = workspace.data, .bytes = workspace.bytes};
+    return test_result(AmlAicoreDetectOnline, AmlAicoreDetectOnline.unchecked(index_, &test));
+  }
+  if (!is_installed(StressDetect)) return driver::TestResult::kNotRun;
+  return test_result(StressDetect, StressDetect.unchecked(index_, workspace.data, workspace.bytes));
+}
+
+}  // namespace npu::cann

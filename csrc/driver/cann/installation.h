@@ -1,0 +1,20 @@
+// What can be learnt about CANN and the cards without opening one.
+#pragma once
+
+#include <filesystem>
+
+#include "driver/driver.h"
+
+namespace npu::cann {
+
+// As Driver::version.
+std::string installed_version(const std::string& component);
+
+// No devices, and the reason, if CANN is missing, incomplete or too old, or a device node in the
+// folder cannot be opened.
+driver::Inventory take_inventory(const std::filesystem::path& device_nodes = "/dev");
+
+// Before the first device is opened. It may be called again.
+void start_runtime();
+
+}  // namespace npu::cann

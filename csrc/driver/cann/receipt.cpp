@@ -1,0 +1,69 @@
+#include "driver/cann/receipt.h"
+
+#include <utility>
+
+namespace npu::cann {
+namespace {
+
+using driver::Stage;
+
+driver::Timeout steady_now() {
+  return std::chrono::steady_clock::now().time_since_epoch();
+}
+
+}  // namespace
+
+void Receipt::start_now() const {
+  const std::lock_guard lock(mutex_);
+  if (stage_ != Stage::kQueued) return;
+  started_ = steady_now();
+  stage_ = Stage::kRunning;
+}
+
+void Receipt::enclose(const std::function<void()>& enqueue) {
+  Device& device = stream_.device();
+  std::shared_ptr<Events> events(new Events{{device, Event::kTimed}, {device, Event::kTimed}});
+  events->start.record(stream_);
+  enqueue();
+  events->end.record(stream_);
+  const std::lock_guard lock(mutex_);
+  if (!has_ended()) events_ = std::move(events);
+}
+
+Stage Receipt::stage() const {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Events> events = events_;
+  lock.unlock();
+  if (!events) return stage_;
+  try {
+    if (stage_ == Stage::kQueued && events->start.has_happened()) start_now();
+    if (stage_ != Stage::kRunning || !events->end.has_happened()) return stage_;
+    const std::chrono::duration<double, std::milli> duration(
+        events->start.milliseconds_until(events->end));
+    lock.lock();
+    if (has_ended()) return stage_;
+    // It may have ended well before this look, so only the duration is exact.
+    ended_ = steady_now();
+    started_ = ended_.load() - duration_cast<driver::Timeout>(duration);
+    events_.reset();
+    stage_ = Stage::kDone;
+  } catch (const Error&) {
+    // A card that cannot say leaves the operation to its deadline.
+  }
+  return stage_;
+}
+
+driver::Timeout Receipt::started_at() const {
+  if (stage_ == Stage::kQueued) stage();
+  return started_;
+}
+
+bool Receipt::give_up() {
+  const std::lock_guard lock(mutex_);
+  if (has_ended()) return false;
+  ended_ = steady_now();
+  stage_ = Stage::kFailed;
+  return std::exchange(events_, nullptr) != nullptr;
+}
+
+}  // namespace npu::cann

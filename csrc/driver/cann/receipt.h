@@ -1,0 +1,41 @@
+// Follows an operation by an event before it and one after it. Safe to use from any thread.
+#pragma once
+
+#include "driver/cann/stream.h"
+#include "driver/communicator.h"
+
+namespace npu::cann {
+
+class Receipt final : public driver::Receipt {
+ public:
+  explicit Receipt(Stream& stream) : stream_(stream) {}
+
+  driver::Stage stage() const override;
+  driver::Timeout started_at() const override;
+  driver::Timeout ended_at() const override { return ended_.load(); }
+
+  // Waiting for peers to connect is part of the operation.
+  void start_now() const;
+  void enclose(const std::function<void()>& enqueue);
+  // Fails it, unless it has ended. Returns whether it had not, and is on its stream.
+  bool give_up();
+
+  // As last seen.
+  bool has_ended() const { return stage_.load() >= driver::Stage::kDone; }
+  Stream& stream() const { return stream_; }
+
+ private:
+  struct Events {
+    Event start, end;
+  };
+
+  Stream& stream_;
+  mutable std::atomic<driver::Stage> stage_{driver::Stage::kQueued};
+  mutable std::atomic<driver::Timeout> started_{}, ended_{};
+
+  // Not held while the vendor is called, since a failed call leads to give_up().
+  mutable std::mutex mutex_;
+  mutable std::shared_ptr<Events> events_;  // Dropped at the end: a card has only so many.
+};
+
+}  // namespace npu::cann
