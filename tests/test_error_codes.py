@@ -18,7 +18,10 @@ from torch_npu.utils._error_code import ErrCode, pta_error
         (lambda: torch.npu.set_device([]), "ERR00002 PTA invalid type"),
         (lambda: torch.empty(1 << 50, device="npu"), "ERR00006 PTA memory error"),
         (lambda: torch.ones(1).npu() + torch.ones(1), "ERR01001 OPS invalid parameter"),
-        (lambda: torch.ones(1).npu().to_sparse(), "ERR01007 OPS feature not supported"),
+        (
+            lambda: torch.empty(1, dtype=torch.qint8, device="npu"),
+            "ERR01007 OPS feature not supported",
+        ),
     ],
 )
 def test_errors_end_with_their_code(monkeypatch, attempt, tail):
