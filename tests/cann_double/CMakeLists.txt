@@ -24,13 +24,17 @@ function(part name level)
   target_compile_options(${name} PRIVATE ${level})
 endfunction()
 
-part(core -O0 core/call.cpp core/device.cpp core/memory.cpp)
-part(numbers -O2 core/numbers.cpp)
+part(core -O0 core/call.cpp core/device.cpp core/memory.cpp aclnn/operator.cpp)
+part(numbers -O2 core/numbers.cpp aclnn/map.cpp aclnn/view.cpp)
 part(runtime -O0 acl/device.cpp acl/event.cpp acl/ipc.cpp acl/memory.cpp acl/recovery.cpp
      acl/stream.cpp)
 part(dump -O0 acl/dump.cpp)
 part(stress -O0 acl/stress.cpp)
 part(collectives -O0 hccl/communicator.cpp hccl/data.cpp hccl/mesh.cpp hccl/setup.cpp)
+part(objects -O0 aclnn/objects.cpp)
+part(math -O1 ops/copies.cpp ops/elementwise.cpp ops/random.cpp ops/reductions.cpp)
+part(nn -O1 ops/activations.cpp ops/matmul.cpp ops/norms.cpp ops/training.cpp)
+part(transformer -O1 ops/attention.cpp ops/rotary.cpp)
 
 # The state that the libraries share. It exports none of the vendor's names, so each of those is
 # found only in the library that has it on a real machine.
@@ -55,19 +59,25 @@ foreach(home cann old-cann split-cann)
   endforeach()
   library(${home} hccl collectives)
   library(${home} ascend_ml stress)
+  library(${home} nnopbase objects)
   if(home STREQUAL split-cann)
     library(${home} acl_rt runtime)
     library(${home} ascend_dump dump)
+    foreach(family math nn transformer)
+      library(${home} opapi_${family} ${family})
+    endforeach()
   else()
     library(${home} ascendcl runtime dump)
+    library(${home} opapi math nn transformer)
   endif()
 endforeach()
 
 # The double's own tests, which `home()` does not wait for.
-part(checks -O0 checks/main.cpp checks/runtime.cpp checks/hccl.cpp)
+part(checks -O0 checks/main.cpp checks/runtime.cpp checks/hccl.cpp checks/aclnn.cpp)
 set_target_properties(checks PROPERTIES EXCLUDE_FROM_ALL ON)
 add_executable(double_tests EXCLUDE_FROM_ALL)
 target_link_options(double_tests PRIVATE LINKER:--no-as-needed)
 target_link_libraries(double_tests PRIVATE checks cann-ascendcl cann-hccl cann-ascend_ml
+                                           cann-nnopbase cann-opapi
                                            Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(double_tests PROPERTIES INSTALL_RPATH "$ORIGIN/cann/lib64")

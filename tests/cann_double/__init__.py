@@ -13,14 +13,11 @@ _BUILD = _SOURCE.parents[1] / "build" / "cann_double"
 
 
 @functools.cache
-def home() -> Path:
-    """The folder to use as ASCEND_HOME_PATH, built if need be.
-
-    `old-cann` and `split-cann` are beside it.
-    """
+def build(target: str = "all") -> Path:
+    """Brings a target up to date, and gives the build folder."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
     cmake = shutil.which("cmake", path=path) or "cmake"
-    commands = [[cmake, "--build", str(_BUILD)]]
+    commands = [[cmake, "--build", str(_BUILD), "--target", target]]
     _BUILD.mkdir(parents=True, exist_ok=True)
     with open(_BUILD / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -36,7 +33,12 @@ def home() -> Path:
             )
             if done.returncode:
                 raise RuntimeError(f"Could not build the CANN double:\n{done.stdout}{done.stderr}")
-    return _BUILD / "cann"
+    return _BUILD
+
+
+def home() -> Path:
+    """The folder to use as ASCEND_HOME_PATH. `old-cann` and `split-cann` are beside it."""
+    return build() / "cann"
 
 
 def environment(**more: object) -> dict[str, str]:

@@ -104,6 +104,8 @@ struct Thread {
   bool in_callback = false;
   Handle context = nullptr;
   int capture_mode = 0;
+  bool saturates = false;  // These two belong to the kernel that the thread is running.
+  bool overflowed = false;
   int last_code = 0;
   std::string last_text;
 };

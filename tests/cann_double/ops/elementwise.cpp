@@ -1,0 +1,105 @@
+#include <cmath>
+
+#include "aclnn/operator.h"
+
+namespace fake {
+namespace {
+
+constexpr Types kSigned = kFloats | kIndices | types(kF64, kI8);
+
+double power(double base, double exponent) {
+  return exponent == 2 ? base * base : std::pow(base, exponent);
+}
+
+i64 power(i64 base, i64 exponent) {
+  if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : 1) : 0;
+  return exponent ? power(base * base, exponent / 2) * (exponent & 1 ? base : 1) : 1;
+}
+
+Kernel add(View x, View y, View alpha, View out) {
+  return map(out, kUsual, {x, y, aside(alpha)}, EXACT(v[0] + v[2] * v[1]));
+}
+
+Kernel subtract(View x, View y, View alpha, View out) {
+  return map(out, kUsual, {x, y, aside(alpha)}, EXACT(v[0] - v[2] * v[1]));
+}
+
+Kernel multiply(View x, View y, View out) {
+  return map(out, kUsual, {x, y}, EXACT(v[0] * v[1]));
+}
+
+Kernel divide(View x, View y, View out) {
+  return map(out, kUsual, {x, y}, REAL(v[0] / v[1]));
+}
+
+Kernel raise(View x, View exponent, View out) {
+  EXPECT(
+      !exponent.is_scalar || is_float(x.type) || is_float(exponent.type) || exponent.number() >= 0,
+      "an integer has no negative power");
+  EXPECT(x.type != kBool || exponent.type != kBool, "both sides are bool");
+  return map(out, kUsual, {x, exponent}, EXACT(power(v[0], v[1])));
+}
+
+Kernel interpolate(View x, View end, View weight, View out) {
+  expect_types(types(x.type), {end, weight.is_scalar ? end : weight});
+  return map(out, kFloats, {x, end, weight}, REAL(v[0] + v[2] * (v[1] - v[0])), kNarrowScalars);
+}
+
+Kernel add_product(View x, View a, View b, View value, View out) {
+  return map(out, kSigned | types(kU8), {x, a, b, aside(value)}, EXACT(v[0] + v[3] * v[1] * v[2]));
+}
+
+Kernel add_quotient(View x, View a, View b, View value, View out) {
+  return map(out, kFloats | types(kF64, kI64), {x, a, b, aside(value)},
+             REAL(v[0] + v[3] * v[1] / v[2]), kNarrowScalars);
+}
+
+template <class Number>
+Number at_least(Number x, Number low) {
+  return x < low || low != low ? low : x;
+}
+
+template <class Number>
+Number at_most(Number x, Number high) {
+  return x > high || high != high ? high : x;
+}
+
+Kernel clamp(View x, View low, View high, View out) {
+  REQUIRE(low || high, kNullArgument, "both bounds are null");
+  if (!low) return map(out, kNumbers, {x, high}, EXACT(at_most(v[0], v[1])));
+  if (!high) return map(out, kNumbers, {x, low}, EXACT(at_least(v[0], v[1])));
+  return map(out, kNumbers, {x, low, high}, EXACT(at_most(at_least(v[0], v[1]), v[2])));
+}
+
+}  // namespace
+
+OPERATOR(Add, (T x, T y, S alpha, Out out), add(x, y, alpha, out))
+OPERATOR(Adds, (T x, S y, S alpha, Out out), add(x, y, alpha, out))
+OPERATOR(InplaceAdd, (Out x, T y, S alpha), add(x, y, alpha, x))
+OPERATOR(InplaceAdds, (Out x, S y, S alpha), add(x, y, alpha, x))
+OPERATOR(Sub, (T x, T y, S alpha, Out out), subtract(x, y, alpha, out))
+OPERATOR(Subs, (T x, S y, S alpha, Out out), subtract(x, y, alpha, out))
+OPERATOR(Mul, (T x, T y, Out out), multiply(x, y, out))
+OPERATOR(Muls, (T x, S y, Out out), multiply(x, y, out))
+OPERATOR(InplaceMul, (Out x, T y), multiply(x, y, x))
+OPERATOR(InplaceMuls, (Out x, S y), multiply(x, y, x))
+OPERATOR(Div, (T x, T y, Out out), divide(x, y, out))
+OPERATOR(Divs, (T x, S y, Out out), divide(x, y, out))
+OPERATOR(InplaceDiv, (Out x, T y), divide(x, y, x))
+OPERATOR(InplaceDivs, (Out x, S y), divide(x, y, x))
+OPERATOR(Neg, (T x, Out out), map(out, kSigned, {x}, EXACT(-v[0])))
+OPERATOR(Sqrt, (T x, Out out), map(out, kUsual, {x}, REAL(std::sqrt(v[0]))))
+OPERATOR(Rsqrt, (T x, Out out), map(out, kUsual, {x}, REAL(1 / std::sqrt(v[0]))))
+OPERATOR(Reciprocal, (T x, Out out), map(out, kUsual, {x}, REAL(1 / v[0])))
+OPERATOR(PowTensorScalar, (T x, S exponent, Out out), raise(x, exponent, out))
+OPERATOR(PowTensorTensor, (T x, T exponent, Out out), raise(x, exponent, out))
+OPERATOR(Lerp, (T x, T end, T weight, Out out), interpolate(x, end, weight, out))
+OPERATOR(Lerps, (T x, T end, S weight, Out out), interpolate(x, end, weight, out))
+OPERATOR(InplaceLerps, (Out x, T end, S weight), interpolate(x, end, weight, x))
+OPERATOR(Addcmul, (T x, T a, T b, S value, Out out), add_product(x, a, b, value, out))
+OPERATOR(InplaceAddcmul, (Out x, T a, T b, S value), add_product(x, a, b, value, x))
+OPERATOR(Addcdiv, (T x, T a, T b, S value, Out out), add_quotient(x, a, b, value, out))
+OPERATOR(InplaceAddcdiv, (Out x, T a, T b, S value), add_quotient(x, a, b, value, x))
+OPERATOR(Clamp, (T x, OptionalS low, OptionalS high, Out out), clamp(x, low, high, out))
+
+}  // namespace fake
