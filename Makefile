@@ -70,6 +70,7 @@ bench: $(PACKAGE)
 	$(BIN)/python benchmarks/collectives.py --plot docs/collectives.svg
 	$(BIN)/python benchmarks/fsdp2_step.py
 	$(BIN)/python benchmarks/memory_reuse.py
+	$(BIN)/python benchmarks/growing_sequences.py
 	$(BIN)/python benchmarks/device_step.py
 	$(BIN)/python benchmarks/startup.py --build
 

@@ -94,11 +94,6 @@ def test_foreign_streams_are_refused():
             use(invented)
 
 
-def test_events_cannot_cross_processes():
-    with pytest.raises(NotImplementedError, match="between processes"):
-        torch.npu.Event(interprocess=True)
-
-
 def test_a_stream_is_found_again_by_its_handle():
     stream = torch.npu.SyncLaunchStream(1)
     assert torch.npu.ExternalStream(stream.npu_stream, 1) == stream

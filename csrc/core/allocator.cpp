@@ -1,5 +1,6 @@
 #include "core/allocator.h"
 
+#include <c10/core/AllocatorConfig.h>
 #include <pthread.h>
 
 #include "core/errors.h"
@@ -8,15 +9,19 @@
 namespace npu {
 namespace {
 
-using c10::CachingAllocator::format_size;
-using c10::CachingAllocator::Stat;
+constexpr size_t kLargestRequest = size_t{1} << 60;
 
 void free_block(void* data) {
-  allocator().free(data);
+  Allocator& owner = allocator();
+  owner.free(data, owner.capture_stack(RecordContext::ALL));
 }
 
 c10::DataPtr own(void* data, DeviceIndex device) {
   return {data, data, free_block, c10::Device(kNpu, device)};
+}
+
+BlockCache& cache_of(const Block* block) {
+  return *block->segment->cache;
 }
 
 }  // namespace
@@ -46,52 +51,97 @@ void* Allocator::allocate_scratch(size_t bytes, c10::Stream stream) {
 }
 
 void* Allocator::take(size_t bytes, c10::Stream stream, bool counted) {
-  const DeviceIndex device = stream.device_index();
-  open_device(device);
-  for (const bool is_retry : {false, true}) {
-    if (is_retry) synchronize_device(device);
-    std::lock_guard lock(mutex_);
-    BlockCache& blocks = cache(device);
-    reclaim_freed();
-    if (is_retry) {
-      ++blocks.stats.num_alloc_retries;
-      blocks.release_free_segments();
-    }
-    if (Block* block = blocks.take(bytes, stream)) {
-      block->serial = ++serial_;
-      taken_.emplace(block->data, block);
-      if (counted) blocks.count_allocated(*block);
-      return block->data;
-    }
+  open_device(stream.device_index());
+  const AllocatorConfig& config = allocator_config();
+  if (config.oom_snapshot != AllocatorConfig::OomSnapshot::kNone) {
+    start_history_for_oom_snapshots(config);
   }
-  raise_out_of_memory(bytes, device);
+  Context context = capture_stack(RecordContext::STATE);
+
+  Lock lock(mutex_);
+  MemoryAccount& account = memory_of(stream.device_index()).account;
+  const size_t size = config.rounded(std::min(bytes, kLargestRequest) + account.rules.padding);
+  const bool is_small = size <= c10::CachingAllocator::kSmallSize;
+  const BlockRequest request{size, stream, is_small, config.expandable_segments, config, context};
+  if (!config.reclaims_lazily) reclaim_freed();
+  Block* block = cache_for(request).reuse(request);
+  if (block == nullptr) block = take_uncached(request, lock);
+  if (block == nullptr) raise_out_of_memory(bytes, stream, std::move(context), lock);
+
+  block->requested = bytes;
+  block->serial = ++serial_;
+  block->context = std::move(context);
+  taken_.emplace(block->data, block);
+  if (counted) account.count_allocated(*block);
+  return block->data;
 }
 
-void Allocator::raise_out_of_memory(size_t bytes, DeviceIndex device) {
-  const auto [free, total] = getMemoryInfo(device);
-  std::lock_guard lock(mutex_);
-  auto& stats = cache(device).stats;
-  ++stats.num_ooms;
-  raise(framework_error(Code::kMemory, "NPU out of memory. Tried to allocate ", format_size(bytes),
-                        " (NPU ", int{device}, "; ", format_size(total), " total capacity; ",
-                        format_size(stats.allocated_bytes[0].current), " already allocated; ",
-                        format_size(free), " free; ", format_size(stats.reserved_bytes[0].current),
-                        " reserved in total by PyTorch)."));
+// Tries the remedies in the order of their cost.
+Block* Allocator::take_uncached(BlockRequest request, Lock& lock) {
+  const AllocatorConfig& config = request.config;
+  const DeviceIndex device = request.stream.device_index();
+  DeviceMemory& memory = memory_of(device);
+  MemoryAccount& account = memory.account;
+
+  collect(lock);
+  if (Block* block = cache_for(request).reuse(request)) return block;
+  if (config.garbage_collection_threshold > 0 && memory.ordinary != nullptr) {
+    const auto threshold = static_cast<size_t>(config.garbage_collection_threshold *
+                                               static_cast<double>(account.limit()));
+    memory.ordinary->release_oldest_segments(threshold - std::min(threshold, request.size));
+  }
+  if (Block* block = cache_for(request).grow(request)) return block;
+  if (Block* block = borrow_from_pools(request)) return block;
+  if (config.rejects_over_limit && !account.has_room(request.size)) {
+    ++account.stats.num_oom_rejections;
+    return nullptr;
+  }
+
+  lock.unlock();
+  synchronize_device(device);
+  lock.lock();
+  collect(lock);
+  ++account.stats.num_sync_all_streams;
+  ++account.stats.num_alloc_retries;
+  release_spare_memory(memory, /*only_expandable=*/false);
+  const auto reuse_or_grow = [&] {
+    BlockCache& cache = cache_for(request);
+    Block* block = cache.reuse(request);
+    return block != nullptr ? block : cache.grow(request);
+  };
+  Block* block = reuse_or_grow();
+  // What is left may be less than a piece, and still enough.
+  if (block == nullptr && std::exchange(request.is_expandable, false)) block = reuse_or_grow();
+  return block;
+}
+
+void Allocator::collect(Lock& lock) {
+  if (const auto collector = collect_.load()) {
+    lock.unlock();
+    collector();
+    lock.lock();
+  }
+  reclaim_freed();
 }
 
 c10::DataPtr Allocator::adopt(void* data, DeviceIndex device) {
   std::lock_guard lock(mutex_);
   Block* block = find(data);
   if (block == nullptr || block->is_counted || block->stream.device_index() != device) return {};
-  cache(device).count_allocated(*block);
+  cache_of(block).account.count_allocated(*block);
   return own(data, device);
 }
 
-bool Allocator::free(void* data) {
+bool Allocator::free(void* data, Context context) {
   std::lock_guard lock(mutex_);
   Block* block = find(data);
   if (block == nullptr || in_bad_fork()) return block != nullptr;
-  cache(block->stream.device_index()).count_freed(*block);
+  BlockCache& cache = cache_of(block);
+  cache.account.count_freed(*block, std::move(context));
+  // The driver's free waits for nothing, so without a cache the block's own stream must catch up.
+  if (!cache.options.is_caching && !driver_stream(block->stream).query()) {
+    block->uses.push_back({block->stream, 1, std::nullopt});
+  }
   if (block->uses.empty()) {
     put_back(block);
   } else {
@@ -115,6 +165,7 @@ std::optional<Allocator::Claim> Allocator::claim(const c10::DataPtr& data, c10::
   driver_stream(stream);  // Fails here if it is no stream of ours, and not in a destructor later.
   std::lock_guard lock(mutex_);
   Block* block = find(data.get());
+  if (block == nullptr) note_watched_use(data.get(), stream);
   if (block == nullptr || block->stream == stream) return std::nullopt;
   const auto use = std::ranges::find(block->uses, stream, &Block::Use::stream);
   if (use == block->uses.end()) {
@@ -129,7 +180,8 @@ void Allocator::settle(const Claim& claim, c10::Stream waiter, bool even_if_free
   std::lock_guard lock(mutex_);
   Block* block = find(claim.data);
   if (block == nullptr || block->serial != claim.serial || block->stream != waiter) return;
-  if (block->is_freed && !even_if_freed) return;
+  // A freed block that is not cached goes to the driver, which the waiter's order does not bind.
+  if (block->is_freed && !(even_if_freed && cache_of(block).options.is_caching)) return;
   const auto use = std::ranges::find(block->uses, claim.stream, &Block::Use::stream);
   if (use != block->uses.end() && --use->claims == 0) block->uses.erase(use);
   if (block->is_freed) reclaim_freed();
@@ -142,68 +194,19 @@ void Allocator::erase_stream(const c10::DataPtr& data, c10::Stream stream) {
   }
 }
 
-void Allocator::emptyCache(c10::MempoolId_t) {
-  for (DeviceIndex device = 0; device < kMaxDevices; ++device) {
-    if (!is_open(device)) continue;
-    std::unique_lock lock(mutex_);
-    reclaim_freed();
-    const std::vector<c10::Stream> streams = cache(device).streams_with_free_segments();
-    lock.unlock();
-    for (c10::Stream stream : streams) synchronize(stream);
-    lock.lock();
-    reclaim_freed();
-    cache(device).release_free_segments();
-  }
+Allocator::DeviceMemory& Allocator::memory_of(DeviceIndex device) {
+  if (!devices_[device]) devices_[device] = std::make_unique<DeviceMemory>(device, history_);
+  return *devices_[device];
 }
 
-c10::CachingDeviceAllocator::DeviceStats Allocator::getDeviceStats(DeviceIndex device) {
-  device = checked_index(device);
-  std::lock_guard lock(mutex_);
-  return caches_[device] ? caches_[device]->stats : c10::CachingDeviceAllocator::DeviceStats{};
-}
-
-void Allocator::resetAccumulatedStats(DeviceIndex device) {
-  device = checked_index(device);
-  reset_stats(device, &Stat::reset_accumulated);
-  std::lock_guard lock(mutex_);
-  if (!caches_[device]) return;
-  auto& stats = caches_[device]->stats;
-  stats.num_alloc_retries = stats.num_ooms = stats.num_device_alloc = stats.num_device_free = 0;
-}
-
-void Allocator::resetPeakStats(DeviceIndex device) {
-  reset_stats(checked_index(device), &Stat::reset_peak);
-}
-
-void Allocator::reset_stats(DeviceIndex device, void (Stat::*reset)()) {
-  std::lock_guard lock(mutex_);
-  if (!caches_[device]) return;
-  auto& stats = caches_[device]->stats;
-  for (auto* pools : {&stats.allocation, &stats.segment, &stats.active, &stats.inactive_split,
-                      &stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes,
-                      &stats.inactive_split_bytes, &stats.requested_bytes}) {
-    for (Stat& stat : *pools) (stat.*reset)();
-  }
-}
-
-std::pair<size_t, size_t> Allocator::getMemoryInfo(DeviceIndex device) {
-  const driver::MemoryInfo info = open_device(device).memory_info();
-  return {info.free, info.total};
-}
-
-BlockCache& Allocator::cache(DeviceIndex device) {
-  if (!caches_[device]) caches_[device] = std::make_unique<BlockCache>(open_device(device));
-  return *caches_[device];
-}
-
-Block* Allocator::find(void* data) const {
+Block* Allocator::find(const void* data) const {
   const auto found = taken_.find(data);
   return found == taken_.end() ? nullptr : found->second;
 }
 
 void Allocator::put_back(Block* block) {
   taken_.erase(block->data);
-  cache(block->stream.device_index()).put_back(block);
+  cache_of(block).put_back(block);
 }
 
 void Allocator::reclaim_freed() {
@@ -217,6 +220,7 @@ void Allocator::reclaim_freed() {
 
 void register_allocator() {
   c10::SetAllocator(kNpu, &allocator());
+  follow_torch_allocator_settings();
 }
 
 }  // namespace npu

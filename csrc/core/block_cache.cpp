@@ -1,145 +1,233 @@
 #include "core/block_cache.h"
 
 #include <c10/core/AllocatorConfig.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "driver/round_up.h"
 
 namespace npu {
 namespace {
 
-using namespace c10::CachingAllocator;
+using c10::CachingAllocator::kMinLargeAlloc;
+using c10::CachingAllocator::kSmallBuffer;
+using c10::CachingAllocator::kSmallSize;
 
-constexpr size_t kLargeSegment = 20 << 20;
-constexpr size_t kLargestRequest = size_t{1} << 60;
-
-void change(StatArray& stat, const Block& block, int64_t amount) {
-  const StatType pool = block.is_small ? StatType::SMALL_POOL : StatType::LARGE_POOL;
-  for (StatType type : {StatType::AGGREGATE, pool}) {
-    Stat& entry = stat[static_cast<size_t>(type)];
-    amount >= 0 ? entry.increase(amount) : entry.decrease(-amount);
-  }
+// A block of max_split_size or more is never split, so it serves only requests of about its size.
+bool would_waste(const Block& block, const BlockRequest& request) {
+  const AllocatorConfig& config = request.config;
+  return block.size >= config.max_split_size &&
+         (request.size < config.max_split_size ||
+          block.size >= request.size + config.max_non_split_rounding);
 }
 
-void change(StatArray& count, StatArray& bytes, const Block& block, int64_t sign) {
-  change(count, block, sign);
-  change(bytes, block, sign * static_cast<int64_t>(block.size));
+bool can_grow(const Block* block) {
+  return block->next != nullptr && !block->next->is_mapped;
 }
 
-bool is_whole_segment(const Block* block) {
-  return block->previous == nullptr && block->next == nullptr;
-}
-
-// Merges the block behind `block` into it.
-void absorb_next(Block* block) {
-  const std::unique_ptr<Block> absorbed(block->next);
-  block->size += absorbed->size;
-  block->next = absorbed->next;
-  if (block->next != nullptr) block->next->previous = block;
+void* native_handle_of(c10::Stream stream) {
+  return c10::impl::getDeviceGuardImpl(kNpu)->getStreamNativeHandle(stream);
 }
 
 }  // namespace
 
-Block* BlockCache::take(size_t bytes, c10::Stream stream) {
-  if (bytes > kLargestRequest) return nullptr;
-  const size_t size = round_up(bytes + rules_.padding, kMinBlockSize);
-  Block wanted{nullptr, size, stream, /*is_small=*/size <= kSmallSize};
+bool BlockCache::expands(const BlockRequest& request) const {
+  return request.is_expandable && options.is_caching && !options.source && !options.no_split;
+}
 
-  Block* block = nullptr;
-  const auto fit = free_.lower_bound(&wanted);
-  if (fit != free_.end() && (*fit)->stream == stream && (*fit)->is_small == wanted.is_small) {
-    block = *fit;
-    erase_free(block);
-  } else if (block = add_segment(size, wanted.is_small, stream); block == nullptr) {
-    return nullptr;
-  }
+BlockCache::Kind BlockCache::kind_of(const BlockRequest& request) const {
+  return {request.stream.id(), request.is_small, expands(request)};
+}
 
+Block* BlockCache::reuse(const BlockRequest& request) {
+  const Kind kind = kind_of(request);
+  const auto matches = [&](auto entry) { return entry != free_.end() && kind_of(*entry) == kind; };
+  auto fit = free_.lower_bound(Key{kind, request.size, nullptr});
+  if (!matches(fit)) return nullptr;
+  // A block that can grow is the best start for a later, larger request, so it is used last.
+  while (can_grow(*fit) && matches(std::next(fit))) ++fit;
+  Block* block = *fit;
+  if (would_waste(*block, request) && block->size > usual_segment_size(request)) return nullptr;
+  free_.erase(fit);
+  account.count_split(*block, -1);
+  return carve(block, request);
+}
+
+Block* BlockCache::grow(const BlockRequest& request) {
+  Block* block = expands(request) ? expand(request) : add_plain_segment(request);
+  return block == nullptr ? nullptr : carve(block, request);
+}
+
+Block* BlockCache::carve(Block* block, const BlockRequest& request) {
+  block->is_oversize = request.size >= request.config.max_split_size;
   // The rest of a large block is worth keeping only if a large request can use it.
-  if (const size_t rest = block->size - size; rest > (block->is_small ? 0 : kSmallSize)) {
-    auto* tail = new Block{block->data + size, rest, stream, block->is_small, block, block->next};
-    if (tail->next != nullptr) tail->next->previous = tail;
-    block->next = tail;
-    block->size = size;
-    insert_free(tail);
+  const size_t useless = block->is_small || block->segment->is_expandable() ? 0 : kSmallSize;
+  if (block->size - request.size > useless && !block->is_oversize && !options.no_split) {
+    insert_free(block->split(request.size));
   }
   block->is_taken = true;
-  block->requested = bytes;
+  block->segment->last_use = ++clock_;
+  if (taken_ += block->size; taken_ > peak_taken_) {
+    peak_taken_ = taken_;
+    unmapped_since_peak_ = 0;
+  }
   return block;
 }
 
 void BlockCache::put_back(Block* block) {
-  if (block->is_counted) {
-    change(stats.active, stats.active_bytes, *block, -1);
-    change(stats.requested_bytes, *block, -static_cast<int64_t>(block->requested));
-  }
+  account.count_reusable(*block);
+  taken_ -= block->size;
   block->is_taken = block->is_freed = block->is_counted = false;
-  if (block->next != nullptr && !block->next->is_taken) {
-    erase_free(block->next);
-    absorb_next(block);
+  block->context = nullptr;
+  if (options.is_caching) {
+    merge_and_insert(block);
+  } else {
+    free_segment(block);
   }
-  if (block->previous != nullptr && !block->previous->is_taken) {
+}
+
+Block* BlockCache::merge_and_insert(Block* block) {
+  if (block->next != nullptr && block->next->is_free()) {
+    erase_free(block->next);
+    block->absorb_next();
+  }
+  if (block->previous != nullptr && block->previous->is_free()) {
     block = block->previous;
     erase_free(block);
-    absorb_next(block);
+    block->absorb_next();
   }
   insert_free(block);
-}
-
-Block* BlockCache::add_segment(size_t size, bool is_small, c10::Stream stream) {
-  const size_t least = round_up(size, rules_.granularity);
-  const size_t usual = is_small ? kSmallBuffer : size < kMinLargeAlloc ? kLargeSegment : least;
-  size_t segment_size = std::max(usual, least);
-  void* data = device_.allocate(segment_size);
-  if (data == nullptr && segment_size > least) data = device_.allocate(segment_size = least);
-  if (data == nullptr) return nullptr;
-  auto* block = new Block{static_cast<std::byte*>(data), segment_size, stream, is_small};
-  change(stats.segment, stats.reserved_bytes, *block, +1);
-  ++stats.num_device_alloc;
   return block;
-}
-
-std::vector<c10::Stream> BlockCache::streams_with_free_segments() const {
-  std::vector<c10::Stream> streams;
-  for (const Block* block : free_) {
-    if (is_whole_segment(block) && (streams.empty() || streams.back() != block->stream)) {
-      streams.push_back(block->stream);
-    }
-  }
-  return streams;
-}
-
-void BlockCache::release_free_segments() {
-  for (auto entry = free_.begin(); entry != free_.end();) {
-    Block* block = *entry++;
-    if (!is_whole_segment(block) || !driver_stream(block->stream).query()) continue;
-    device_.free(block->data);
-    erase_free(block);
-    change(stats.segment, stats.reserved_bytes, *block, -1);
-    ++stats.num_device_free;
-    delete block;
-  }
-}
-
-void BlockCache::count_allocated(Block& block) {
-  block.is_counted = true;
-  change(stats.allocation, stats.allocated_bytes, block, +1);
-  change(stats.active, stats.active_bytes, block, +1);
-  change(stats.requested_bytes, block, static_cast<int64_t>(block.requested));
-}
-
-void BlockCache::count_freed(const Block& block) {
-  if (block.is_counted) change(stats.allocation, stats.allocated_bytes, block, -1);
 }
 
 void BlockCache::insert_free(Block* block) {
   free_.insert(block);
-  if (!is_whole_segment(block))
-    change(stats.inactive_split, stats.inactive_split_bytes, *block, +1);
+  account.count_split(*block, +1);
 }
 
 void BlockCache::erase_free(Block* block) {
   free_.erase(block);
-  if (!is_whole_segment(block))
-    change(stats.inactive_split, stats.inactive_split_bytes, *block, -1);
+  account.count_split(*block, -1);
+}
+
+size_t BlockCache::usual_segment_size(const BlockRequest& request) const {
+  const size_t shared = request.is_small ? kSmallBuffer : request.config.large_segment_size;
+  return round_up(request.size < kMinLargeAlloc ? shared : request.size, account.rules.granularity);
+}
+
+Block* BlockCache::add_plain_segment(const BlockRequest& request) {
+  const size_t least =
+      options.is_caching ? round_up(request.size, account.rules.granularity) : request.size;
+  size_t size = options.is_caching ? usual_segment_size(request) : least;
+  void* data = allocate_segment(size, request.stream);
+  if (data == nullptr && size > least) data = allocate_segment(size = least, request.stream);
+  if (data == nullptr) return nullptr;
+  Block* block = add_segment(data, size, /*piece=*/0, request);
+  account.count_reserved(*block, +1, request.context);
+  return block;
+}
+
+void* BlockCache::allocate_segment(size_t size, c10::Stream stream) {
+  if (!account.has_room(size)) return nullptr;
+  return options.source ? options.source->allocate(size, account.index, native_handle_of(stream))
+                        : account.device.allocate(size);
+}
+
+void BlockCache::free_segment(Block* block) {
+  if (options.source) {
+    options.source->free(block->data, block->size, account.index, native_handle_of(block->stream));
+  } else {
+    account.device.free(block->data);
+  }
+  account.count_reserved(*block, -1, block->segment->context);
+  erase_segment(block);
+}
+
+Block* BlockCache::add_segment(void* data, size_t size, size_t piece, const BlockRequest& request) {
+  auto* start = static_cast<std::byte*>(data);
+  Segment& segment = segments_[start] = {this, start, size, piece, request.context};
+  segment.is_oversize = size >= request.config.max_split_size;
+  segment.first = new Block{&segment, start, size, request.stream, request.is_small, piece == 0};
+  account.count_segment(*segment.first, +1);
+  return segment.first;
+}
+
+void BlockCache::erase_segment(Block* block) {
+  account.count_segment(*block, -1);
+  segments_.erase(block->data);
+  delete block;
+}
+
+std::vector<Block*> BlockCache::spare_blocks() const {
+  std::vector<Block*> blocks;
+  std::ranges::copy_if(free_, std::back_inserter(blocks), [](const Block* block) {
+    return block->segment->is_expandable() ? whole_pieces(*block).second > 0
+                                           : block->is_whole_segment();
+  });
+  return blocks;
+}
+
+std::vector<c10::Stream> BlockCache::streams_with_spare_memory() const {
+  std::vector<c10::Stream> streams;
+  for (const Block* block : spare_blocks()) {
+    if (streams.empty() || streams.back() != block->stream) streams.push_back(block->stream);
+  }
+  return streams;
+}
+
+void BlockCache::release_spare_memory(bool only_expandable) {
+  for (Block* block : spare_blocks()) {
+    const bool is_expandable = block->segment->is_expandable();
+    if ((only_expandable && !is_expandable) || !driver_stream(block->stream).query()) continue;
+    erase_free(block);
+    if (is_expandable) {
+      unmap_whole_pieces(block);
+    } else {
+      free_segment(block);
+    }
+  }
+  peak_taken_ = taken_;
+}
+
+void BlockCache::release_oldest_segments(size_t reserved_goal) {
+  if (account.reserved() <= reserved_goal) return;
+  std::vector<Block*> blocks = spare_blocks();
+  std::ranges::sort(blocks, {}, [](const Block* block) { return block->segment->last_use; });
+  for (Block* block : blocks) {
+    if (account.reserved() <= reserved_goal) break;
+    if (block->segment->is_expandable() || !driver_stream(block->stream).query()) continue;
+    erase_free(block);
+    free_segment(block);
+  }
+}
+
+// Each mapped stretch of an expandable segment counts as one, as PyTorch's viewer expects.
+void BlockCache::describe(std::vector<SegmentInfo>& segments) const {
+  for (const auto& [start, segment] : segments_) {
+    for (const Block* block = segment.first; block != nullptr; block = block->next) {
+      if (!block->is_mapped) continue;
+      if (block->previous == nullptr || !block->previous->is_mapped) {
+        SegmentInfo& info = segments.emplace_back();
+        info.device = account.index;
+        info.address = reinterpret_cast<size_t>(block->data);
+        info.stream = stream_label(block->stream);
+        info.is_large = !block->is_small;
+        info.is_expandable = segment.is_expandable();
+        info.owner_private_pool_id = options.id;
+        info.context_when_allocated = segment.context;
+      }
+      SegmentInfo& info = segments.back();
+      auto& part = info.blocks.emplace_back();
+      part.size = block->size;
+      part.active = block->is_taken;
+      part.allocated = block->is_taken && !block->is_freed;
+      part.requested_size = part.active ? block->requested : 0;
+      part.context_when_allocated = block->context;
+      info.total_size += part.size;
+      info.requested_size += part.requested_size;
+      if (part.active) info.active_size += part.size;
+      if (part.allocated) info.allocated_size += part.size;
+    }
+  }
 }
 
 }  // namespace npu

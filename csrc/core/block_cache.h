@@ -1,72 +1,95 @@
-// One device's cached memory: segments from the driver, cut into blocks. A free block serves only
-// the stream of its segment, whose order makes reuse safe. Not thread-safe, and never blocks.
+// One pool's memory on one device. A free block serves only the stream of its segment, whose order
+// makes reuse safe. Not thread-safe, and never blocks.
 #pragma once
 
-#include <c10/core/CachingDeviceAllocator.h>
-
+#include <map>
 #include <set>
 
-#include "core/event.h"
+#include "core/memory_account.h"
+#include "core/memory_pool.h"
 
 namespace npu {
 
-struct Block {
-  // Another stream's claim, which outlasts a free until that stream has caught up.
-  struct Use {
-    c10::Stream stream;
-    uint64_t claims;
-    std::optional<Event> reached;  // Recorded when the block is freed.
-  };
-
-  std::byte* data;
-  size_t size;
+struct BlockRequest {
+  size_t size;  // With padding, and rounded.
   c10::Stream stream;
   bool is_small;
-  Block* previous = nullptr;  // Neighbours in the segment.
-  Block* next = nullptr;
-
-  bool is_taken = false;  // Not in the cache: allocated, or freed and still in use.
-  bool is_freed = false;
-  bool is_counted = false;
-  size_t requested = 0;
-  uint64_t serial = 0;  // Tells this allocation from later ones at the same address.
-  std::vector<Use> uses{};
+  bool is_expandable;  // If the pool allows it.
+  const AllocatorConfig& config;
+  const Context& context;
 };
 
 class BlockCache {
  public:
-  explicit BlockCache(driver::Device& device) : device_(device), rules_(device.memory_rules()) {}
+  BlockCache(MemoryAccount& account, const PoolOptions& options)
+      : account(account), options(options) {}
+  BlockCache(const BlockCache&) = delete;
 
-  // Null if no cached block fits and the driver has no more memory.
-  Block* take(size_t bytes, c10::Stream stream);
+  // Null if no free block fits.
+  Block* reuse(const BlockRequest& request);
+  // Null if the driver or the memory fraction allows no more.
+  Block* grow(const BlockRequest& request);
+  // Without caching, no queued work may still use the block.
   void put_back(Block* block);
 
-  // The streams of the segments that are wholly free.
-  std::vector<c10::Stream> streams_with_free_segments() const;
-  // Returns those segments to the driver, except where their stream is still busy.
-  void release_free_segments();
+  // Spare memory is whole segments, and whole pieces of expandable ones, that are free.
+  std::vector<c10::Stream> streams_with_spare_memory() const;
+  // These give it back to the driver, except where its stream is still busy.
+  void release_spare_memory(bool only_expandable = false);
+  void release_oldest_segments(size_t reserved_goal);
 
-  // The statistics of allocations, as opposed to those of segments.
-  void count_allocated(Block& block);
-  void count_freed(const Block& block);
+  bool is_empty() const { return segments_.empty(); }
+  void describe(std::vector<SegmentInfo>& segments) const;
 
-  c10::CachingDeviceAllocator::DeviceStats stats;
+  MemoryAccount& account;
+  const PoolOptions options;
+  bool is_abandoned = false;  // Its MemoryPool is gone.
 
  private:
+  // Blocks of one kind can stand in for each other.
+  using Kind = std::tuple<c10::StreamId, bool, bool>;
+  using Key = std::tuple<Kind, size_t, std::byte*>;
+  static Kind kind_of(const Block* block) {
+    return {block->stream.id(), block->is_small, block->segment->is_expandable()};
+  }
   struct BestFit {
-    bool operator()(const Block* a, const Block* b) const {
-      return std::tuple(a->stream.id(), a->is_small, a->size, a->data) <
-             std::tuple(b->stream.id(), b->is_small, b->size, b->data);
-    }
+    using is_transparent = void;
+    static const Key& key(const Key& key) { return key; }
+    static Key key(const Block* block) { return {kind_of(block), block->size, block->data}; }
+    bool operator()(const auto& a, const auto& b) const { return key(a) < key(b); }
   };
 
-  Block* add_segment(size_t size, bool is_small, c10::Stream stream);
+  Kind kind_of(const BlockRequest& request) const;
+  bool expands(const BlockRequest& request) const;
+  Block* carve(Block* block, const BlockRequest& request);
+  Block* merge_and_insert(Block* block);
   void insert_free(Block* block);
   void erase_free(Block* block);
 
-  driver::Device& device_;
-  const driver::MemoryRules rules_;
-  std::set<Block*, BestFit> free_;  // Owns its blocks; a taken block belongs to the taker.
+  size_t usual_segment_size(const BlockRequest& request) const;
+  Block* add_plain_segment(const BlockRequest& request);
+  void* allocate_segment(size_t size, c10::Stream stream);
+  void free_segment(Block* block);
+  Block* add_segment(void* data, size_t size, size_t piece, const BlockRequest& request);
+  void erase_segment(Block* block);
+  std::vector<Block*> spare_blocks() const;
+
+  // In block_cache_expandable.cpp.
+  Block* expand(const BlockRequest& request);
+  Block* add_range(const BlockRequest& request);
+  Block* map(Block* gap, size_t bytes, const Context& context);
+  void unmap_holes(const Block& place, size_t size, size_t cost);
+  size_t unmap_whole_pieces(Block* block, size_t wanted = SIZE_MAX);
+  void release_if_unmapped(Block* gap);
+  static std::pair<size_t, size_t> whole_pieces(const Block& block);
+
+  std::map<std::byte*, Segment> segments_;
+  std::set<Block*, BestFit> free_;
+  uint64_t clock_ = 0;
+  size_t taken_ = 0;       // In bytes, scratch included.
+  size_t peak_taken_ = 0;  // Since the cache was last emptied.
+  size_t mapped_ = 0;      // Of expandable segments.
+  size_t unmapped_since_peak_ = 0;
 };
 
 }  // namespace npu

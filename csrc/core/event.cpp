@@ -43,4 +43,12 @@ double Event::milliseconds_until(const Event& end) const {
   return event_->milliseconds_until(*end.event_);
 }
 
+void Event::share() {
+  event_ = with_torch_errors([&] { return open_device(device_).create_shared_event(); });
+}
+
+void Event::import_handle(const std::string& handle) {
+  event_ = with_torch_errors([&] { return open_device(device_).import_event(handle); });
+}
+
 }  // namespace npu

@@ -19,6 +19,12 @@ class Event {
   double milliseconds_until(const Event& end) const;
   std::chrono::microseconds timestamp() const { return event_->timestamp(); }
 
+  // Makes this an event that other processes can import. It then counts as reached.
+  void share();
+  std::string export_handle() const { return event_->export_handle(); }
+  // Makes this the event that another process has exported.
+  void import_handle(const std::string& handle);
+
   DeviceIndex device() const { return device_; }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 
+#include "core/allocator_config.h"
 #include "core/errors.h"
 #include "core/event.h"
 #include "core/registration.h"
@@ -22,16 +23,53 @@ class PinnedCache final : public at::CachingHostAllocatorImpl<c10::Stream, Event
   }
 
  private:
+  using PinnedBlock = at::HostBlock<c10::Stream>;
+
+  bool pinned_use_background_threads() override {
+    return allocator_config().pinned_use_background_threads;
+  }
+  size_t pinned_max_round_threshold() const override {
+    return allocator_config().pinned_max_round_threshold;
+  }
+  size_t pinned_max_cached_size() const override {
+    return allocator_config().pinned_max_cached_size;
+  }
+
+  // The inherited one takes any block of the bucket. Where sizes are not rounded up to a power of
+  // two, that block may be too small.
+  PinnedBlock* get_free_block(size_t bytes, BlockPool& pool) override {
+    const size_t bucket = size_index(bytes);
+    auto& [mutex, blocks] = pool.free_list_[bucket];
+    std::lock_guard lock(mutex);
+    const auto fit = std::find_if(blocks.rbegin(), blocks.rend(),
+                                  [&](const PinnedBlock* block) { return block->size_ >= bytes; });
+    if (fit == blocks.rend()) return nullptr;
+    PinnedBlock* block = *fit;
+    blocks.erase(std::next(fit).base());
+    block->allocated_ = true;
+    stats_.active_bucket_stats[bucket].increase(1);
+    stats_.active_bytes_bucket_stats[bucket].increase(block->size_);
+    return block;
+  }
+
   void allocate_host_memory(size_t bytes, void** memory) override {
-    *memory = with_torch_errors([&] { return claim_driver().allocate_pinned(bytes); });
+    timed(stats_.host_alloc_time, [&] { *memory = claim_driver().allocate_pinned(bytes); });
     std::lock_guard lock(mutex_);
     ends_.emplace(*memory, static_cast<std::byte*>(*memory) + bytes);
   }
 
-  void free_block(at::HostBlock<c10::Stream>* block) override {
+  void free_block(PinnedBlock* block) override {
     std::lock_guard lock(mutex_);
     ends_.erase(block->ptr_);
-    claim_driver().free_pinned(block->ptr_);
+    timed(stats_.host_free_time, [&] { claim_driver().free_pinned(block->ptr_); });
+  }
+
+  void timed(at::DurationStat& microseconds, auto call_driver) {
+    const auto start = std::chrono::steady_clock::now();
+    with_torch_errors(call_driver);
+    const auto elapsed = std::chrono::steady_clock::now() - start;
+    std::lock_guard lock(stats_.timing_mutex_);
+    microseconds.increase(elapsed / std::chrono::microseconds(1));
   }
 
   void record_stream(std::optional<std::vector<Event>>& events, c10::Stream stream) override {
@@ -49,6 +87,10 @@ struct PinnedAllocator final : at::CachingHostAllocatorInterface<PinnedCache, fr
   c10::DataPtr allocate(size_t bytes) override {
     check_not_forked();
     return CachingHostAllocatorInterface::allocate(bytes);
+  }
+
+  void empty_cache() override {
+    if (!in_bad_fork()) CachingHostAllocatorInterface::empty_cache();
   }
 };
 

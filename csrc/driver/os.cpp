@@ -122,11 +122,17 @@ std::shared_ptr<const Mapping> Mapping::of(const Fd& file, Access access) {
   return mapping;
 }
 
-Mapping::Mapping(const Fd& file, size_t size, Access access)
+std::unique_ptr<const Mapping> Mapping::of_part(const Fd& file, size_t offset, size_t size) {
+  return std::unique_ptr<const Mapping>(
+      new Mapping(file, round_up(size, getpagesize()), kReadWrite, offset));
+}
+
+Mapping::Mapping(const Fd& file, size_t size, Access access, size_t offset)
     : data_(reserve_aligned(size)), size_(size) {
   const int protection = access == kReadWrite ? PROT_READ | PROT_WRITE : PROT_READ;
   std::lock_guard lock(owned().mutex);
-  if (mmap(data_, size_, protection, MAP_SHARED | MAP_FIXED, file.get(), 0) == MAP_FAILED) {
+  if (mmap(data_, size_, protection, MAP_SHARED | MAP_FIXED, file.get(),
+           static_cast<off_t>(offset)) == MAP_FAILED) {
     const Error error = system_error("map shared memory");
     munmap(data_, size_);
     throw error;

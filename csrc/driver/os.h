@@ -35,13 +35,15 @@ class Fd {
 // A sparse file with no name in any file system, which vanishes with its last user.
 Fd create_memory_file(const char* label, size_t bytes);
 
-// A shared mapping of a whole file.
+// A shared mapping of a file.
 class Mapping {
  public:
   enum Access { kReadOnly, kReadWrite };
 
   // A file is mapped once per process, however many groups use it.
   static std::shared_ptr<const Mapping> of(const Fd& file, Access access);
+  // A writable mapping of its own, of some whole pages.
+  static std::unique_ptr<const Mapping> of_part(const Fd& file, size_t offset, size_t size);
 
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
@@ -51,7 +53,7 @@ class Mapping {
   size_t size() const { return size_; }
 
  private:
-  Mapping(const Fd& file, size_t size, Access access);
+  Mapping(const Fd& file, size_t size, Access access, size_t offset = 0);
 
   std::byte* data_;
   size_t size_;

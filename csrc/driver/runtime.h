@@ -65,8 +65,9 @@ struct MemoryInfo {
 
 // What a block carved out of an allocation must respect.
 struct MemoryRules {
-  size_t padding;      // Bytes that kernels may touch behind a block.
-  size_t granularity;  // Of reserve() and map().
+  size_t padding;                  // Bytes that kernels may touch behind a block.
+  size_t granularity;              // Of reserve() and map().
+  bool can_export_ranges = false;  // export_memory() also takes a whole result of reserve().
 };
 
 struct Properties {

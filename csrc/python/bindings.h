@@ -12,6 +12,8 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 void bind_device(py::module_& module);
 void bind_controls(py::module_& module);
+void bind_memory(py::module_& module);
+void bind_memory_history(py::module_& module);
 void bind_distributed(py::module_& module);
 void bind_watchdog(py::module_& module);
 hccl::CallSite find_call_site();

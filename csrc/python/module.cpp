@@ -12,6 +12,9 @@ PYBIND11_MODULE(_C, module) {
   });
   npu::python::bind_device(module);
   npu::python::bind_controls(module);
+  py::module_ memory = module.def_submodule("_memory");
+  npu::python::bind_memory(memory);
+  npu::python::bind_memory_history(memory);
   py::module_ distributed = module.def_submodule("_distributed_c10d");
   npu::python::bind_distributed(distributed);
   npu::python::bind_watchdog(distributed);

@@ -5,6 +5,7 @@ import typing as _typing
 
 from torch_npu._absent import missing_attribute as _missing_attribute
 from torch_npu._C import in_bad_fork as _is_in_bad_fork  # noqa: F401  (PyTorch looks for it)
+from torch_npu.npu import memory
 from torch_npu.npu._autocast import (
     get_amp_supported_dtype,
     get_autocast_dtype,
@@ -53,13 +54,28 @@ from torch_npu.npu._tensor_types import (
 )
 from torch_npu.npu.memory import (
     empty_cache,
+    empty_virt_addr_cache,
+    get_allocator_backend,
+    get_per_process_memory_fraction,
+    host_empty_cache,
+    host_memory_stats,
+    host_memory_stats_as_nested_dict,
+    ipc_collect,
     max_memory_allocated,
+    max_memory_cached,
     max_memory_reserved,
     memory_allocated,
+    memory_cached,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
+    reset_accumulated_host_memory_stats,
     reset_accumulated_memory_stats,
+    reset_max_memory_allocated,
+    reset_max_memory_cached,
+    reset_peak_host_memory_stats,
     reset_peak_memory_stats,
+    set_per_process_memory_fraction,
 )
 from torch_npu.npu.random import (
     _default_generators,
@@ -106,6 +122,18 @@ from torch_npu.npu.utils import (
     synchronize,
 )
 
+if _typing.TYPE_CHECKING:
+    from torch_npu.npu.memory import (
+        MemPool,
+        NPUPluggableAllocator,
+        caching_allocator_alloc,
+        caching_allocator_delete,
+        change_current_allocator,
+        memory_snapshot,
+        memory_summary,
+        use_mem_pool,
+    )
+
 __all__ = [
     "BFloat16Tensor",
     "BoolTensor",
@@ -118,12 +146,17 @@ __all__ = [
     "HalfTensor",
     "IntTensor",
     "LongTensor",
+    "MemPool",
+    "NPUPluggableAllocator",
     "ShortTensor",
     "Stream",
     "StreamContext",
     "SyncLaunchStream",
     "are_compatible_impl_enabled",
+    "caching_allocator_alloc",
+    "caching_allocator_delete",
     "can_device_access_peer",
+    "change_current_allocator",
     "clear_npu_overflow_flag",
     "config",
     "conv",
@@ -135,19 +168,26 @@ __all__ = [
     "device_count",
     "device_of",
     "empty_cache",
+    "empty_virt_addr_cache",
     "finalize_dump",
+    "get_allocator_backend",
     "get_amp_supported_dtype",
     "get_autocast_dtype",
     "get_device_capability",
     "get_device_name",
     "get_device_properties",
     "get_npu_overflow_flag",
+    "get_per_process_memory_fraction",
     "get_rng_state",
     "get_rng_state_all",
     "get_sync_debug_mode",
+    "host_empty_cache",
+    "host_memory_stats",
+    "host_memory_stats_as_nested_dict",
     "init",
     "init_dump",
     "initial_seed",
+    "ipc_collect",
     "is_autocast_enabled",
     "is_available",
     "is_bf16_supported",
@@ -158,16 +198,25 @@ __all__ = [
     "manual_seed_all",
     "matmul",
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
     "mstx",
     "obfuscation_calculate",
     "obfuscation_finalize",
     "obfuscation_initialize",
+    "reset_accumulated_host_memory_stats",
     "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_host_memory_stats",
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
@@ -179,6 +228,7 @@ __all__ = [
     "set_dump",
     "set_op_timeout_ms",
     "set_option",
+    "set_per_process_memory_fraction",
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
@@ -186,6 +236,7 @@ __all__ = [
     "stream",
     "synchronize",
     "use_compatible_impl",
+    "use_mem_pool",
     "utilization",
 ]
 
@@ -198,6 +249,8 @@ if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
         # Activation checkpointing replays a device's random state only if this is true.
         if name == "_initialized":
             return is_initialized()
+        if name in memory.__all__:
+            return getattr(memory, name)
         if name == "amp":
             return _importlib.import_module(f"{__name__}.{name}")
         if name == "default_generators":

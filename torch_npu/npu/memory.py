@@ -1,13 +1,92 @@
 """The caching allocator's statistics and controls."""
 
+import importlib
+import warnings
 from collections import OrderedDict
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torch_npu import _C
-from torch_npu.npu._runtime import Device, index_of, is_initialized
+from torch_npu import _C, _driver
+from torch_npu._C import _memory
+from torch_npu.npu._properties import mem_get_info
+from torch_npu.npu._runtime import Device, given_index, index_of, is_initialized
 from torch_npu.utils._error_code import ErrCode, pta_error
+
+if TYPE_CHECKING:
+    from torch_npu.npu._memory_history import _dump_snapshot as _dump_snapshot
+    from torch_npu.npu._memory_history import _record_memory_history as _record_memory_history
+    from torch_npu.npu._memory_history import _snapshot as _snapshot
+    from torch_npu.npu._memory_history import memory_snapshot
+    from torch_npu.npu._memory_pools import (
+        MemPool,
+        NPUPluggableAllocator,
+        caching_allocator_alloc,
+        caching_allocator_delete,
+        change_current_allocator,
+        use_mem_pool,
+    )
+    from torch_npu.npu._memory_summary import memory_summary
+
+# Loaded at first use, to keep `import torch` fast.
+_MODULE_OF = {
+    "MemPool": "_memory_pools",
+    "NPUPluggableAllocator": "_memory_pools",
+    "caching_allocator_alloc": "_memory_pools",
+    "caching_allocator_delete": "_memory_pools",
+    "change_current_allocator": "_memory_pools",
+    "use_mem_pool": "_memory_pools",
+    "_dump_snapshot": "_memory_history",
+    "_record_memory_history": "_memory_history",
+    "_snapshot": "_memory_history",
+    "memory_snapshot": "_memory_history",
+    "memory_summary": "_memory_summary",
+}
+
+__all__ = [
+    "MemPool",
+    "NPUPluggableAllocator",
+    "caching_allocator_alloc",
+    "caching_allocator_delete",
+    "change_current_allocator",
+    "empty_cache",
+    "empty_virt_addr_cache",
+    "get_allocator_backend",
+    "get_per_process_memory_fraction",
+    "host_empty_cache",
+    "host_memory_stats",
+    "host_memory_stats_as_nested_dict",
+    "max_memory_allocated",
+    "max_memory_cached",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_cached",
+    "memory_reserved",
+    "memory_snapshot",
+    "memory_stats",
+    "memory_stats_as_nested_dict",
+    "memory_summary",
+    "reset_accumulated_host_memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
+    "reset_max_memory_cached",
+    "reset_peak_host_memory_stats",
+    "reset_peak_memory_stats",
+    "set_per_process_memory_fraction",
+    "use_mem_pool",
+]
+
+if not TYPE_CHECKING:  # A type checker would accept every name.
+
+    def __getattr__(name):
+        if name in _MODULE_OF:
+            return getattr(importlib.import_module(f"{__package__}.{_MODULE_OF[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return [*globals(), *_MODULE_OF]
 
 
 def empty_cache() -> None:
@@ -16,25 +95,49 @@ def empty_cache() -> None:
         torch.accelerator.empty_cache()
 
 
-def memory_stats(device: Device = None) -> OrderedDict[str, Any]:
+def empty_virt_addr_cache() -> None:
+    """As `empty_cache`, for expandable segments only, which must be turned on."""
+    if is_initialized():
+        _memory.unmap_spare_pieces()
+
+
+def host_empty_cache() -> None:
+    """Returns cached pinned memory that no tensor uses to the system."""
+    if _driver.chosen().registers:  # Pinning needs no device, so none may have been used.
+        _memory.empty_host_cache()
+
+
+def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    return _memory.stats(given_index(device))
+
+
+def memory_stats(device: Device = None) -> OrderedDict[str, int]:
     """Counters such as `allocated_bytes.all.peak`, with the keys of `torch.cuda.memory_stats`."""
-    return torch.accelerator.memory_stats(index_of(device))
+    return OrderedDict(sorted(_leaves(memory_stats_as_nested_dict(device))))
 
 
 def memory_allocated(device: Device = None) -> int:
-    return torch.accelerator.memory_allocated(index_of(device))
+    return int(memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])
 
 
 def max_memory_allocated(device: Device = None) -> int:
-    return torch.accelerator.max_memory_allocated(index_of(device))
+    return int(memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"])
 
 
 def memory_reserved(device: Device = None) -> int:
-    return torch.accelerator.memory_reserved(index_of(device))
+    return int(memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"])
 
 
 def max_memory_reserved(device: Device = None) -> int:
-    return torch.accelerator.max_memory_reserved(index_of(device))
+    return int(memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["peak"])
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
@@ -43,6 +146,93 @@ def reset_peak_memory_stats(device: Device = None) -> None:
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
     torch.accelerator.reset_accumulated_memory_stats(index_of(device))
+
+
+def _warn_of_new_name(old: str, new: str) -> None:
+    warnings.warn(f"torch.npu.{old} is deprecated. Use {new}.", FutureWarning, stacklevel=3)
+
+
+def memory_cached(device: Device = None) -> int:
+    _warn_of_new_name("memory_cached", "memory_reserved")
+    return memory_reserved(device)
+
+
+def max_memory_cached(device: Device = None) -> int:
+    _warn_of_new_name("max_memory_cached", "max_memory_reserved")
+    return max_memory_reserved(device)
+
+
+def reset_max_memory_allocated(device: Device = None) -> None:
+    _warn_of_new_name("reset_max_memory_allocated", "reset_peak_memory_stats, which it calls")
+    reset_peak_memory_stats(device)
+
+
+def reset_max_memory_cached(device: Device = None) -> None:
+    _warn_of_new_name("reset_max_memory_cached", "reset_peak_memory_stats, which it calls")
+    reset_peak_memory_stats(device)
+
+
+def _start_runtime() -> None:
+    index_of(None)
+
+
+def host_memory_stats_as_nested_dict() -> dict[str, Any]:
+    _start_runtime()
+    return _memory.host_stats()
+
+
+def host_memory_stats() -> OrderedDict[str, int]:
+    """Counters of pinned memory, with the keys of `torch.cuda.host_memory_stats`."""
+    return OrderedDict(sorted(_leaves(host_memory_stats_as_nested_dict())))
+
+
+def reset_peak_host_memory_stats() -> None:
+    _start_runtime()
+    _memory.reset_peak_host_stats()
+
+
+def reset_accumulated_host_memory_stats() -> None:
+    _start_runtime()
+    _memory.reset_accumulated_host_stats()
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Limits the memory that this process reserves to a share of the device's capacity."""
+    if not isinstance(fraction, float):
+        raise TypeError(
+            f"The fraction must be a float, such as 0.5 or 1.0, but got {fraction!r}."
+            + pta_error(ErrCode.TYPE)
+        )
+    if not 0 <= fraction <= 1:
+        raise ValueError(
+            f"The fraction must be from 0 to 1, but got {fraction}." + pta_error(ErrCode.VALUE)
+        )
+    _memory.set_fraction(given_index(device), fraction)
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    return _memory.fraction(given_index(device))
+
+
+def get_allocator_backend() -> str:
+    """`native`, or `pluggable` after `change_current_allocator`."""
+    return "pluggable" if _memory.has_replaced_source() else "native"
+
+
+def _set_allocator_settings(env: str) -> None:
+    """Changes the allocator's settings from now on. Takes what PYTORCH_NPU_ALLOC_CONF takes."""
+    if not isinstance(env, str):
+        raise TypeError(
+            f"Expected a string such as 'expandable_segments:True', but got {env!r}."
+            + pta_error(ErrCode.TYPE)
+        )
+    _memory.set_settings(env)
+
+
+def ipc_collect() -> None:
+    """Frees the tensors that were sent to other processes and that nobody has any more."""
+    _start_runtime()
+    _memory.collect_shared()
 
 
 def erase_stream(tensor: torch.Tensor, stream: torch.Stream) -> None:

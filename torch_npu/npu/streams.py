@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from torch_npu import _C
+from torch_npu._C import _memory
 from torch_npu.npu._runtime import Device, index_of
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -70,16 +71,46 @@ def is_current_stream_capturing() -> bool:
 
 
 class Event(torch.Event):
-    """A position on a stream."""
+    """A position on a stream. An interprocess event belongs to the device that is current."""
+
+    _is_interprocess = False
 
     def __new__(
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
     ) -> "Event":
-        if interprocess:
-            raise NotImplementedError(
-                "Events cannot be shared between processes." + pta_error(ErrCode.NOT_SUPPORT)
+        if interprocess and enable_timing:
+            raise ValueError(
+                "An interprocess event cannot have enable_timing." + pta_error(ErrCode.VALUE)
             )
-        return super().__new__(cls, device="npu", enable_timing=enable_timing, blocking=blocking)
+        event = super().__new__(cls, device="npu", enable_timing=enable_timing, blocking=blocking)
+        if interprocess:
+            _memory.share_event(event, index_of(None))
+            event._is_interprocess = True
+        return event
+
+    def ipc_handle(self) -> bytes:
+        """What `from_ipc_handle` takes in another process. Valid while this event exists."""
+        if not self._is_interprocess:
+            raise RuntimeError(
+                "Only an event created with interprocess=True can be sent to another process."
+                + pta_error(ErrCode.VALUE)
+            )
+        return _memory.export_event(self)
+
+    @classmethod
+    def from_ipc_handle(cls, device: Device, handle: bytes) -> "Event":
+        if not isinstance(handle, bytes):
+            raise TypeError(
+                f"Expected the bytes from ipc_handle(), but got {handle!r}."
+                + pta_error(ErrCode.TYPE)
+            )
+        event = cls()
+        _memory.import_event(event, index_of(device), handle)
+        event._is_interprocess = True
+        return event
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_ipc_handle, (self.device, self.ipc_handle())
 
     def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds from this event to `end_event`. Both need `enable_timing=True`."""

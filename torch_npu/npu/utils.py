@@ -26,6 +26,7 @@ from torch_npu.npu._vendor import (
     obfuscation_initialize,
 )
 from torch_npu.npu.memory import erase_stream as _erase_stream  # noqa: F401
+from torch_npu.npu.memory import ipc_collect
 from torch_npu.npu.streams import Stream
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -43,6 +44,7 @@ __all__ = [
     "get_npu_overflow_flag",
     "get_sync_debug_mode",
     "init_dump",
+    "ipc_collect",
     "is_bf16_supported",
     "is_support_inf_nan",
     "npu_check_overflow",

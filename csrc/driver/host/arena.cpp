@@ -1,14 +1,26 @@
 #include "driver/host/arena.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "driver/error.h"
+#include "driver/shared_file.h"
 
 namespace npu::host {
 namespace {
 
 // More addresses than memory, so that fragmentation never fails an allocation that fits.
 constexpr size_t kAddressesPerByte = 4;
+// On a tiny device, each stream's expandable segments still need some.
+constexpr size_t kSpareAddresses = 1 << 30;
+
+constexpr const char* kLabel = "torch_npu-device";
+
+struct Key {
+  FileAddress arena;
+  uint64_t offset;
+  uint64_t bytes;
+};
 
 Error misuse(const char* what) {
   return framework_error(Code::kPointer, "The host driver was asked to ", what, ".");
@@ -18,23 +30,42 @@ Error misuse(const char* what) {
 
 Arena::Arena(size_t capacity)
     : capacity_(capacity),
-      file_(create_memory_file("torch_npu-device",
-                               round_up(capacity, kGranularity) * kAddressesPerByte)),
+      file_(create_memory_file(
+          kLabel, round_up(capacity, kGranularity) * kAddressesPerByte + kSpareAddresses)),
       mapping_(Mapping::of(file_, Mapping::kReadWrite)) {}
+
+void* Arena::allocate(size_t bytes) {
+  if (bytes == 0) throw misuse("allocate no memory");
+  if (bytes > capacity_) return nullptr;
+  // Without a cache above, every tiny tensor comes here.
+  const size_t page = getpagesize();
+  const size_t alignment = bytes < kGranularity ? page : kGranularity;
+  bytes = round_up(bytes, page);
+  std::lock_guard lock(mutex_);
+  const auto start = bytes > capacity_ - mapped_ ? std::nullopt : add_range(bytes, alignment);
+  if (!start) return nullptr;
+  pieces_.emplace(*start, bytes);
+  mapped_ += bytes;
+  return mapping_->data() + *start;
+}
 
 void* Arena::reserve(size_t bytes) {
   if (bytes == 0) throw misuse("reserve no memory");
   if (bytes > mapping_->size()) return nullptr;
-  bytes = round_up(bytes, kGranularity);
   std::lock_guard lock(mutex_);
+  const auto start = add_range(round_up(bytes, kGranularity), kGranularity);
+  return start ? mapping_->data() + *start : nullptr;
+}
+
+std::optional<size_t> Arena::add_range(size_t bytes, size_t alignment) {
   size_t start = 0;
   for (auto [offset, size] : ranges_) {
-    if (offset - start >= bytes) break;
-    start = offset + size;
+    if (offset >= start + bytes) break;
+    start = round_up(offset + size, alignment);
   }
-  if (bytes > mapping_->size() - start) return nullptr;
+  if (start + bytes > mapping_->size()) return std::nullopt;
   ranges_.emplace(start, bytes);
-  return mapping_->data() + start;
+  return start;
 }
 
 bool Arena::map(void* piece, size_t bytes) {
@@ -79,6 +110,24 @@ void Arena::release(void* range) {
   ranges_.erase(found);
 }
 
+std::string Arena::export_memory(const void* memory, size_t bytes) const {
+  return to_handle(Key{address_of(file_), offset_of(memory, bytes), bytes});
+}
+
+void* Arena::import_memory(const std::string& key) {
+  const auto [arena, offset, bytes] = from_handle<Key>(key);
+  auto part = Mapping::of_part(open_shared_file(arena, kLabel), offset, bytes);
+  std::lock_guard lock(mutex_);
+  const auto [entry, is_new] = imports_.emplace(key, std::move(part));
+  if (!is_new) throw misuse("import the same memory twice");
+  return entry->second->data();
+}
+
+void Arena::close_memory(const std::string& key) {
+  std::lock_guard lock(mutex_);
+  imports_.erase(key);  // An exporter holds nothing.
+}
+
 size_t Arena::mapped() const {
   std::lock_guard lock(mutex_);
   return mapped_;
@@ -88,7 +137,10 @@ size_t Arena::offset_of(const void* data, size_t bytes) const {
   const size_t offset =
       reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(mapping_->data());
   if (offset > mapping_->size() || bytes > mapping_->size() - offset) {
-    throw misuse("use memory that does not belong to the device");
+    throw misuse(
+        "use memory that does not belong to the device. Other processes cannot reach a "
+        "tensor that was received from a process or came from a pluggable allocator: copy it into "
+        "an ordinary one");
   }
   return offset;
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "driver/os.h"
 
@@ -17,10 +18,14 @@ class Arena {
   explicit Arena(size_t capacity);
 
   // As the calls of the same names in driver::Device.
+  void* allocate(size_t bytes);
   void* reserve(size_t bytes);
   bool map(void* piece, size_t bytes);
   void unmap(void* piece);
   void release(void* range);
+  std::string export_memory(const void* memory, size_t bytes) const;
+  void* import_memory(const std::string& key);
+  void close_memory(const std::string& key);
 
   size_t capacity() const { return capacity_; }
   size_t mapped() const;
@@ -33,6 +38,9 @@ class Arena {
  private:
   using Extents = std::map<size_t, size_t>;  // Offset to size.
 
+  // Needs the mutex. The offset of the new range.
+  std::optional<size_t> add_range(size_t bytes, size_t alignment);
+
   const size_t capacity_;
   const Fd file_;
   const std::shared_ptr<const Mapping> mapping_;
@@ -41,6 +49,7 @@ class Arena {
   Extents ranges_;
   Extents pieces_;
   size_t mapped_ = 0;
+  std::map<std::string, std::unique_ptr<const Mapping>> imports_;  // Of other arenas, by key.
 };
 
 }  // namespace npu::host

@@ -6,13 +6,6 @@
 
 namespace npu::host {
 
-void* Device::allocate(size_t bytes) {
-  void* range = reserve(bytes);
-  if (range == nullptr || map(range, round_up(bytes, Arena::kGranularity))) return range;
-  release(range);
-  return nullptr;
-}
-
 void Device::free(void* memory) {
   unmap(memory);
   release(memory);

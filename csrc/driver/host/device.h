@@ -2,6 +2,7 @@
 
 #include "driver/host/arena.h"
 #include "driver/host/machine.h"
+#include "driver/host/shared_event.h"
 #include "driver/runtime.h"
 
 namespace npu::host {
@@ -18,10 +19,10 @@ class Device final : public driver::Device {
     return {.free = arena_.capacity() - arena_.mapped(), .total = arena_.capacity()};
   }
   driver::MemoryRules memory_rules() const override {
-    return {.padding = 0, .granularity = Arena::kGranularity};
+    return {.padding = 0, .granularity = Arena::kGranularity, .can_export_ranges = true};
   }
 
-  void* allocate(size_t bytes) override;
+  void* allocate(size_t bytes) override { return arena_.allocate(bytes); }
   void free(void* memory) override;
 
   void* reserve(size_t bytes) override { return arena_.reserve(bytes); }
@@ -33,6 +34,18 @@ class Device final : public driver::Device {
 
   std::unique_ptr<driver::Stream> create_stream() override;
   std::unique_ptr<driver::Event> create_event(bool timing) override;
+
+  std::string export_memory(void* memory, size_t bytes) override {
+    return arena_.export_memory(memory, bytes);
+  }
+  void* import_memory(const std::string& key) override { return arena_.import_memory(key); }
+  void close_memory(const std::string& key) override { arena_.close_memory(key); }
+  std::unique_ptr<driver::Event> create_shared_event() override {
+    return host::create_shared_event(fault());
+  }
+  std::unique_ptr<driver::Event> import_event(const std::string& handle) override {
+    return host::import_event(handle, fault());
+  }
 
   int physical_id() const { return physical_id_; }
   const Arena& arena() const { return arena_; }

@@ -42,6 +42,7 @@ Stream::~Stream() {
 }
 
 void Stream::wait(const driver::Event& event) {
+  if (typeid(event) != typeid(Event)) return static_cast<const ForeignEvent&>(event).hold_up(*this);
   const Marks marks = static_cast<const Event&>(event).marks();
   std::lock_guard lock(mutex_);
   for (const Mark& mark : marks) {

@@ -85,6 +85,12 @@ class Stream final : public driver::Stream {
   bool closing_ = false;
 };
 
+// An event that is not made of this process's marks, so that waiting for it takes a task.
+class ForeignEvent : public driver::Event {
+ public:
+  virtual void hold_up(Stream& stream) const = 0;
+};
+
 class Event final : public driver::Event {
  public:
   explicit Event(bool timing) : timing_(timing) {}

@@ -1,0 +1,243 @@
+#include "core/ipc_memory.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <list>
+
+#include "core/allocator.h"
+#include "core/errors.h"
+#include "core/storage.h"
+
+namespace npu {
+namespace {
+
+// A segment under a driver's key, on either side.
+struct KeyedSegment {
+  driver::Device& device;
+  const std::string key;
+  std::byte* const data;
+
+  ~KeyedSegment() {
+    try {
+      device.close_memory(key);
+    } catch (const Error& error) {
+      TORCH_WARN("Could not close shared NPU memory: ", error.what());
+    }
+  }
+};
+
+// The context of a shared storage's DataPtr. It outlives the storage for as long as it must.
+struct Share {
+  SharedStorage handle;
+  c10::DataPtr memory{};  // The sender's allocation; empty at a receiver.
+  std::shared_ptr<Ledger> ledger{};
+  std::shared_ptr<KeyedSegment> segment{};
+  std::vector<Event> last_uses{};  // A receiver's queued work.
+
+  std::byte* data() const { return segment->data + handle.place.offset; }
+};
+
+template <typename Key, typename Value>
+std::shared_ptr<Value> find_or_create(std::map<Key, std::weak_ptr<Value>>& known, const Key& key,
+                                      auto create) {
+  if (std::shared_ptr<Value> value = known[key].lock()) return value;
+  std::erase_if(known, [](const auto& entry) { return entry.second.expired(); });
+  const std::shared_ptr<Value> value(create());
+  known[key] = value;
+  return value;
+}
+
+// Its mutex is never held while the allocator is called or a storage is dropped.
+struct Exchange {
+  using Identity = std::pair<FileAddress, uint64_t>;
+
+  std::mutex mutex;
+  std::shared_ptr<Ledger> own_ledger;
+  std::map<FileAddress, std::weak_ptr<Ledger>> ledgers;
+  std::map<std::byte*, std::weak_ptr<KeyedSegment>> exports;
+  std::map<std::string, std::weak_ptr<KeyedSegment>> imports;
+  std::map<Identity, std::pair<const Share*, c10::weak_intrusive_ptr<c10::StorageImpl>>> storages;
+  std::list<std::unique_ptr<Share>> dropped;  // Their storages are gone.
+  size_t shares_until_collection = 0;
+};
+
+Exchange& ipc_exchange() {
+  static auto& instance = *new Exchange;  // Tensors may outlive static destructors.
+  return instance;
+}
+
+Exchange::Identity identity_of(const SharedStorage& shared) {
+  return {shared.place.ledger, shared.place.entry.serial};
+}
+
+// Needs the mutex. Leaves only the sender's allocation to be freed.
+bool try_to_end(Share& share) {
+  const Ledger::Entry entry = share.handle.place.entry;
+  if (share.memory ? !share.ledger->try_close(entry)
+                   : !std::ranges::all_of(share.last_uses, &Event::query)) {
+    return false;
+  }
+  share.segment = nullptr;  // A card wants importers to close before the exporter can.
+  if (!share.memory) share.ledger->let_go(entry);
+  share.ledger = nullptr;
+  return true;
+}
+
+void drop_share(void* context) {
+  if (in_bad_fork()) return;
+  std::unique_ptr<Share> share(static_cast<Share*>(context));
+  if (!share->memory) {
+    std::vector<c10::Stream> streams = allocator().unwatch(share->data());
+    streams.push_back(current_stream(static_cast<DeviceIndex>(share->handle.place.device)));
+    for (c10::Stream stream : streams) {
+      if (!driver_stream(stream).query()) share->last_uses.emplace_back(stream);
+    }
+  }
+  Exchange& state = ipc_exchange();
+  std::lock_guard lock(state.mutex);
+  const auto known = state.storages.find(identity_of(share->handle));
+  if (known != state.storages.end() && known->second.first == share.get()) {
+    state.storages.erase(known);
+  }
+  if (!try_to_end(*share)) state.dropped.push_back(std::move(share));
+}
+
+Share* share_of(const c10::Storage& storage) {
+  return storage.data_ptr().cast_context<Share>(drop_share);
+}
+
+// Needs the mutex.
+void attach(std::unique_ptr<Share> share, const c10::Storage& storage) {
+  const auto entry = std::pair(share.get(), storage.getWeakStorageImpl());
+  ipc_exchange().storages.insert_or_assign(identity_of(share->handle), entry);
+  void* data = share->data();
+  storage.set_data_ptr_noswap({data, share.release(), drop_share, storage.device()});
+}
+
+// Needs the mutex.
+void start_sharing(const c10::Storage& storage, const Allocator::Placement& placement,
+                   driver::Device& device) {
+  Exchange& state = ipc_exchange();
+  if (placement.is_expandable && !device.memory_rules().can_export_ranges) {
+    throw framework_error(Code::kNotSupported,
+                          "This driver cannot share a tensor in an expandable segment. Make the "
+                          "tensor while the allocator has expandable_segments:False.");
+  }
+  if (!state.own_ledger) state.own_ledger = std::make_shared<Ledger>();
+  auto segment = find_or_create(state.exports, placement.segment, [&] {
+    return new KeyedSegment{device, device.export_memory(placement.segment, placement.segment_size),
+                            placement.segment};
+  });
+  const uint64_t offset = static_cast<const std::byte*>(storage.data()) - placement.segment;
+  const SharedStorage handle{{state.own_ledger->address(), state.own_ledger->open(), offset,
+                              storage.nbytes(), storage.device().index()},
+                             segment->key};
+  attach(std::make_unique<Share>(Share{handle, std::move(storage.mutable_data_ptr()),
+                                       state.own_ledger, std::move(segment)}),
+         storage);
+}
+
+// Needs the mutex.
+std::unique_ptr<Share> open_share(const SharedStorage& shared, driver::Device& device) {
+  Exchange& state = ipc_exchange();
+  const SharedStorage::Place& place = shared.place;
+  auto share = std::make_unique<Share>(Share{shared});
+  share->ledger =
+      find_or_create(state.ledgers, place.ledger, [&] { return new Ledger(place.ledger); });
+  if (!share->ledger->hold(place.entry)) {
+    throw framework_error(Code::kNotFound,
+                          "The sender has freed this shared tensor, because its message was "
+                          "received before. Send the tensor once for each receiver.");
+  }
+  auto undo =
+      c10::make_scope_exit([&ledger = *share->ledger, &place] { ledger.let_go(place.entry); });
+  if (state.own_ledger && state.own_ledger->address() == place.ledger) {
+    for (const auto& [start, exported] : state.exports) {
+      const auto segment = exported.lock();
+      if (segment && segment->key == shared.key) share->segment = segment;
+    }
+  }
+  if (!share->segment) {
+    share->segment = find_or_create(state.imports, shared.key, [&] {
+      return new KeyedSegment{device, shared.key,
+                              static_cast<std::byte*>(device.import_memory(shared.key))};
+    });
+  }
+  undo.release();
+  share->ledger->count_received(place.entry);
+  return share;
+}
+
+// Looking at n dropped shares once in n calls keeps a long queue from costing quadratic time.
+void collect_now_and_then() {
+  allocator().set_collector(collect_shared_memory);
+  Exchange& state = ipc_exchange();
+  {
+    std::lock_guard lock(state.mutex);
+    if (state.shares_until_collection > 0 && --state.shares_until_collection > 0) return;
+  }
+  collect_shared_memory();
+}
+
+}  // namespace
+
+SharedStorage share_storage(const c10::Storage& storage) {
+  driver::Device& device = open_device(storage.device().index());
+  collect_now_and_then();
+  prepare_for_writing(storage);
+  const auto placement = allocator().locate(storage.data());
+  if (placement) synchronize(placement->stream);
+  synchronize(current_stream(storage.device().index()));
+
+  std::lock_guard lock(ipc_exchange().mutex);
+  if (share_of(storage) == nullptr) {
+    if (!placement) {
+      raise(framework_error(Code::kNotSupported,
+                            "Only memory that the NPU allocator handed out can be shared with "
+                            "another process. Send a clone() of this tensor."));
+    }
+    with_torch_errors([&] { start_sharing(storage, *placement, device); });
+  }
+  const Share& share = *share_of(storage);
+  share.ledger->count_sent(share.handle.place.entry);
+  return share.handle;
+}
+
+c10::Storage receive_storage(const SharedStorage& shared) {
+  const DeviceIndex index = checked_index(shared.place.device);
+  driver::Device& device = open_device(index);
+  collect_now_and_then();
+  Exchange& state = ipc_exchange();
+  c10::Storage storage;
+  std::unique_lock lock(state.mutex);
+  if (const auto known = state.storages.find(identity_of(shared)); known != state.storages.end()) {
+    storage = known->second.second.lock();
+    if (storage) {
+      known->second.first->ledger->count_received(shared.place.entry);
+      return storage;
+    }
+  }
+  auto share = with_torch_errors([&] { return open_share(shared, device); });
+  void* data = share->data();
+  storage = c10::Storage(c10::Storage::use_byte_size_t(), shared.place.bytes,
+                         c10::DataPtr(nullptr, c10::Device(kNpu, index)), &allocator(),
+                         /*resizable=*/false);
+  attach(std::move(share), storage);
+  lock.unlock();
+  allocator().watch(data, current_stream(index));
+  return storage;
+}
+
+void collect_shared_memory() {
+  if (in_bad_fork()) return;
+  Exchange& state = ipc_exchange();
+  std::list<std::unique_ptr<Share>> ended;  // Outlasts the lock, because it frees memory.
+  std::lock_guard lock(state.mutex);
+  for (auto entry = state.dropped.begin(); entry != state.dropped.end();) {
+    const auto share = entry++;
+    if (try_to_end(**share)) ended.splice(ended.end(), state.dropped, share);
+  }
+  state.shares_until_collection = state.dropped.size();
+}
+
+}  // namespace npu

@@ -1,0 +1,33 @@
+// Storages that several processes of one machine see. The memory stays its sender's, who reuses it
+// only when every receiver has let go of it or has died.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include "core/device.h"
+#include "core/ipc_ledger.h"
+
+namespace npu {
+
+// All that a receiver needs. It is meant to be received once.
+struct SharedStorage {
+  struct Place {
+    FileAddress ledger;
+    Ledger::Entry entry;
+    uint64_t offset;  // From the start of what the key stands for.
+    uint64_t bytes;
+    int64_t device;
+  };
+
+  Place place;
+  std::string key;  // The driver's.
+};
+
+// Waits until the work that is queued on the storage's stream and on the current one has ended.
+SharedStorage share_storage(const c10::Storage& storage);
+// Gives the storage that this process already has of the same memory, if there is one.
+c10::Storage receive_storage(const SharedStorage& shared);
+// Frees what receivers have let go of, and lets go of what queued work no longer uses.
+void collect_shared_memory();
+
+}  // namespace npu
