@@ -107,10 +107,19 @@ def culprits_of(drill: Drill) -> list[int]:
     return [0, 1] if is_tie else drill.actors
 
 
+def silences_store(drill: Drill) -> bool:
+    """Then the other nodes can tell only that the store's host is unreachable."""
+    stops_host = drill.kind == "unreachable" or (drill.kind == "frozen" and not drill.torchrun)
+    return stops_host and 0 in drill.actors and len(set(drill.nodes)) > 1
+
+
+def kind_on(node: str, drill: Drill) -> str:
+    return "unreachable" if silences_store(drill) and node != drill.nodes[0] else drill.kind
+
+
 def limit_of(drill: Drill) -> float:
     # Losing the store ends no job by itself, so the heartbeat limit does not apply.
-    takes_store_along = drill.kind == "unreachable" and 0 in drill.actors
-    return WARNING_SECONDS if takes_store_along else LIMITS.get(drill.kind, 0)
+    return WARNING_SECONDS if silences_store(drill) else LIMITS.get(drill.kind, 0)
 
 
 def survivors_of(drill: Drill) -> list[int]:
@@ -159,7 +168,8 @@ def run_hccl(drill: Drill) -> Result:
     is_right = (
         bool(incidents)
         and all(
-            (each["kind"], each["culprit_ranks"]) == (drill.kind, culprits) for each in incidents
+            (each["kind"], each["culprit_ranks"]) == (kind_on(each["node"], drill), culprits)
+            for each in incidents
         )
         and all(each["type"] == "DistBackendError" for each in errors)
         and all(headline.match(each["text"]) for each in errors)
@@ -276,7 +286,8 @@ def main() -> bool:
         f" {len(os.sched_getaffinity(0))} cores, {args.at_once} at a time:"
         f" {sum(drill.torchrun for drill in drills)} under torchrun,"
         f" {sum(len(set(drill.nodes)) > 1 for drill in drills)} across nodes,"
-        f" {sum(0 in drill.actors for drill in drills)} with rank 0 at fault"
+        f" {sum(0 in drill.actors for drill in drills)} with rank 0 at fault,"
+        f" {sum(map(silences_store, drills))} of which silence the store"
     )
     print_table(ours, gloo)
     right = sum(result.is_right for result in ours)

@@ -103,14 +103,18 @@ TEST(a_fast_rank_does_not_overrun_a_slow_one) {
 TEST(transfers_run_beside_each_other_and_collectives) {
   for (const char* nodes : {"a", "aaa", "aab"}) {
     run_job(nodes, [](Rank& me) {
-      const auto sending = me.device.create_stream(), receiving = me.device.create_stream();
       const int next = (me.rank + 1) % me.size, previous = (me.rank + me.size - 1) % me.size;
       for (size_t count : {0, 1, 50'000, 2, 3}) {
         const Buffer out(me.device, part(me.rank, next, count)), in(me.device, Values(count));
-        me.launch(transfer(Kind::kSend, out, next), *sending);
+        const driver::Launch unit[] = {{transfer(Kind::kSend, out, next), &me.sending},
+                                       {transfer(Kind::kRecv, in, previous), &me.receiving}};
+        // A driver may need both to connect, or to send to the rank itself.
+        const bool together = count == 1 || (!is_host() && (count == 0 || me.size == 1));
+        me.communicator.launch(std::span(unit).first(together ? 2 : 1));
+        check(me.communicator.finish_launch(kLong));
         check_collective(me, Kind::kAllGather, 5, 0, true);
-        me.launch(transfer(Kind::kRecv, in, previous), *receiving);
-        check(sending->synchronize(kLong) && receiving->synchronize(kLong));
+        if (!together) me.launch(unit[1].operation, me.receiving);
+        check(me.sending.synchronize(kLong) && me.receiving.synchronize(kLong));
         check(in.read() == part(previous, me.rank, count));
       }
     });
@@ -122,11 +126,13 @@ TEST(ranks_that_disagree_move_no_data) {
     run_job(nodes, [](Rank& me) {
       const Values before(me.rank == 2 ? 9000 : 4, 1);
       const Buffer data(me.device, before);
-      check(me.run({.kind = Kind::kAllReduce,
-                    .dtype = kInt32,
-                    .reduction = Reduction::kSum,
-                    .inputs = {data.span()},
-                    .outputs = {data.span()}}) == Stage::kFailed);
+      const auto receipt = me.launch({.kind = Kind::kAllReduce,
+                                      .dtype = kInt32,
+                                      .reduction = Reduction::kSum,
+                                      .inputs = {data.span()},
+                                      .outputs = {data.span()}},
+                                     me.stream);
+      await([&] { return receipt->stage() == Stage::kFailed; });
       check(me.communicator.failure().has_value() && data.read() == before);
       check(!error_of([&] { me.device.fault().check(); }).empty());
       me.meet();
@@ -136,18 +142,23 @@ TEST(ranks_that_disagree_move_no_data) {
 
 TEST(a_holdup_names_the_missing_and_fail_ends_the_wait) {
   run_job("aaa", [](Rank& me) {
+    check(me.run({.kind = Kind::kBarrier}) == Stage::kDone);
     if (me.rank == 2) {
       me.meet();
       me.communicator.close();
       return;
     }
     const auto receipt = me.launch({.kind = Kind::kBarrier}, me.stream);
+    // Only the host driver can tell, and only it fails the peers too.
     const auto holdup = [&] { return me.communicator.holdup(Kind::kBarrier, -1); };
-    await([&] { return holdup().awaited == std::vector{2}; });
-    check(holdup().gone.empty() && receipt->stage() == Stage::kRunning);
+    await([&] {
+      return receipt->stage() == Stage::kRunning &&
+             (!is_host() || holdup().awaited == std::vector{2});
+    });
+    check(holdup().gone.empty());
     me.meet();
-    await([&] { return holdup().gone == std::vector{2}; });
-    if (me.rank == 0) me.communicator.fail(dist_error(Code::kTimeout, "given up"));
+    await([&] { return !is_host() || holdup().gone == std::vector{2}; });
+    if (me.rank == 0 || !is_host()) me.communicator.fail(dist_error(Code::kTimeout, "given up"));
     check(me.stream.synchronize(kLong) && receipt->stage() == Stage::kFailed);
     check(me.communicator.failure()->message() == "given up");
   });
@@ -156,10 +167,11 @@ TEST(a_holdup_names_the_missing_and_fail_ends_the_wait) {
 TEST(closing_withdraws_a_receive_without_a_fault) {
   for (const char* nodes : {"aa", "ab"}) {
     run_job(nodes, [](Rank& me) {
+      const Buffer in(me.device, {0});
+      check(me.run(transfer(me.rank ? Kind::kSend : Kind::kRecv, in, 1 - me.rank)) == Stage::kDone);
       if (me.rank == 0) {
-        const Buffer in(me.device, {0});
         const auto receipt = me.launch(transfer(Kind::kRecv, in, 1), me.stream);
-        await([&] { return !me.communicator.holdup(Kind::kRecv, 1).awaited.empty(); });
+        await([&] { return receipt->stage() == Stage::kRunning; });
         me.communicator.close();
         check(me.stream.synchronize(kLong) && receipt->stage() == Stage::kFailed);
       }

@@ -4,7 +4,9 @@
 #include <thread>
 
 #include "check.h"
+#include "driver/cann/driver.h"
 #include "driver/host/driver.h"
+#include "driver/settings.h"
 #include "thread_network.h"
 
 namespace npu::test {
@@ -12,9 +14,39 @@ namespace npu::test {
 using driver::CopyKind;
 
 driver::Driver& the_driver() {
-  static const auto instance = host::create_driver();
+  static const auto instance = is_host() ? host::create_driver() : cann::create_driver();
   return *instance;
 }
+
+bool is_host() {
+  return settings::text("TORCH_NPU_DRIVER") != "cann";
+}
+
+namespace {
+
+class SharedNotes final : public driver::Bulletin {
+ public:
+  std::string name() const override { return "test"; }
+  int64_t add(const std::string& key, int64_t amount) override {
+    const std::lock_guard lock(mutex_);
+    return sums_[key] += amount;
+  }
+  void post(const std::string& key, const std::string& text) override {
+    const std::lock_guard lock(mutex_);
+    texts_[key] = text;
+  }
+  std::string read(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    return texts_[key];
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, int64_t> sums_;
+  std::map<std::string, std::string> texts_;
+};
+
+}  // namespace
 
 Buffer::Buffer(driver::Device& device, const std::vector<int32_t>& values)
     : device_(device), count_(values.size()), data_(device.allocate(4 * count_ + 1)) {
@@ -39,7 +71,9 @@ std::vector<int32_t> Buffer::read() const {
 std::shared_ptr<driver::Receipt> Rank::launch(const driver::Operation& operation,
                                               driver::Stream& on) {
   const driver::Launch unit[] = {{operation, &on}};
-  return communicator.launch(unit).front();
+  const auto receipt = communicator.launch(unit).front();
+  check(communicator.finish_launch(kLong));
+  return receipt;
 }
 
 driver::Stage Rank::run(const driver::Operation& operation, bool here) {
@@ -56,9 +90,13 @@ void run_job(const std::string& nodes, const std::function<void(Rank&)>& body) {
   std::vector<int> global_ranks;
   for (int rank = 0; rank < size; ++rank) global_ranks.push_back(rank);
   Wires wires(size);
+  const auto notes = std::make_shared<SharedNotes>();
 
   const auto rank_main = [&](int rank) {
     const auto device = the_driver().open(rank);
+    // They outlive the communicator, as the device core's do.
+    const auto stream = device->create_stream(), second = device->create_stream(),
+               third = device->create_stream();
     const auto communicator = the_driver().create_communicator({
         .name = "test",
         .rank = rank,
@@ -73,10 +111,11 @@ void run_job(const std::string& nodes, const std::function<void(Rank&)>& body) {
               return cards;
             },
         .connect_network = [&](bool) { return std::make_shared<ThreadNetwork>(wires, rank); },
+        .open_bulletin = [&] { return notes; },
     });
     communicator->bind(*device);
-    const auto stream = device->create_stream();
-    Rank me{rank, size, *device, *stream, *communicator, [&] { barrier.arrive_and_wait(); }};
+    Rank me{rank,    size,   *device,       *stream,
+            *second, *third, *communicator, [&] { barrier.arrive_and_wait(); }};
     body(me);
     me.meet();
   };

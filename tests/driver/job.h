@@ -11,7 +11,9 @@ namespace npu::test {
 inline constexpr auto kLong = std::chrono::seconds(120);
 inline const driver::DType kInt32("int32", 4, driver::Arithmetic::kInt32);
 
+// The host driver, or with TORCH_NPU_DRIVER=cann that one, on the double.
 driver::Driver& the_driver();
+bool is_host();
 
 // Device memory with known contents.
 class Buffer {
@@ -40,6 +42,8 @@ struct Rank {
   int size;
   driver::Device& device;
   driver::Stream& stream;
+  driver::Stream& sending;
+  driver::Stream& receiving;
   driver::Communicator& communicator;
   std::function<void()> meet;  // A barrier that does not use the driver.
 };

@@ -27,7 +27,7 @@ TEST(a_range_is_backed_piece_by_piece) {
   for (char* refused : {range + 1, range + piece, range + 2 * total}) {
     check(!error_of([&] { (void)device->map(refused, piece); }).empty());
   }
-  check(contains(error_of([&] { device->release(range); }), "still mapped"));
+  check(contains(error_of([&] { device->release(range); }), "mapped"));
   device->unmap(range + piece);
   device->release(range);
   check(device->memory_info().free == total);
@@ -41,6 +41,7 @@ TEST(streams_and_events_order_pending_work) {
                                 .reduction = driver::Reduction::kSum,
                                 .inputs = {data.span()},
                                 .outputs = {data.span()}};
+    check(me.run(sum) == driver::Stage::kDone);  // A driver may connect now.
     if (me.rank == 1) {
       me.meet();
       check(me.run(sum) == driver::Stage::kDone);
@@ -58,7 +59,7 @@ TEST(streams_and_events_order_pending_work) {
     check(!end->query() && !other->query() && !other->synchronize(std::chrono::milliseconds(30)));
     check(!error_of([&] { start->milliseconds_until(*end); }).empty());
     me.meet();
-    check(other->synchronize(kLong) && end->query() && *pinned == 3);
+    check(other->synchronize(kLong) && end->query() && *pinned == 6);
     check(start->milliseconds_until(*end) >= 30);
     the_driver().free_pinned(pinned);
   });

@@ -37,6 +37,13 @@ MaybeFinding find_silent(const Job& job) {
         needed_peers(job, whole_node ? "unreachable" : "frozen", [&](const RankState& rank) {
           return silence(rank) >= kSilence && (rank.state == "unknown") == whole_node;
         });
+    // The whole node is silent, whichever of its ranks happen to be needed.
+    std::set<int> nodes;
+    for (int rank : finding.culprits) nodes.insert(job.rank(rank)->node);
+    for (const RankState& rank : job.snapshot.ranks) {
+      if (whole_node && rank.state == "unknown" && nodes.contains(rank.node))
+        finding.culprits.insert(rank.rank);
+    }
     double longest = 0;
     for (int rank : finding.culprits) longest = std::max(longest, silence(*job.rank(rank)));
     if (finding.culprits.empty()) continue;

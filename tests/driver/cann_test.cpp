@@ -1,0 +1,36 @@
+// What only the cann driver has. The rest of its tests need processes, and are in tests/cann.
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <fstream>
+
+#include "check.h"
+#include "driver/cann/installation.h"
+#include "job.h"
+
+namespace npu::test {
+
+TEST(device_nodes_are_counted_and_one_that_cannot_be_opened_is_named) {
+  char name[] = "/tmp/npu-test-XXXXXX";
+  const std::filesystem::path folder = mkdtemp(name);
+  for (const char* node : {"davinci0", "davinci5", "davinci_manager", "null"})
+    std::ofstream(folder / node);
+  check(cann::take_inventory(folder).count == (is_host() ? 0 : 2));
+  std::filesystem::create_symlink("gone", folder / "davinci7");  // Even root cannot open it.
+  const driver::Inventory found = cann::take_inventory(folder);
+  check(found.count == 0 && contains(found.problem, "davinci7 cannot be opened"));
+  std::filesystem::remove_all(folder);
+}
+
+TEST(the_vendors_stress_tests_run_where_there_are_some) {
+  run_job("aa", [](Rank& me) {
+    const auto expected = is_host() ? driver::TestResult::kNotRun : driver::TestResult::kPassed;
+    const driver::MemoryRange workspace{me.device.allocate(8 << 20), 8 << 20};
+    check(me.run({.kind = driver::Kind::kBarrier}) == driver::Stage::kDone);
+    check(me.device.test_cores(workspace) == expected &&
+          me.communicator.test_links(workspace) == expected);
+    me.device.free(workspace.data);
+  });
+}
+
+}  // namespace npu::test
