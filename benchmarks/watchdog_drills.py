@@ -104,6 +104,8 @@ def plan(number: int, seed: int, kinds: list[str]) -> Drill:
 
 def culprits_of(drill: Drill) -> list[int]:
     is_tie = drill.kind == "mismatch" and len(drill.nodes) == 2
+    if silences_store(drill) and not drill.torchrun:
+        return [0]  # From outside, its node's other ranks may be fine.
     return [0, 1] if is_tie else drill.actors
 
 
