@@ -1,5 +1,8 @@
 """What `hccl` offers beyond `torch.distributed`."""
 
+import importlib
+from types import ModuleType
+
 from torch_npu.distributed.hccl._backend import is_hccl_available
 from torch_npu.distributed.hccl._collectives import (
     _make_hccl_premul_sum,  # noqa: F401  (Ascend scripts use it under this name)
@@ -8,3 +11,12 @@ from torch_npu.distributed.hccl._collectives import (
 )
 
 __all__ = ["all_gather_into_tensor_uneven", "is_hccl_available", "reduce_scatter_tensor_uneven"]
+
+# Each takes far longer to import than this whole package may.
+_LAZY_MODULES = ("checkpoint", "fsdp", "tensor")
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in _LAZY_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
