@@ -11,11 +11,18 @@ from torch_npu.cli import _launch
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train_fsdp2.py"
 TIMEOUT = timedelta(minutes=10)
+# The ranks are forked after the slow imports, which would take longer than most runs.
+TORCHRUN = """
+import gc, torch._dynamo, torch.distributed.checkpoint.state_dict, torch.distributed.run
+gc.freeze()  # Or each rank would copy these pages in its first collection.
+torch.distributed.run.main()
+"""
 
 
 def run_example(device: str, ranks: int, options: list[str], **settings: str) -> dict[str, Any]:
     """Return the example's report. ``settings`` are environment variables."""
-    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    torchrun = [sys.executable, "-c", TORCHRUN, "--start-method=fork", "--run-path"]
+    torchrun += [f"--nproc-per-node={ranks}"]
     # With port 0 the system picks a free one.
     torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={_launch.LOOPBACK}:0"]
     torchrun += [f"--local-addr={_launch.LOOPBACK}"]

@@ -5,25 +5,37 @@
     python examples/train_fsdp2.py --device cpu                         # one process, no FSDP
 
 The weights and the global batch depend only on the seed, so all three show the same losses.
+
+With `--checkpoints FOLDER` it saves as it goes, and a later run with the same options resumes from
+there, on any number of ranks.
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
 import resource
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
+if TYPE_CHECKING:
+    from torch_npu.distributed.checkpoint import CheckpointFolder
+
 VOCABULARY = 256
 BACKENDS = {"npu": "hccl", "cpu": "gloo"}
+# The options that decide the losses, which a resumed run must share with its checkpoint.
+RECIPE = ("layers", "dim", "heads", "seq_len", "batch_size", "lr", "seed")
 
 # torchrun sets these.
 DISTRIBUTED = "RANK" in os.environ
@@ -127,7 +139,59 @@ def build_model(args: argparse.Namespace, device: torch.device) -> Llama:
     for block in model.blocks:
         fully_shard(block, mesh=mesh)
     fully_shard(model, mesh=mesh)
+    if args.prefetch:
+        prefetch(model, args.prefetch)
     return model
+
+
+def prefetch(model: Any, depth: int) -> None:
+    """Gather `depth` blocks ahead, with asynchronous calls in place of FSDP2's side streams."""
+    model._set_unshard_async_op(True)
+    blocks = list(model.blocks)
+    for index, block in enumerate(blocks):
+        block.set_modules_to_forward_prefetch(blocks[index + 1 :][:depth])
+        block.set_modules_to_backward_prefetch(blocks[:index][::-1][:depth])
+
+
+def open_checkpoints(args: argparse.Namespace) -> "CheckpointFolder":
+    # Not at the top, so that `--device cpu` otherwise runs on PyTorch alone.
+    from torch_npu.distributed.checkpoint import CheckpointFolder
+
+    return CheckpointFolder(args.checkpoints, keep=2)
+
+
+def training_state(
+    args: argparse.Namespace, model: Llama, optimizer: torch.optim.Optimizer
+) -> dict[str, Any]:
+    weights, moments = get_state_dict(model, optimizer)
+    recipe = {name: getattr(args, name) for name in RECIPE}
+    return {"model": weights, "optimizer": moments, "recipe": recipe}
+
+
+def resume(
+    args: argparse.Namespace,
+    model: Llama,
+    optimizer: torch.optim.Optimizer,
+    checkpoints: "CheckpointFolder",
+) -> int:
+    """Load the newest checkpoint, if there is one, and return the number of steps done."""
+    if checkpoints.latest() is None:
+        return 0
+    saved: dict[str, Any] = {"recipe": dict.fromkeys(RECIPE)}
+    checkpoints.load(saved)
+    for name, value in saved["recipe"].items():
+        if value != getattr(args, name):
+            raise SystemExit(
+                f"error: {args.checkpoints} was saved with --{name.replace('_', '-')} {value}, "
+                f"not {getattr(args, name)}"
+            )
+    state = training_state(args, model, optimizer)
+    step = checkpoints.load(state)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+    log(f"Resumed after step {step} from {args.checkpoints}")
+    return step
 
 
 def train_step(model: Llama, optimizer: torch.optim.Optimizer, tokens: Tensor) -> float:
@@ -155,33 +219,41 @@ def log(message: str) -> None:
         print(message, flush=True)
 
 
-def train(args: argparse.Namespace, device: torch.device) -> None:
+def train(
+    args: argparse.Namespace, device: torch.device, checkpoints: "CheckpointFolder | None"
+) -> None:
     model = build_model(args, device)
     # The default for foreach depends on the device; this way all devices do the same work.
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, foreach=True)
-    batches = global_batches(args.batch_size, args.seq_len, args.seed)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     layout = f"{WORLD_SIZE} ranks, FSDP2 over {dist.get_backend()}" if DISTRIBUTED else "1 process"
     log(f"Training {parameters:,} parameters on {device.type} ({layout})")
+    done = resume(args, model, optimizer, checkpoints) if checkpoints else 0
+    batches = itertools.islice(global_batches(args.batch_size, args.seq_len, args.seed), done, None)
 
     memory_label = "peak memory" if device.type == "npu" else "peak RSS"
     losses, seconds = [], []
-    for step in range(1, args.steps + 1):
+    for step in range(done + 1, args.steps + 1):
         tokens = next(batches).chunk(WORLD_SIZE)[RANK]
         start = time.perf_counter()
         losses.append(train_step(model, optimizer, tokens.to(device)))
         seconds.append(time.perf_counter() - start)
-        if step in (1, args.steps) or step % args.log_every == 0:
+        if step in (done + 1, args.steps) or step % args.log_every == 0:
             log(
                 f"step {step:3}/{args.steps}  loss {losses[-1]:.4f}"
                 f"  {args.batch_size * args.seq_len / seconds[-1]:8,.0f} tokens/s"
                 f"  {memory_label} {peak_memory_bytes(device) / 2**20:.1f} MiB"
             )
+        if checkpoints and (step % args.save_every == 0 or step == args.steps):
+            checkpoints.save(training_state(args, model, optimizer), step, blocking=False)
 
     if args.report and RANK == 0:
         report = {
             "device": device.type,
             "world_size": WORLD_SIZE,
+            "first_step": done + 1,
+            "tokens_per_step": args.batch_size * args.seq_len,
+            "parameters": parameters,
             "losses": losses,
             "step_seconds": seconds,
             "peak_memory_bytes": peak_memory_bytes(device),
@@ -207,13 +279,23 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0, help="seed of the weights and the data")
     parser.add_argument("--log-every", type=int, default=5, help="steps between progress lines")
     parser.add_argument(
+        "--prefetch", type=int, default=0, help="blocks to gather ahead; 0 leaves it to FSDP2"
+    )
+    parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save and resume here")
+    parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
+    parser.add_argument(
         "--report", type=Path, metavar="FILE", help="write losses, times and peak memory as JSON"
     )
     args = parser.parse_args()
 
-    for name in ("steps", "layers", "dim", "heads", "seq_len", "batch_size", "lr", "log_every"):
+    sizes = ("layers", "dim", "heads", "seq_len", "batch_size")
+    for name in (*sizes, "lr", "steps", "log_every", "save_every"):
         if not getattr(args, name) > 0:
             parser.error(f"--{name.replace('_', '-')} must be positive, not {getattr(args, name)}")
+    if args.prefetch < 0:
+        parser.error(f"--prefetch must not be negative, but is {args.prefetch}")
+    if args.checkpoints and args.checkpoints.exists() and not args.checkpoints.is_dir():
+        parser.error(f"--checkpoints {args.checkpoints} must name a folder")
     if args.batch_size % WORLD_SIZE:
         parser.error(f"--batch-size {args.batch_size} must be a multiple of the {WORLD_SIZE} ranks")
     if args.dim % (2 * args.heads):
@@ -233,7 +315,8 @@ def main() -> None:
         torch.npu.set_device(device)  # type: ignore[attr-defined]
     if DISTRIBUTED:
         dist.init_process_group(BACKENDS[args.device], device_id=device if on_npu else None)
-    train(args, device)
+    with open_checkpoints(args) if args.checkpoints else contextlib.nullcontext() as checkpoints:
+        train(args, device, checkpoints)
     if DISTRIBUTED:
         dist.destroy_process_group()
 
