@@ -26,6 +26,16 @@ bool loops_over_lists(const c10::OperatorName& name) {
          (name.name.starts_with("aten::_foreach_") && !name.overload_name.ends_with("out"));
 }
 
+// Mixtures of experts count their routes with this. A card takes integers, and the CPU does not.
+void histc(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue& input = torch::jit::peek(*stack, 0, op.schema().arguments().size());
+  const at::ScalarType dtype = input.toTensor().scalar_type();
+  const bool is_integral = at::isIntegralType(dtype, /*includeBool=*/false);
+  if (is_integral) input = input.toTensor().to(is_strict() ? at::kFloat : at::kDouble);
+  run_cpu_kernel(op, stack);
+  if (is_integral) stack->back() = stack->back().toTensor().to(dtype);
+}
+
 // The CPU's kernel takes no generator, so it would draw from the CPU's.
 std::tuple<Tensor, Tensor> native_dropout(const Tensor& input, double p,
                                           std::optional<bool> train) {
@@ -101,6 +111,7 @@ void register_host_operators() {
   register_refusals(/*has_sparse=*/true);
   register_autocast();
   torch::Library& aten = open_library("aten");
+  aten.impl("histc", torch::CppFunction::makeFromBoxedFunction<histc>());
   aten.impl("native_dropout", TORCH_FN(native_dropout));
   // Attention picks the kernel that it would pick on the CPU; the choice reads no data.
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(
