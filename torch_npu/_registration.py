@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing import reductions
 from torch.utils import backend_registration
 
-from torch_npu import _C, _driver, npu
+from torch_npu import _C, _driver, _on_demand, npu
 from torch_npu.distributed.hccl import _backend
 
 
@@ -36,3 +36,4 @@ def register() -> None:
     torch.version.cann = _C.component_version("CANN") or None  # type: ignore[attr-defined]
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     _backend.register()
+    _on_demand.install()

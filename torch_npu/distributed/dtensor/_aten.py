@@ -1,0 +1,49 @@
+"""The ATen operators that Ascend's package shards and PyTorch does not."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.distributed.tensor import DTensor, Partial, Shard
+
+from torch_npu.distributed.dtensor._rules import REPLICATE, Split, gradient_of, handler, rule
+
+aten = torch.ops.aten
+
+
+def _matmul_splits(call: Any) -> Iterator[Split]:
+    left, right = call.self.shape, call.other.shape
+    batch = max(len(left), len(right), 2) - 2
+    for dim in range(batch):
+        own = {"self": dim - batch + len(left) - 2, "other": dim - batch + len(right) - 2}
+        sizes = {name: getattr(call, name).shape[at] for name, at in own.items() if at >= 0}
+        inputs = {name: Shard(own[name]) for name, size in sizes.items() if size != 1}
+        if inputs:
+            yield Split([Shard(dim)], inputs)
+    if len(left) > 1:
+        yield Split([Shard(batch)], {"self": Shard(len(left) - 2)})
+    if len(right) > 1:
+        yield Split([Shard(batch + (len(left) > 1))], {"other": Shard(len(right) - 1)})
+    yield Split([Partial()], {"self": Shard(len(left) - 1), "other": Shard(max(len(right) - 2, 0))})
+
+
+@rule(aten.matmul.default)
+def _matmul(call: Any) -> Iterator[Split]:
+    yield from _matmul_splits(call)
+    yield Split([Partial()], {"self": Partial()})
+    yield Split([Partial()], {"other": Partial()})
+
+
+@rule(aten.matmul_backward.default)
+def _matmul_backward(call: Any) -> Iterator[Split]:
+    for (result,), inputs, _ in _matmul_splits(call):
+        results = [gradient_of(inputs.get(name, REPLICATE)) for name in ("self", "other")]
+        yield Split(results, {**inputs, "grad": REPLICATE if result.is_partial() else result})
+
+
+@handler(aten.repeat_interleave.Tensor)
+def _repeated_indices(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    """The result's size depends on the data, and a strategy has none to look at."""
+    (repeats,) = args
+    return DTensor.from_local(op(repeats.full_tensor(), **kwargs), repeats.device_mesh)
