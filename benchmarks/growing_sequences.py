@@ -21,7 +21,7 @@ HEADS = 4
 SETTINGS = (
     "expandable_segments:False",
     "expandable_segments:True",
-    "expandable_segments:True,segment_size_mb:2",
+    "expandable_segments:True,segment_size_mb:20",  # The pieces that a card gets.
 )
 
 
@@ -80,13 +80,13 @@ def main() -> None:
     parser.add_argument("--dim", type=int, choices=(64, 128, 256, 512), default=256, help="width")
     args = parser.parse_args()
 
-    print(f"workload  {'settings':42}  allocated MiB  reserved MiB  ratio")
+    print(f"workload  {'settings':43}  allocated MiB  reserved MiB  ratio")
     # Outermost, because a setting stays until it is named again.
     for settings in SETTINGS:
         for workload in (train, decode):
             allocated, reserved = peaks(workload, args, settings)
             print(
-                f"{workload.__name__:8}  {settings:42}  {allocated:13.0f}  {reserved:12.0f}"
+                f"{workload.__name__:8}  {settings:43}  {allocated:13.0f}  {reserved:12.0f}"
                 f"  {reserved / allocated:5.2f}",
                 flush=True,
             )

@@ -9,7 +9,7 @@ from multiproc.harness import run_ranks
 
 MIB = 1 << 20
 DEFAULT_SETTINGS = """
-    expandable_segments:False, large_segment_size_mb:20, segment_size_mb:20,
+    expandable_segments:False, large_segment_size_mb:20, segment_size_mb:2,
     max_non_split_rounding_mb:20, multi_stream_lazy_reclaim:False, throw_on_npumalloc_oom:False
 """
 

@@ -24,7 +24,7 @@ def block_size(request):
     return torch.npu.memory_allocated(kept.device) - before
 
 
-@pytest.mark.parametrize(("expandable", "reserved"), [(False, 30 + 50 + 70), (True, 80)])
+@pytest.mark.parametrize(("expandable", "reserved"), [(False, 30 + 50 + 70), (True, 70)])
 def test_an_expandable_segment_grows_with_the_requests(expandable, reserved):
     set_settings(f"expandable_segments:{expandable}")
     for size in (30, 50, 70):
@@ -34,7 +34,7 @@ def test_an_expandable_segment_grows_with_the_requests(expandable, reserved):
 
 
 def test_holes_that_growing_tensors_leave_are_unmapped():
-    set_settings("expandable_segments:True,segment_size_mb:2")
+    set_settings("expandable_segments:True")
     caches = [None] * 24
     for size in range(4, 28, 2):
         for index in range(len(caches)):
@@ -46,7 +46,7 @@ def test_holes_that_growing_tensors_leave_are_unmapped():
 
 
 def test_a_steady_loop_ends_up_mapping_nothing():
-    set_settings("expandable_segments:True,segment_size_mb:2")
+    set_settings("expandable_segments:True")
 
     def step():
         first, _second = allocate(100 * MIB), allocate(2 * MIB)
@@ -60,7 +60,7 @@ def test_a_steady_loop_ends_up_mapping_nothing():
 
 @pytest.mark.parametrize("empty", ["empty_cache", "empty_virt_addr_cache"])
 def test_the_free_middle_of_an_expandable_segment_goes_back_to_the_system(empty):
-    set_settings("expandable_segments:True")
+    set_settings("expandable_segments:True,segment_size_mb:20")
     left, middle, right = (allocate(size * MIB).fill_(size) for size in (10, 80, 10))
     address, resident = middle.data_ptr(), psutil.Process().memory_info().shared
     del middle
@@ -108,6 +108,7 @@ def test_a_small_device_has_addresses_for_every_stream():
         ("", 20),
         ("large_segment_size_mb:64", 64),
         ("expandable_segments:True,segment_size_mb:32", 32),
+        ("expandable_segments:True,large_segment_size_mb:40", 40),
     ],
 )
 def test_segment_sizes(settings, reserved):
@@ -251,9 +252,10 @@ def test_the_variable_is_read_at_first_use_and_its_mistakes_name_it():
             "release_lock_on_npumalloc:true, pin_memory_expandable_segments:False,\r\n"
         )
         assert torch.ones(1).pin_memory().npu().item() == 1
-        return own_segments()[0]["is_expandable"]
+        allocate(5 * MIB)
+        return reserved_mib()
 
-    assert in_fresh_process(program)
+    assert in_fresh_process(program) == 2 + 6  # In the host driver's own pieces.
 
 
 def test_without_caching_memory_goes_back_at_once():

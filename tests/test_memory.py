@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("empty_device")
     [
         ["expandable_segments:False"],
         ["expandable_segments:True"],
-        ["expandable_segments:True,segment_size_mb:2,multi_stream_lazy_reclaim:True"],
+        ["expandable_segments:True,segment_size_mb:20,multi_stream_lazy_reclaim:True"],
         ["max_split_size_mb:21,roundup_power2_divisions:4,garbage_collection_threshold:0.001"],
         ["expandable_segments:True", "expandable_segments:False,max_split_size_mb:24"],
     ],
@@ -227,7 +227,7 @@ def test_a_bad_fraction_is_refused(fraction, error, code):
     "env",
     [
         {},
-        {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True"},
+        {"PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True,segment_size_mb:20"},
         {"PYTORCH_NO_NPU_MEMORY_CACHING": "1"},
     ],
     ids=str,

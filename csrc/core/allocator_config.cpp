@@ -104,7 +104,10 @@ const std::map<std::string, OptionReader>& option_readers() {
   using Config = AllocatorConfig;
   static const auto& readers = *new std::map<std::string, OptionReader>{
       {"expandable_segments", set_switch<&Config::expandable_segments>},
-      {"large_segment_size_mb", set_size<&Config::large_segment_size, 11>},
+      {"large_segment_size_mb",
+       [](Config& config, std::string_view value) {
+         config.piece_size = config.large_segment_size = read_mebibytes(value, 11);
+       }},
       {"segment_size_mb", set_size<&Config::piece_size, 2>},
       {"max_split_size_mb", set_size<&Config::max_split_size, 20>},
       {"max_non_split_rounding_mb", set_size<&Config::max_non_split_rounding, 20>},

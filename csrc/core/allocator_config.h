@@ -17,7 +17,7 @@ struct AllocatorConfig {
 
   std::string text;  // As last given.
   size_t large_segment_size = 20 << 20;
-  size_t piece_size = 0;  // By which a large expandable segment grows; 0 for the size above.
+  size_t piece_size = 0;  // By which a large expandable segment grows; 0 leaves it to the driver.
   size_t max_split_size = SIZE_MAX;
   size_t max_non_split_rounding = 20 << 20;
   Divisions divisions{};

@@ -64,7 +64,7 @@ Block* BlockCache::expand(const BlockRequest& request) {
 
 Block* BlockCache::add_range(const BlockRequest& request) {
   const AllocatorConfig& config = request.config;
-  const size_t large_piece = config.piece_size > 0 ? config.piece_size : config.large_segment_size;
+  const size_t large_piece = config.piece_size > 0 ? config.piece_size : account.rules.usual_piece;
   const size_t piece =
       round_up(request.is_small ? c10::CachingAllocator::kSmallBuffer : large_piece,
                account.rules.granularity);

@@ -68,6 +68,7 @@ struct MemoryRules {
   size_t padding;                  // Bytes that kernels may touch behind a block.
   size_t granularity;              // Of reserve() and map().
   bool can_export_ranges = false;  // export_memory() also takes a whole result of reserve().
+  size_t usual_piece = 20 << 20;   // Worth a call of map(). Smaller pieces waste less memory.
 };
 
 struct Properties {

@@ -19,7 +19,10 @@ class Device final : public driver::Device {
     return {.free = arena_.capacity() - arena_.mapped(), .total = arena_.capacity()};
   }
   driver::MemoryRules memory_rules() const override {
-    return {.padding = 0, .granularity = Arena::kGranularity, .can_export_ranges = true};
+    return {.padding = 0,
+            .granularity = Arena::kGranularity,
+            .can_export_ranges = true,
+            .usual_piece = Arena::kGranularity};
   }
 
   void* allocate(size_t bytes) override { return arena_.allocate(bytes); }
