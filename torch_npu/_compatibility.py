@@ -11,8 +11,9 @@ from torch_npu.version import __version__
 if torch.__version__.partition("+")[0] != __version__:
     raise ImportError(
         f"torch-npu {__version__} was built for torch {__version__}, but torch "
-        f"{torch.__version__} is installed. Run `pip install torch=={__version__}`, or remove "
-        "this package with `pip uninstall torch-npu`."
+        f"{torch.__version__} is installed. Run `pip install torch=={__version__}`, rebuild this "
+        "package with `pip install --no-build-isolation .`, or remove it with "
+        "`pip uninstall torch-npu`."
     )
 
 

@@ -1,3 +1,8 @@
-"""The version, which is that of the torch this package is built against."""
+"""The version, which is that of the torch this package was built against."""
 
-__version__ = "2.13.0"
+import importlib.metadata
+
+try:
+    __version__ = importlib.metadata.version("torch-npu")
+except importlib.metadata.PackageNotFoundError:
+    raise ImportError("torch_npu is not installed. Run `pip install .` in the checkout.") from None
