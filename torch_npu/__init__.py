@@ -32,3 +32,4 @@ __all__ = [
 __getattr__ = _on_demand.attribute
 
 _registration.register()
+_registration.transfer_if_asked()

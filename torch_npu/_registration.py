@@ -1,5 +1,6 @@
 """Hands the device, its module and the `hccl` backend to PyTorch."""
 
+import importlib
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -37,3 +38,12 @@ def register() -> None:
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     _backend.register()
     _on_demand.install()
+
+
+def transfer_if_asked() -> None:
+    try:
+        is_asked = _C.flag("TORCH_TRANSFER_TO_NPU")
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+    if is_asked:
+        importlib.import_module("torch_npu.contrib.transfer_to_npu")

@@ -29,6 +29,9 @@ _CUDA_FIELDS = (
 )
 
 
+default_capability: tuple[int, int] | None = None  # transfer_to_npu sets one.
+
+
 def _queried_index(device: Device) -> int:
     """As index_of, but with the exception type that Ascend scripts catch from these queries."""
     init()
@@ -66,7 +69,7 @@ def get_device_properties(device_name: Device = None) -> _DeviceProperties:
 def _capability() -> tuple[int, int] | None:
     setting = os.environ.get("TORCH_NPU_DEVICE_CAPABILITY", "").strip()
     if not setting:
-        return None
+        return default_capability
     if numbers := re.fullmatch(r"([0-9]+)\s*\.\s*([0-9]+)", setting):
         return int(numbers[1]), int(numbers[2])
     raise ValueError(

@@ -1,0 +1,1 @@
+"""Aids for moving programs to the NPU."""

@@ -1,0 +1,84 @@
+"""Wrappers that turn `cuda` into `npu` and `nccl` into `hccl` in a call's arguments."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_DEVICE_KEYWORDS = ("device", "device_type", "device_id", "device_ids", "output_device", "dtype")
+
+
+def to_npu(value: Any) -> Any:
+    """Anything but a name of a CUDA device or tensor type comes back as it is."""
+    if isinstance(value, str):
+        return re.sub(r"^(torch\.)?cuda(?=$|:\d+$|\.\w+Tensor$)", r"\1npu", value)
+    if isinstance(value, torch.device) and value.type == "cuda":
+        return torch.device("npu", value.index)
+    return value
+
+
+def to_hccl(backend: Any) -> Any:
+    if not isinstance(backend, str):
+        return backend
+    return backend.lower().replace("nccl", "hccl").replace("cuda:", "npu:")
+
+
+def with_npu_devices(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def rewriting(*arguments: Any, **options: Any) -> Any:
+        for name in _DEVICE_KEYWORDS if options else ():
+            if isinstance(value := options.get(name), list):
+                options[name] = [to_npu(each) for each in value]
+            elif value is not None:
+                options[name] = to_npu(value)
+        return function(*[to_npu(each) for each in arguments], **options)
+
+    return rewriting
+
+
+def _rewriting_argument(
+    function: Callable[..., Any], position: int, name: str, rewrite: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def rewriting(*arguments: Any, **options: Any) -> Any:
+        if name in options:
+            options[name] = rewrite(options[name])
+        rewritten = (rewrite(each) if at == position else each for at, each in enumerate(arguments))
+        return function(*rewritten, **options)
+
+    return rewriting
+
+
+def with_hccl(function: Callable[..., Any], position: int) -> Callable[..., Any]:
+    """`position` is that of the argument `backend`."""
+    return with_npu_devices(_rewriting_argument(function, position, "backend", to_hccl))
+
+
+def with_npu_locations(load: Callable[..., Any]) -> Callable[..., Any]:
+    def rewrite(location: Any) -> Any:
+        if not isinstance(location, dict):
+            return to_npu(location)
+        # The file may come from a GPU, or from this program.
+        return {tag: to_npu(new) for old, new in location.items() for tag in (old, to_npu(old))}
+
+    return _rewriting_argument(load, 1, "map_location", rewrite)
+
+
+def class_with_npu_devices(original: type) -> type:
+    """Stands for a class of PyTorch's that cannot be changed, and makes instances of that."""
+    construct = with_npu_devices(original)
+
+    class Standing(type(original)):  # type: ignore[misc]
+        def __call__(cls, *arguments: Any, **options: Any) -> Any:
+            return (construct if cls is alias else super().__call__)(*arguments, **options)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return cls.__subclasscheck__(type(value))
+
+        def __subclasscheck__(cls, kind: type) -> bool:
+            return issubclass(kind, original) if cls is alias else type.__subclasscheck__(cls, kind)
+
+    alias: type = Standing(original.__name__, (original,), {"__module__": "torch"})
+    return alias

@@ -1,0 +1,173 @@
+"""Importing this makes a program that was written for CUDA and NCCL use `npu` and `hccl`.
+
+It patches PyTorch for the whole process, so import it before anything that uses PyTorch.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo  # Its tables must hold PyTorch's own functions.
+import torch.distributed as dist
+import torch.utils._device
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+from torch.distributed.pipelining import PipelineStage
+from torch.nn.parallel import DistributedDataParallel
+
+from torch_npu import _driver, npu
+from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu._warnings import warn
+from torch_npu.contrib import _rewriting
+from torch_npu.distributed import is_hccl_available
+from torch_npu.npu import _properties, _runtime, amp
+
+__all__: list[str] = []
+
+# Programs ask for the capability to learn whether there is bfloat16.
+_CAPABILITY = (8, 0)
+_BEFORE_CUDAS_OWN = 18  # A priority among the readers of storages in a checkpoint.
+
+
+def _wrap(
+    owner: object, names: str, wrap: Callable[[Any], Any] = _rewriting.with_npu_devices
+) -> None:
+    for name in names.split():
+        if hasattr(owner, name):
+            setattr(owner, name, wrap(getattr(owner, name)))
+
+
+def _assign(owner: object, **values: object) -> None:
+    for name, value in values.items():
+        setattr(owner, name, value)
+
+
+def _redirect_device_module() -> None:
+    _runtime.device_types.add("cuda")
+    _properties.default_capability = _CAPABILITY
+    memory_tools = (
+        "_record_memory_history",
+        "_snapshot",
+        "_dump_snapshot",
+        "_set_allocator_settings",
+    )
+    for theirs, ours, names in (
+        (torch.cuda, npu, [*npu.__all__, "default_generators"]),
+        (torch.cuda.random, npu, npu.__all__),
+        (torch.cuda.memory, npu, npu.__all__),
+        (torch.cuda.memory, npu.memory, memory_tools),
+        (torch.cuda.amp, amp, amp.__all__),
+        (
+            torch.cuda.nvtx,
+            npu.mstx,
+            ("mark", "range_push", "range_pop", "range_start", "range_end"),
+        ),
+    ):
+        for name in names:
+            if hasattr(theirs, name) and hasattr(ours, name):
+                setattr(theirs, name, getattr(ours, name))
+    _assign(torch.cuda.nvtx, range=_nvtx_range)
+
+
+def _nvtx_range(
+    message: str, *arguments: object, **options: object
+) -> contextlib.AbstractContextManager[None]:
+    return npu.mstx.annotate(message.format(*arguments, **options))
+
+
+def _redirect_tensors() -> None:
+    # Asked first, so that PyTorch remembers the functions that `with torch.device(...)` will see.
+    names = {function.__name__ for function in torch.utils._device._device_constructors()}
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("aten::") and any(
+            each.name == "device" for each in schema.arguments
+        ):
+            names.add(schema.name.removeprefix("aten::"))
+    names = {name for name in names if not name.startswith("_")} - {"device", "Generator"}
+    _wrap(torch, " ".join(names))
+    _wrap(torch.Tensor, " ".join(names | {"new", "new_tensor", "type"}))
+    _wrap(torch.fft, "fftfreq rfftfreq")
+    _wrap(torch, "Generator Event Stream", _rewriting.class_with_npu_devices)
+    _wrap(torch, "get_device_module set_default_device")
+    _wrap(torch.accelerator, "current_stream set_device_index synchronize")
+    _wrap(torch.utils._device.DeviceContext, "__init__")
+
+    def cuda(
+        self: torch.Tensor,
+        device: _runtime.Device = None,
+        non_blocking: bool = False,
+        **options: Any,
+    ) -> torch.Tensor:
+        index = _runtime.given_index(device)
+        target = torch.device("npu", None if index == -1 else index)
+        return self.to(target, non_blocking=non_blocking, **options)
+
+    _assign(torch.Tensor, cuda=cuda, is_cuda=property(lambda self: self.device.type == "npu"))
+
+
+def _redirect_checkpoints() -> None:
+    def restore(storage: Any, location: str) -> Any:
+        if not location.startswith("cuda"):
+            return None
+        return torch.serialization.default_restore_location(storage, _rewriting.to_npu(location))
+
+    torch.serialization.register_package(_BEFORE_CUDAS_OWN, lambda storage: None, restore)
+    _wrap(torch, "load", _rewriting.with_npu_locations)
+    for kind in (torch.UntypedStorage, torch.TypedStorage):
+        _assign(kind, cuda=_rewriting.with_npu_devices(kind.npu))  # type: ignore[attr-defined]
+
+
+def _redirect_mixed_precision() -> None:
+    _wrap(torch.autocast, "__init__")
+    _wrap(torch.amp, "custom_fwd custom_bwd")
+    _wrap(torch, "get_autocast_dtype set_autocast_dtype")
+    is_enabled = _rewriting.with_npu_devices(torch.is_autocast_enabled)
+    _assign(
+        torch,
+        is_autocast_enabled=lambda device_type="npu": is_enabled(device_type),
+        get_autocast_gpu_dtype=npu.get_autocast_dtype,
+    )
+    for scaler in (torch.amp.GradScaler, ShardedGradScaler):
+        _wrap(scaler, "__init__", _defaulting_to_npu)
+
+
+def _defaulting_to_npu(initialize: Callable[..., None]) -> Callable[..., None]:
+    def on_npu(self: object, device: str = "npu", *arguments: Any, **options: Any) -> None:
+        initialize(self, _rewriting.to_npu(device), *arguments, **options)
+
+    return on_npu
+
+
+def _redirect_distributed() -> None:
+    for module in (dist, dist.distributed_c10d):
+        _wrap(module, "init_process_group", lambda function: _rewriting.with_hccl(function, 0))
+        _wrap(module, "new_group", lambda function: _rewriting.with_hccl(function, 2))
+        _wrap(module, "broadcast_object_list send_object_list recv_object_list")
+    # Only the public names: PyTorch's own module would take them for the real thing.
+    _assign(dist, is_nccl_available=is_hccl_available, ProcessGroupNCCL=ProcessGroupHCCL)
+    _wrap(dist.ProcessGroup, "_get_backend")
+    for kind in (DeviceMesh, DistributedDataParallel, FullyShardedDataParallel, PipelineStage):
+        _wrap(kind, "__init__")
+
+
+def _turn_off_torchscript() -> None:
+    """It cannot compile the wrappers, and would not rewrite the device names in a script."""
+    _assign(torch.jit, script=lambda obj, *arguments, **options: obj, script_method=lambda fn: fn)
+
+
+_driver.driver_name()  # Raises if there is no `npu` to move to.
+_redirect_device_module()
+_redirect_tensors()
+_redirect_checkpoints()
+_redirect_mixed_precision()
+_redirect_distributed()
+_turn_off_torchscript()
+if os.environ.get("RANK", "0") == "0":
+    warn(
+        "transfer_to_npu: `cuda` now means `npu`, `nccl` means `hccl`, and torch.jit.script has no "
+        "effect.",
+        ImportWarning,
+    )
