@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from multiproc.harness import run_ranks
 
 
 def test_a_tensor_prints_its_device():
@@ -156,3 +157,36 @@ def test_a_dlpack_capsule_shares_the_memory():
     shared[2].add_(1)
     assert shared.device == tensor.device and tensor.tolist() == [[0, 0, 1]] * 2
     assert np.from_dlpack(tensor, device="cpu").tolist() == tensor.tolist()
+
+
+def test_a_model_runs_on_threads_that_never_chose_a_device():
+    def body(me):
+        model = torch.nn.Linear(32, 32).to("npu:0")
+        batches = torch.randn(4, 100, 32)
+
+        def infer(batch):
+            return torch.stack([model(row.npu()).cpu() for row in batch])
+
+        with ThreadPoolExecutor(4) as pool:
+            threaded = list(pool.map(infer, batches))
+        return list(map(torch.equal, threaded, map(infer, batches)))
+
+    assert run_ranks(body, 1, init=False) == [[True] * 4]
+
+
+@pytest.mark.parametrize("bad", ["4", "four"])
+def test_a_rank_whose_device_was_cut_from_the_list_learns_why(bad):
+    def body(me):
+        with pytest.warns(UserWarning, match=f"ends at '{bad}'"):
+            assert torch.npu.device_count() == 3
+        try:
+            torch.npu.set_device(me.rank)
+        except RuntimeError as error:
+            return str(error)
+        return torch.npu.get_device_properties().uuid.bytes[-1]  # The physical id.
+
+    env = {"TORCH_NPU_HOST_DEVICES": "4", "ASCEND_RT_VISIBLE_DEVICES": f"0,1,3,{bad}"}
+    *devices, error = run_ranks(body, 4, env=env, init=False)
+    assert devices == [0, 1, 3]
+    assert f"ASCEND_RT_VISIBLE_DEVICES='0,1,3,{bad}' ends at '{bad}'" in error
+    assert "this process has 3 NPUs" in error

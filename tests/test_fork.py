@@ -1,3 +1,7 @@
+import os
+
+import torch
+from multiproc.harness import run_ranks
 from programs import run_python
 
 
@@ -51,3 +55,18 @@ def test_a_child_forked_before_use_has_the_device():
     """
     child, parent = run_python(program).stdout.splitlines()
     assert child == parent
+
+
+def test_reading_properties_is_a_use_that_a_child_is_told_of():
+    def body(me):
+        assert torch.npu.device_count() == 8 and not torch.npu.is_initialized()
+        assert torch.npu.get_device_properties(0).total_memory > 0 and torch.npu.is_initialized()
+        if os.fork() == 0:
+            try:
+                torch.ones(4, device="npu")
+            except RuntimeError as error:
+                os._exit(7 if "'spawn'" in str(error) else 1)
+            os._exit(0)
+        return os.waitstatus_to_exitcode(os.wait()[1]), torch.ones(4, device="npu").sum().item()
+
+    assert run_ranks(body, 1, init=False) == [(7, 4)]

@@ -141,3 +141,46 @@ def test_what_is_missing_says_so(attempt, reason):
 
 def test_jagged_tensors_work():
     assert torch.nested.nested_tensor([ones(1), ones(2)], layout=torch.jagged).sum().item() == 3
+
+
+def kernels_of(function):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function()
+    return {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("form", ["is_causal", "attn_mask", "enable_gqa"])
+def test_attention_takes_the_fused_kernel(form, dtype):
+    query = ones(1, 4, 3, 8, dtype=dtype, requires_grad=True)
+    key = ones(1, 2 if form == "enable_gqa" else 4, 3, 8, dtype=dtype)
+    option = {form: ones(3, 3, dtype=torch.bool) if form == "attn_mask" else True}
+    attend = torch.nn.functional.scaled_dot_product_attention
+    kernels = kernels_of(lambda: attend(query, key, key, **option).sum().backward())
+    assert "aten::_scaled_dot_product_flash_attention_for_cpu_backward" in kernels
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "kernel"),
+    [
+        (torch.optim.AdamW, {}, "aten::_foreach_addcdiv_"),
+        (torch.optim.AdamW, {"fused": True}, "aten::_fused_adamw_"),
+        (torch.optim.Adam, {"fused": True, "amsgrad": True}, "aten::_fused_adam_"),
+        (torch.optim.SGD, {"fused": True, "momentum": 0.9}, "aten::_fused_sgd_"),
+    ],
+)
+def test_optimizers_take_their_fast_paths(kind, options, kernel):
+    weights = [ones(3, device=device, requires_grad=True) for device in ("npu", "cpu")]
+    for weight in weights:
+        weight.grad = torch.arange(3.0).to(weight.device)
+    assert kernel in kernels_of(kind(weights[:1], **options).step)
+    kind(weights[1:], **options).step()
+    torch.testing.assert_close(weights[0].cpu(), weights[1])
+
+
+def test_fused_adam_takes_an_integer_step_and_leaves_it():
+    weight, step = ones(2), torch.tensor(1, device="npu")
+    state = [ones(2)], [ones(2) * 0], [ones(2) * 0], [], [step]
+    options = {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0, "eps": 0}
+    torch._fused_adamw_([weight], *state, lr=0.5, amsgrad=False, maximize=False, **options)
+    assert (weight.tolist(), step.item()) == (pytest.approx([0.5, 0.5]), 1)

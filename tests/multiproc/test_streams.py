@@ -144,3 +144,26 @@ def test_a_coalescing_block_holds_only_the_calls_of_its_thread():
         return total
 
     assert run_ranks(body, 2) == [2, 2]
+
+
+def test_synchronize_gives_up_at_the_limit_that_the_user_set():
+    def look(data, release):
+        work = dist.all_reduce(data, async_op=True)
+        with pytest.raises(RuntimeError, match=r"(?s)1 s that ACL_DEVICE_SYNC_TIMEOUT.*ERR00011"):
+            torch.npu.synchronize()
+        release()
+        work.wait()
+        assert data.tolist() == [2, 2]
+        assert len({torch.npu.Stream() for _ in range(20)}) == 8
+
+    with_late_peer(look, env={"ACL_DEVICE_SYNC_TIMEOUT": "1", "STREAMS_PER_DEVICE": "8"})
+
+
+def test_with_launch_blocking_a_copy_has_ended_when_it_returns():
+    def look(data, release):
+        pinned = torch.zeros(2).pin_memory()
+        dist.all_reduce(data, async_op=True).wait()
+        threading.Timer(0.2, release).start()
+        assert pinned.copy_(data, non_blocking=True).tolist() == [2, 2]
+
+    with_late_peer(look, env={"ASCEND_LAUNCH_BLOCKING": "1"})
