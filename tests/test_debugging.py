@@ -74,7 +74,7 @@ def test_an_operator_that_outlasts_the_timeout_fails():
             RuntimeError, match=r"(?s)aten::mm ran for \d+ ms.* allows 1 ms.*ERR01011"
         ):
             matrix @ matrix
-        torch.npu.set_op_timeout_ms(600_000)
+        torch.ops.npu.set_op_timeout_ms(600_000)
         assert (matrix[0] @ matrix[0]).item() == 1500
     finally:
         torch.npu.set_op_timeout_ms(0)

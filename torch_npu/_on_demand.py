@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from torch_npu._absent import missing_attribute
+
 _DTENSOR = "torch.distributed.tensor"
 _STRATEGIES = "torch_npu.distributed.dtensor"
 
@@ -33,11 +35,11 @@ def attribute(name: str) -> Any:
         importlib.import_module("torch_npu.ops")
         if hasattr(torch.ops.npu, name):
             return getattr(torch.ops.npu, name)
-    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")
+    raise missing_attribute("torch_npu", name)
 
 
 def _define_operators(name: str) -> Any:
-    if name.startswith("npu_") or (name.startswith("_") and not name.startswith("__")):
+    if name.startswith(("npu_", "set_op_")) or (name.startswith("_") and not name.startswith("__")):
         importlib.import_module("torch_npu.ops")
     raise AttributeError(name)  # On to the namespace's lookup.
 

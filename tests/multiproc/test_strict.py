@@ -20,6 +20,19 @@ def attention(heads, width):
     return F.scaled_dot_product_attention(*[ones(1, heads, 1, width)] * 3)
 
 
+def fused_attention(heads, width):
+    return torch_npu.npu_fusion_attention(*[ones(1, heads, 1, width)] * 3, heads, "BNSD")[0]
+
+
+def rotate(width, dtype=torch.float32):
+    return torch_npu.npu_rotary_mul(ones(1, 1, 1, width, dtype=dtype), *[ones(1, 1, 1, width)] * 2)
+
+
+def norm_gradient(*size):
+    x, gamma = ones(*size), ones(size[-1])
+    return torch_npu.npu_rms_norm_backward(x, x, gamma, torch_npu.npu_rms_norm(x, gamma)[1])[0]
+
+
 def reduce(dtype, op=dist.ReduceOp.SUM):
     dist.all_reduce(ones(2, dtype=dtype), op)
 
@@ -49,6 +62,11 @@ REFUSED = [
     ("no dtype float8_e4m3fnuz", lambda: ones(1).to(torch.float8_e4m3fnuz)),
     ("256 heads", lambda: attention(257, 2)),
     ("768 elements", lambda: attention(1, 769)),
+    ("256 heads", lambda: fused_attention(257, 2)),
+    ("768 elements", lambda: fused_attention(1, 770)),
+    ("at most 894", lambda: rotate(896)),
+    ("one dtype", lambda: rotate(2, torch.bfloat16)),
+    ("at least 2 dimensions", lambda: norm_gradient(2)),
     ("no sparse", lambda: ones(2).to_sparse()),
     ("no sparse", lambda: torch.ones(2).to_sparse().npu().coalesce()),
     ("cannot reduce float64", lambda: reduce(torch.float64)),
@@ -95,6 +113,9 @@ def test_what_a_card_runs_gives_the_same_results():
             ones(*[1] * 6) @ ones(1, 1),
             ones(2).double().sum(),
             attention(256, 768),
+            fused_attention(256, 768),
+            rotate(894),
+            norm_gradient(1, 2),
         ]
         torch.manual_seed(0)
         model = torch.nn.TransformerEncoderLayer(8, 2, 8, device="npu")

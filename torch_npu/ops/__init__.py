@@ -15,4 +15,5 @@ from torch_npu.ops import (  # noqa: F401
     _moe,
     _norms,
     _rotary,
+    _timeout,
 )

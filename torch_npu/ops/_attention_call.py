@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_npu.ops import _card_limits
 from torch_npu.ops._checks import (
     check_broadcasts,
     check_choice,
@@ -134,6 +135,7 @@ def checked_call(
     )
     _check_keys_and_values(call)
     _check_pse_and_mask(call)
+    _card_limits.check_attention(OP, query, head_num, call.head_dim)
     return call
 
 

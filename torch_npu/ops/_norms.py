@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu.ops import _card_limits
 from torch_npu.ops._checks import check_dtype, check_floats, check_shape, invalid
 from torch_npu.ops._define import Gradient, npu, operator, widened
 
@@ -48,6 +49,7 @@ def npu_rms_norm_backward(
     """The gradients of `npu_rms_norm`'s input and gamma."""
     op = "npu_rms_norm_backward"
     dims = _normalised_dims(op, self, gamma)
+    _card_limits.check_norm_gradient(op, self)
     check_shape(op, "dy", dy, self.shape)
     check_shape(op, "rstd", rstd, [*self.shape[: dims[0]], *[1] * len(dims)])
     normalised = widened(self) * rstd

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu.ops import _card_limits
 from torch_npu.ops._checks import (
     check_broadcasts,
     check_choice,
@@ -28,6 +29,7 @@ def _check(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) 
     check_broadcasts(_OP, "r1", r1, x.shape)
     check_broadcasts(_OP, "r2", r2, x.shape)
     check_shape(_OP, "rotate", rotate, (x.shape[-1], x.shape[-1]))
+    _card_limits.check_rotation(_OP, x, r1, r2)
 
 
 def _turned(x: Tensor, mode: str, rotate: Tensor | None) -> Tensor:

@@ -1,0 +1,40 @@
+"""What strict mode refuses of the fused operators. ATen's are in csrc/ops/host/strict.cpp."""
+
+from torch import Tensor
+
+from torch_npu import _C
+from torch_npu.utils._error_code import ErrCode, ops_error
+
+_MOST_HEADS, _LARGEST_HEAD, _LARGEST_ROTATION = 256, 768, 894
+
+
+def _applies_to(tensor: Tensor) -> bool:
+    return _C.is_strict() and tensor.device.type == "npu"
+
+
+def _refusal(op: str, reason: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{op}: {reason}. (TORCH_NPU_HOST_STRICT=1 refuses what an Ascend 910B would.)"
+        + ops_error(ErrCode.NOT_SUPPORT)
+    )
+
+
+def check_attention(op: str, query: Tensor, heads: int, head_dim: int) -> None:
+    if _applies_to(query) and (heads > _MOST_HEADS or head_dim > _LARGEST_HEAD):
+        limit = f"{_MOST_HEADS} heads of at most {_LARGEST_HEAD} elements"
+        raise _refusal(op, f"A card takes at most {limit}, but got {heads} of {head_dim}")
+
+
+def check_rotation(op: str, x: Tensor, cosines: Tensor, sines: Tensor) -> None:
+    if not _applies_to(x):
+        return
+    if not x.dtype == cosines.dtype == sines.dtype:
+        dtypes = f"{x.dtype}, {cosines.dtype} and {sines.dtype}"
+        raise _refusal(op, f"A card needs one dtype, but got {dtypes}")
+    if x.shape[-1] > _LARGEST_ROTATION:
+        raise _refusal(op, f"A card turns at most {_LARGEST_ROTATION} elements, not {x.shape[-1]}")
+
+
+def check_norm_gradient(op: str, x: Tensor) -> None:
+    if _applies_to(x) and x.dim() < 2:
+        raise _refusal(op, f"A card needs at least 2 dimensions, but got {list(x.shape)}")
