@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from multiproc.harness import run_ranks
 from programs import run_python
 from torch import nn
 
@@ -15,6 +16,7 @@ def ones(dtype=torch.float32):
 
 @pytest.mark.parametrize("half", HALVES)
 def test_each_kind_of_operator_gets_its_precision(half):
+    assert half in torch.npu.get_amp_supported_dtype() and torch.npu.is_bf16_supported()
     wide, narrow = ones(), ones(half)
     with torch.autocast("npu", half):
         lowered = [
@@ -111,3 +113,14 @@ def test_a_step_that_overflows_is_skipped(dynamic, scales, fused):
     restored = torch.amp.GradScaler("npu")
     restored.load_state_dict(scaler.state_dict())
     assert restored.get_scale() == 8
+
+
+def test_the_sharded_scaler_skips_on_every_rank_when_one_overflows():
+    def body(me):
+        from torch_npu.npu.amp.sharded_grad_scaler import ShardedGradScaler
+
+        weight = nn.Parameter(ones())
+        optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ShardedGradScaler(8.0)
+        return [scaled_step(scaler, optimizer, weight, factor) for factor in (1e5**me.rank, 1)]
+
+    assert run_ranks(body, 2) == [[(1, 4), (0, 4)]] * 2

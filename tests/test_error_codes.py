@@ -53,3 +53,12 @@ def test_compact_output_leaves_the_suffix_out(monkeypatch):
 def test_an_interactive_shell_leaves_the_suffix_out(monkeypatch):
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     assert pta_error(ErrCode.VALUE) == ""
+
+
+def test_each_helper_names_its_module():
+    helpers = ["pta_error", "ops_error", "dist_error", "graph_error", "prof_error"]
+    suffixes = [getattr(_error_code, name)(_error_code.ErrCode.TIMEOUT) for name in helpers]
+    assert [suffix.split(") ")[-1] for suffix in suffixes] == [
+        f"ERR0{number}011 {module} timeout error"
+        for number, module in enumerate(["PTA", "OPS", "DIST", "GRAPH", "PROF"])
+    ]

@@ -71,3 +71,13 @@ def test_a_malformed_state_is_refused_and_changes_nothing():
 def test_a_cpu_generator_is_refused():
     with pytest.raises(RuntimeError, match=r"torch\.Generator\('npu'\)"):
         torch.rand(1, device="npu", generator=torch.Generator())
+
+
+def test_every_device_has_a_generator_that_the_module_seeds():
+    generators = torch.npu.default_generators
+    assert [str(each.device) for each in generators] == [f"npu:{index}" for index in range(8)]
+    torch.npu._lazy_call(lambda: torch.npu.manual_seed_all(5))
+    assert {each.initial_seed() for each in generators} == {5}
+    torch.npu.seed_all()
+    (drawn,) = {each.initial_seed() for each in generators}
+    assert drawn != 5

@@ -33,6 +33,8 @@ REFUSALS = [
     (VISIBLE, "all", "not a device id"),
     ("TORCH_NPU_HOST_STRICT", "maybe", "0 or 1"),
     ("ASCEND_LAUNCH_BLOCKING", "2", "0 or 1"),
+    ("NPU_ASD_ENABLE", "1", "silent corruption"),
+    ("NPU_ASD_CONFIG", "cooldown:5, Enable: True", "silent corruption"),
     ("TASK_QUEUE_ENABLE", "3", "from 0 to 2"),
     ("ACL_DEVICE_SYNC_TIMEOUT", "0", "from 1 to"),
     ("INF_NAN_MODE_ENABLE", "0", "INF_NAN_MODE_FORCE_DISABLE=1"),

@@ -20,7 +20,8 @@ def test_the_pool_never_hands_out_the_default_stream():
 
 def test_a_context_restores_the_device_and_both_streams():
     outer, inner = torch.npu.Stream(0), torch.npu.Stream(1)
-    with torch.npu.stream(outer):
+    with torch.npu.StreamContext(outer):
+        assert not torch.npu.is_current_stream_capturing()
         with torch.npu.stream(inner), torch.npu.stream(None):
             assert torch.npu.current_device() == 1
             assert torch.npu.current_stream() == torch.accelerator.current_stream() == inner

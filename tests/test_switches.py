@@ -65,6 +65,18 @@ def test_legacy_tensor_types_construct_convert_and_recognise():
     assert not isinstance(converted.cpu(), torch.npu.IntTensor)
 
 
+def test_each_legacy_type_has_the_dtype_of_the_cpus():
+    for name in [
+        "BFloat16Tensor",
+        "BoolTensor",
+        "ByteTensor",
+        "CharTensor",
+        "DoubleTensor",
+        "ShortTensor",
+    ]:
+        assert getattr(torch.npu, name)([1]).dtype == getattr(torch, name).dtype
+
+
 def test_the_host_driver_has_no_cann():
     assert torch_npu.utils.get_cann_version() == utils.get_cann_version(" hccl") == ""
     assert torch.version.cann is None and not utils._is_gte_cann_version("7.0.0")

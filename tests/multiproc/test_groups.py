@@ -267,3 +267,13 @@ def test_unused_groups_keep_no_descriptors_in_flight():
         return count
 
     assert run_ranks(body, 3) == [0, 0, 0]
+
+
+def test_the_options_say_which_group_it_is():
+    def body(me):
+        group = dist.new_group([1, 2])
+        if me.rank > 0:
+            options = group._get_backend(torch.device("npu")).options
+            return options.global_ranks_in_group, options.group_id == group.group_name
+
+    assert run_ranks(body, 3) == [None, ([1, 2], True), ([1, 2], True)]

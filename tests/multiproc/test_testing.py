@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import types
 import unittest
 
 import numpy as np
@@ -115,6 +116,20 @@ def test_data_is_the_same_on_both_devices(monkeypatch):
         drawn = torch.rand(2, device="npu")
     assert torch.equal(drawn, torch.rand(2, device="npu"))
     assert list(common_utils.iter_indices(torch.ones(1, 2))) == [(0, 0), (0, 1)]
+
+
+def test_run_tests_runs_those_of_the_main_module(monkeypatch):
+    class Failing(testcase.TestCase):
+        def test(self):
+            self.assertEqual(npu(1), 2)
+
+    main = types.ModuleType("__main__")
+    main.Failing = Failing
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    monkeypatch.setattr(sys, "argv", ["test.py"])
+    with pytest.raises(SystemExit) as ending:
+        testcase.run_tests()
+    assert ending.value.code == 1
 
 
 def test_tests_are_repeated_or_skipped():

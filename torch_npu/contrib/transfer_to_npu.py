@@ -102,7 +102,7 @@ def _redirect_tensors() -> None:
         **options: Any,
     ) -> torch.Tensor:
         index = _runtime.given_index(device)
-        target = torch.device("npu", None if index == -1 else index)
+        target = torch.device("npu") if index == -1 else torch.device("npu", index)
         return self.to(target, non_blocking=non_blocking, **options)
 
     _assign(torch.Tensor, cuda=cuda, is_cuda=property(lambda self: self.device.type == "npu"))
@@ -117,7 +117,7 @@ def _redirect_checkpoints() -> None:
     torch.serialization.register_package(_BEFORE_CUDAS_OWN, lambda storage: None, restore)
     _wrap(torch, "load", _rewriting.with_npu_locations)
     for kind in (torch.UntypedStorage, torch.TypedStorage):
-        _assign(kind, cuda=_rewriting.with_npu_devices(kind.npu))  # type: ignore[attr-defined]
+        _assign(kind, cuda=_rewriting.with_npu_devices(kind.npu))  # type: ignore[union-attr]
 
 
 def _redirect_mixed_precision() -> None:

@@ -6,7 +6,7 @@ from typing import Protocol, SupportsIndex, TypeAlias, runtime_checkable
 
 import torch
 
-from torch_npu import _C, _driver
+from torch_npu import _C, _absent, _driver
 from torch_npu._warnings import warn
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -41,6 +41,7 @@ def is_available() -> bool:
 def init() -> None:
     """Starts the runtime. The first use of a device does it otherwise."""
     _driver.driver_name()
+    _absent.refuse_settings()
     _C.initialize()
 
 

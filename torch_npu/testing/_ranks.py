@@ -24,6 +24,7 @@ from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store, TCPStore
 
 from torch_npu import npu
 from torch_npu.utils._error_code import ErrCode, dist_error
@@ -41,7 +42,7 @@ class Rank:
 
     rank: int
     size: int
-    store: dist.Store
+    store: Store
 
     def init(self, backend: str = "hccl", timeout: float = 60, **options: Any) -> None:
         """Joins the default group, for a rank that was started with `init=False`."""
@@ -114,7 +115,7 @@ def run_ranks(
     ):
         port = listener.getsockname()[1]
         # Here, so that it survives any rank. It owns the descriptor that it is given.
-        store = dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
+        store = TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
         job = _Job(pickled, size, nodes, environment, init, timeout, Path(folder), port)
         ranks = [_context.Process(target=_rank_main, args=(rank, job)) for rank in range(size)]
         try:
@@ -169,9 +170,7 @@ def _rank_main(rank: int, job: _Job) -> None:
     if job.nodes:
         os.environ["TORCH_NPU_NODE_ID"] = job.nodes[rank]
     try:
-        me = Rank(
-            rank, job.size, dist.TCPStore("127.0.0.1", job.port, timeout=timedelta(seconds=120))
-        )
+        me = Rank(rank, job.size, TCPStore("127.0.0.1", job.port, timeout=timedelta(seconds=120)))
         if job.init:
             npu.set_device(rank)
             me.init(timeout=job.timeout)

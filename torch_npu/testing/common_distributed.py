@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, HashStore
 
 from torch_npu import npu
 from torch_npu.testing.common_utils import skipIfUnsupportMultiNPU
@@ -19,7 +20,7 @@ def init_pg(backend: str = "hccl", world_size: int = 1, rank: int = 0, file_name
         npu.set_device(rank)
     if not file_name and world_size > 1:
         raise ValueError("Ranks need a file_name to meet at." + dist_error(ErrCode.PARAM))
-    store = dist.FileStore(file_name, world_size) if file_name else dist.HashStore()
+    store = FileStore(file_name, world_size) if file_name else HashStore()
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
 
 

@@ -12,6 +12,7 @@ import torch
 
 import torch_npu
 from torch_npu import npu
+from torch_npu.npu import _vendor
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _Test = TypeVar("_Test", bound=Callable[..., Any])
@@ -115,6 +116,6 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Callable[[_Test], _Tes
 
 def SkipIfNotGteCANNVersion(base_version: str, module: str = "CANN") -> Callable[[_Test], _Test]:
     return _skip_unless(
-        lambda: npu.utils._is_gte_cann_version(base_version, module),
+        lambda: _vendor._is_gte_cann_version(base_version, module),
         f"needs {module} {base_version}",
     )

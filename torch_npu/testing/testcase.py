@@ -63,8 +63,8 @@ class TestCase(unittest.TestCase):
     ) -> None:
         """No element differs by more than `prec`. Equal infinities always agree."""
         if isinstance(prec, str):
-            prec, message = None, prec
-        limit = self.precision if prec is None else prec
+            message = prec
+        limit = self.precision if prec is None or isinstance(prec, str) else prec
         checks_dtype = self.exact_dtype if exact_dtype is None else exact_dtype
         for left, right in self._tensor_pairs(x, y, message or msg):
             if checks_dtype:
