@@ -46,6 +46,9 @@ test-driver: $(TOOLS)
 
 # Without address randomisation, which older sanitizers cannot cope with on newer kernels.
 test-sanitizers: $(TOOLS)
+	$(BIN)/cmake -S tests/cann_double -B build/cann_double_thread -G Ninja -DCMAKE_CXX_FLAGS='-g -fsanitize=thread'
+	$(BIN)/cmake --build build/cann_double_thread -j $(JOBS) --target double_tests
+	setarch -R build/cann_double_thread/double_tests
 	$(call driver_tests,thread,-DCMAKE_CXX_FLAGS='-g -fsanitize=thread',setarch -R)
 	$(call driver_tests,address,-DCMAKE_CXX_FLAGS='-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all',setarch -R)
 

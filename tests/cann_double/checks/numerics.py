@@ -1,4 +1,4 @@
-"""Compares each operator of the double with PyTorch on the CPU. Prints the names that it ran."""
+"""Compares each operator of the double with PyTorch on the CPU. Prints the name of each."""
 
 import ctypes
 import os
@@ -97,7 +97,8 @@ def check(name, *arguments):
 
 
 def gradients(function, grad, *inputs):
-    return [Gives(it) for it in torch.func.vjp(function, *inputs)[1](grad)]
+    inputs = [it.detach().requires_grad_() for it in inputs]
+    return [Gives(it) for it in torch.autograd.grad((function(*inputs) * grad).sum(), inputs)]
 
 
 def elementwise(random):

@@ -261,6 +261,7 @@ thread_local std::map<std::pair<Handle, Handle>, std::vector<Item>> grouped;
 
 void transfer_or_group(Item item, Handle communicator, Handle stream) {
   if (!group_depth) return transfer({item}, communicator, stream);
+  note("grouped=1");
   grouped[{communicator, stream}].push_back(item);
 }
 
@@ -417,12 +418,16 @@ API HcclBatchSendRecv(const Item* items, u32 count, Handle communicator, Handle 
 }
 
 API HcclGroupStart() {
-  return serve(__func__, [&] { ++group_depth; });
+  return serve(__func__, [&] {
+    note();
+    ++group_depth;
+  });
 }
 
 API HcclGroupEnd() {
   return serve(__func__, [&] {
     REQUIRE(group_depth, kHcclParameter, "no group was started");
+    note();
     if (--group_depth) return;
     for (auto& [where, items] : std::exchange(grouped, {}))
       transfer(items, where.first, where.second);

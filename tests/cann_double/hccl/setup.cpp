@@ -160,6 +160,11 @@ void join_table(const char* path, u32 rank, const Config& config, Handle* result
   join(ranks.size(), rank, hash_of(table), config, result, format(" rank_table=%s", path));
 }
 
+std::shared_ptr<Communicator> asked_about(Handle handle) {
+  note();
+  return find_communicator(handle);
+}
+
 std::string describe(const Communicator& communicator) {
   return format("rank=%u name=%s", communicator.rank, communicator.name.c_str());
 }
@@ -274,22 +279,21 @@ API HcclCommResume(Handle handle) {
 }
 
 API HcclGetRankSize(Handle communicator, u32* size) {
-  return serve(__func__, [&] { DEREF(size) = find_communicator(communicator)->size(); });
+  return serve(__func__, [&] { DEREF(size) = asked_about(communicator)->size(); });
 }
 
 API HcclGetRankId(Handle communicator, u32* rank) {
-  return serve(__func__, [&] { DEREF(rank) = find_communicator(communicator)->rank; });
+  return serve(__func__, [&] { DEREF(rank) = asked_about(communicator)->rank; });
 }
 
 API HcclGetCommName(Handle communicator, char* name) {
-  return serve(__func__,
-               [&] { strcpy(&DEREF(name), find_communicator(communicator)->name.c_str()); });
+  return serve(__func__, [&] { strcpy(&DEREF(name), asked_about(communicator)->name.c_str()); });
 }
 
 API HcclGetCommAsyncError(Handle communicator, int* result) {
   return serve(__func__, [&] {
     if (machine().is_950) fail(kHcclUnsupported, "this product reports no asynchronous errors");
-    DEREF(result) = find_communicator(communicator)->async_error;
+    DEREF(result) = asked_about(communicator)->async_error;
   });
 }
 
