@@ -10,7 +10,8 @@ add_subdirectory(csrc/driver)
 add_library(torch_npu SHARED csrc/install.cpp)
 # Torch's headers cost seconds per file even when precompiled, so each folder compiles as one file.
 set_target_properties(torch_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder core ops/common ops/host distributed distributed/diagnosis distributed/watchdog)
+foreach(folder core ops/common ops/host ops/cann
+               distributed distributed/diagnosis distributed/watchdog)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})

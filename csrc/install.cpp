@@ -7,6 +7,7 @@
 #include "driver/absent.h"
 #include "driver/cann/driver.h"
 #include "driver/host/driver.h"
+#include "ops/host/strict.h"
 #include "ops/registration.h"
 
 namespace npu {
@@ -31,10 +32,12 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
 void install_host_driver(const std::string& notice) {
   install(host::create_driver(&ops::host_controls()), notice, ops::register_host_operators);
   ops::register_host_fallback();
+  ops::set_rehearsal(ops::rehearse_on_cann);
 }
 
 void install_cann_driver(const std::string& why_chosen) {
-  install(cann::create_driver(why_chosen), "");
+  install(cann::create_driver(why_chosen), "", ops::register_cann_operators);
+  ops::register_cann_fallback();
 }
 
 void install_without_driver(const std::string& reason) {

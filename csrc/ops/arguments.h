@@ -46,4 +46,16 @@ void convert_tensors(c10::IValue& value, Convert convert) {
   }
 }
 
+struct Placement {
+  std::optional<c10::Device> device;
+  std::optional<c10::Device> other;  // Of a tensor that should be on `device` and is not.
+};
+
+Placement locate(const c10::FunctionSchema& schema, std::span<const c10::IValue> values);
+// Throws unless there is one.
+c10::Device common_device(const c10::OperatorHandle& op, std::span<const c10::IValue> values);
+
+// Replaces a device or a generator by the CPU's, for a CPU kernel. False for other arguments.
+bool redirect_to_cpu(c10::IValue& value, const c10::Argument& argument, c10::DeviceIndex device);
+
 }  // namespace npu::ops

@@ -3,6 +3,7 @@
 #include "core/switches.h"
 #include "driver/settings.h"
 #include "ops/host/strict.h"
+#include "ops/registration.h"
 #include "python/bindings.h"
 
 namespace npu::python {
@@ -23,6 +24,9 @@ void bind_controls(py::module_& module) {
   module.def("component_version",
              [](const std::string& component) { return chosen_driver().version(component); });
   module.def("is_strict", ops::is_strict);
+  module.def("native_operators", ops::native_operators);
+  module.def("cpu_fallback_counts", ops::cpu_fallback_counts);
+  module.def("allow_hf32_products", ops::allow_hf32_products);
   module.def("saturates",
              [] { return (is_initialized() ? switches() : read_switches()).saturates; });
   module.def("set_sync_debug_mode",

@@ -33,7 +33,7 @@ part(stress -O0 acl/stress.cpp)
 part(collectives -O0 hccl/communicator.cpp hccl/data.cpp hccl/mesh.cpp hccl/setup.cpp)
 part(objects -O0 aclnn/objects.cpp)
 part(math -O1 ops/copies.cpp ops/elementwise.cpp ops/random.cpp ops/reductions.cpp)
-part(nn -O1 ops/activations.cpp ops/matmul.cpp ops/norms.cpp ops/training.cpp)
+part(nn -O1 ops/activations.cpp ops/indexing.cpp ops/matmul.cpp ops/norms.cpp ops/training.cpp)
 part(transformer -O1 ops/attention.cpp ops/rotary.cpp)
 
 # The state that the libraries share. It exports none of the vendor's names, so each of those is

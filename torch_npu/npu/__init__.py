@@ -13,6 +13,7 @@ from torch_npu.npu._autocast import (
     set_autocast_dtype,
     set_autocast_enabled,
 )
+from torch_npu.npu._debugging import cpu_fallback_counts
 from torch_npu.npu._mstx import mstx
 from torch_npu.npu._properties import (
     can_device_access_peer,
@@ -160,6 +161,7 @@ __all__ = [
     "clear_npu_overflow_flag",
     "config",
     "conv",
+    "cpu_fallback_counts",
     "current_blas_handle",
     "current_device",
     "current_stream",

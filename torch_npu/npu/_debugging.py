@@ -36,6 +36,14 @@ def get_sync_debug_mode() -> int:
     return _C.sync_debug_mode()
 
 
+def cpu_fallback_counts() -> dict[str, int]:
+    """How often each operator has run on the CPU in this process, for want of a kernel on a card.
+
+    On the host driver, strict mode counts the calls that would have.
+    """
+    return _C.cpu_fallback_counts()
+
+
 def set_op_timeout_ms(timeout: int) -> None:
     """Makes an operator fail if it runs for longer. 0 lifts the limit."""
     if not hasattr(timeout, "__index__"):

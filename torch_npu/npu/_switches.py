@@ -44,6 +44,7 @@ def set_option(option: Mapping[str, object]) -> None:
             )
         checked[name] = value
     _values.update(checked)
+    _C.allow_hf32_products(_values.get("ALLOW_MATMUL_HF32") == "enable")
 
 
 class _Switch:
@@ -56,7 +57,7 @@ class _Switch:
         return _values.get(self._option) == "enable"
 
     def __set__(self, owner: object, is_on: bool) -> None:
-        _values[self._option] = "enable" if is_on else "disable"
+        set_option({self._option: "enable" if is_on else "disable"})
 
 
 class _Config:

@@ -14,13 +14,6 @@ using driver::CopyKind;
 
 DeviceCopy copy_on_device = nullptr;
 
-bool has_same_bytes(const Tensor& a, const Tensor& b) {
-  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
-         a.sizes() == b.sizes() &&
-         ((a.is_contiguous() && b.is_contiguous()) ||
-          (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
-}
-
 void copy_between_devices(const Tensor& destination, const Tensor& source) {
   const c10::Stream from = current_stream(source.device().index());
   const c10::Stream to = current_stream(destination.device().index());
@@ -80,6 +73,13 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_block
 }
 
 }  // namespace
+
+bool has_same_bytes(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.is_conj() == b.is_conj() && a.is_neg() == b.is_neg() &&
+         a.sizes() == b.sizes() &&
+         ((a.is_contiguous() && b.is_contiguous()) ||
+          (a.strides() == b.strides() && a.is_non_overlapping_and_dense()));
+}
 
 void register_copy(DeviceCopy device_copy) {
   copy_on_device = device_copy;

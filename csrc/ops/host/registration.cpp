@@ -58,28 +58,10 @@ void run_sparse_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) 
   op.callBoxedForDispatchKey(kCpuKey, *stack);
 }
 
-// The fallbacks never see an operator that has a composite kernel, so these are named one by one.
-std::vector<c10::OperatorHandle> composite_operators() {
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  std::vector<c10::OperatorHandle> found;
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (op && (op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
-               op->hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional))) {
-      found.push_back(*op);
-    }
-  }
-  return found;
-}
-
-// As Library::impl, which would spend most of its time parsing the name.
 template <void (*kKernel)(const c10::OperatorHandle&, torch::jit::Stack*)>
 void override_kernel(const c10::OperatorHandle& op, DispatchKey key) {
-  static auto& registrations = *new std::deque<c10::RegistrationHandleRAII>;
   if (op.hasKernelForDispatchKey(key)) return;
-  registrations.push_back(c10::Dispatcher::singleton().registerImpl(
-      op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunction<kKernel>(), std::nullopt,
-      nullptr, "torch_npu"));
+  register_kernel(op.operator_name(), key, c10::KernelFunction::makeFromBoxedFunction<kKernel>());
 }
 
 void register_dense(const std::vector<c10::OperatorHandle>& composites) {

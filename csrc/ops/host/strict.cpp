@@ -27,6 +27,7 @@ constexpr std::string_view kMatrixProducts[] = {
 };
 
 bool strict = false;
+Rehearsal rehearsal = nullptr;
 
 template <typename... Parts>
 [[noreturn]] void refuse_call(const OperatorHandle& op, const Parts&... reason) {
@@ -117,6 +118,10 @@ bool is_strict() {
   return strict;
 }
 
+void set_rehearsal(Rehearsal rehearse) {
+  rehearsal = rehearse;
+}
+
 void check_card_limits(const OperatorHandle& op, std::span<const c10::IValue> arguments) {
   const std::string& name = op.operator_name().name;
   if (name.starts_with("aten::_to_sparse") || name.starts_with("aten::_sparse_")) {
@@ -127,10 +132,11 @@ void check_card_limits(const OperatorHandle& op, std::span<const c10::IValue> ar
   for (const c10::IValue& value : arguments) {
     for_each_tensor(value, [&](const Tensor& each) { check_operand(op, each, !is_plain_copy); });
   }
-  if (std::ranges::count(kMatrixProducts, name) == 0) return;
-  check_matrix_type(op, operand(0).scalar_type());
+  if (std::ranges::count(kMatrixProducts, name) > 0)
+    check_matrix_type(op, operand(0).scalar_type());
   if (name == "aten::matmul") check_matmul(op, operand(0), operand(1));
   if (name == "aten::scaled_dot_product_attention") check_attention(op, operand(0));
+  if (rehearsal != nullptr) rehearsal(op, arguments);
 }
 
 }  // namespace npu::ops

@@ -143,6 +143,41 @@ def elementwise(random):
     check("SwiGluGrad", g[:, :2], x, -2, *gradients(swiglu, g[:, :2], x))
 
 
+def functions_and_comparisons(random):
+    x, y = random(4, 3, 5).permute(1, 0, 2), random(4, 5).round()
+    for name in ("Abs", "Floor", "Exp", "Log", "Sin", "Cos", "Erf", "Tanh", "Sigmoid"):
+        check(name, x, Gives(getattr(torch, name.lower())(x)))
+    check("TanhBackward", y, x[0].tanh(), *gradients(torch.tanh, y, x[0]))
+    for name in ("Maximum", "Minimum", "EqTensor", "NeTensor", "LtTensor", "LeTensor"):
+        function = getattr(torch, name.removesuffix("Tensor").lower())
+        check(name, x.round(), y, Gives(function(x.round(), y)))
+    for name in ("And", "Or", "Xor"):
+        function = getattr(torch, f"bitwise_{name.lower()}")
+        check(f"Bitwise{name}Tensor", x.long(), y.long(), Gives(function(x.long(), y.long())))
+    check("BitwiseNot", x.int(), Gives(~x.int()))
+    check("BitwiseNot", x > 0, Gives(x <= 0))
+    check("SWhere", y > 0, x, y, Gives(x.where(y > 0, y)))
+    check("Arange", (7,), (-2,), (-4,), Gives(torch.arange(7, -2, -4)))
+    check("Amax", x, [0, 2], False, Gives(x.amax([0, 2])))
+    check("Amin", x, [1], True, Gives(x.amin(1, True)))
+    check("All", x > -1, [1], False, Gives((x > -1).all(1)))
+    check("Any", x > 1, [1], False, Gives((x > 1).any(1)))
+    check("ArgMax", x, 1, False, Gives(x.argmax(1)))
+    check("Cumsum", x, 1, TYPES[x.dtype], Gives(x.cumsum(1)))
+
+
+def indexing(random):
+    x, source = random(4, 3, 5).permute(1, 0, 2), random(2, 3, 5)
+    index, rows = torch.rand(2, 4, 5).argsort(1)[:, :3], torch.tensor([2, 0, 2])
+    check("IndexSelect", x, 1, rows, Gives(x[:, rows]))
+    check("Gather", x, 1, index, Gives(x.gather(1, index)))
+    check("Scatter", x, 1, index, source, 0, Gives(x.scatter(1, index, source)))
+    check("ScatterAdd", x, 1, index // 2, source, Gives(x.scatter_add(1, index // 2, source)))
+    check("Index", x, [rows, -rows], Gives(x[rows, -rows].contiguous()))
+    added = x.index_put([rows, -rows], source[0], accumulate=True)
+    check("IndexPutImpl", Gives(added, x), [rows, -rows], source[0], True, False)
+
+
 def copies_and_reductions(random):
     x, y = random(4, 3, 5).permute(1, 0, 2), random(3, 2, 5)
     check("InplaceCopy", Gives(x[0].double().expand(2, 4, 5)), x[0])
@@ -297,6 +332,8 @@ if __name__ == "__main__":
 
         for family in (elementwise, copies_and_reductions, layers, rotary):
             family(random)
+        functions_and_comparisons(random)
+        indexing(random)
         for sparse, layout in enumerate(("BSH", "SBH", "BSND", "BNSD")):
             attention(random, layout, sparse)
     integers_and_promotion()

@@ -114,6 +114,7 @@ Kernel softmax_backward(View grad, View y, i64 dim, View out, bool logarithm) {
 
 }  // namespace
 
+OPERATOR(Sigmoid, (T x, Out out), activate(x, out, REAL(sigmoid(v[0]))))
 OPERATOR(Silu, (T x, Out out), activate(x, out, REAL(v[0] * sigmoid(v[0]))))
 OPERATOR(SiluBackward, (T grad, T x, Out out),
          map(out, kFloats, {grad, x}, REAL(v[0] * silu_slope(v[1]))))

@@ -71,8 +71,23 @@ Kernel chunk_cat(std::vector<View> parts, i64 dim, i64 chunks, View out) {
   };
 }
 
+// Only in integers, where the length is beyond doubt.
+Kernel count(View start, View end, View step, View out) {
+  expect_types(kIndices, {start, end, step, out});
+  i64 first = read_integers(start)[0], stride = read_integers(step)[0];
+  i64 span = read_integers(end)[0] - first;
+  EXPECT(stride && (!span || (span > 0) == (stride > 0)), "the step does not lead to the end");
+  expect_shape({span / stride + (span % stride != 0)}, {out});
+  return [=] {
+    Integers values(out.count());
+    for (i64 i = 0; i < out.count(); ++i) values[i] = first + i * stride;
+    write(out, values);
+  };
+}
+
 }  // namespace
 
+OPERATOR(Arange, (S start, S end, S step, Out out), count(start, end, step, out))
 OPERATOR(InplaceCopy, (Out to, T from), assign(to, from))
 OPERATOR(Cast, (T x, Type type, Out out), cast(x, type, out))
 OPERATOR(InplaceFillScalar, (Out x, S value), assign(x, value))

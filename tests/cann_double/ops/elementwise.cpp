@@ -71,6 +71,24 @@ Kernel clamp(View x, View low, View high, View out) {
   return map(out, kNumbers, {x, low, high}, EXACT(at_most(at_least(v[0], v[1]), v[2])));
 }
 
+constexpr Types kReals = kFloats | types(kF64);
+constexpr Types kBits = kUsual & ~kReals;
+
+Kernel invert(View x, View out) {
+  return x.type == kBool ? map(out, kBits, {x}, EXACT(!v[0]))
+                         : map(out, kBits, {x}, EXACT(~i64(v[0])));
+}
+
+Kernel bitwise_or(View x, View y, View out) {
+  expect_shape(x.sizes, {out});
+  return map(out, kBits, {x, y}, EXACT(i64(v[0]) | i64(v[1])));
+}
+
+Kernel tanh_backward(View grad, View y, View out) {
+  expect_alike({grad, y, out});
+  return map(out, kFloats, {grad, y}, REAL(v[0] * (1 - v[1] * v[1])));
+}
+
 }  // namespace
 
 OPERATOR(Add, (T x, T y, S alpha, Out out), add(x, y, alpha, out))
@@ -101,5 +119,28 @@ OPERATOR(InplaceAddcmul, (Out x, T a, T b, S value), add_product(x, a, b, value,
 OPERATOR(Addcdiv, (T x, T a, T b, S value, Out out), add_quotient(x, a, b, value, out))
 OPERATOR(InplaceAddcdiv, (Out x, T a, T b, S value), add_quotient(x, a, b, value, x))
 OPERATOR(Clamp, (T x, OptionalS low, OptionalS high, Out out), clamp(x, low, high, out))
+OPERATOR(Abs, (T x, Out out), map(out, kUsual, {x}, EXACT(std::abs(v[0]))))
+OPERATOR(Floor, (T x, Out out), map(out, kReals, {x}, REAL(std::floor(v[0]))))
+OPERATOR(Exp, (T x, Out out), map(out, kReals | types(kBool), {x}, REAL(std::exp(v[0]))))
+OPERATOR(Log, (T x, Out out), map(out, kReals, {x}, REAL(std::log(v[0]))))
+OPERATOR(Sin, (T x, Out out), map(out, kUsual, {x}, REAL(std::sin(v[0]))))
+OPERATOR(Cos, (T x, Out out), map(out, kReals, {x}, REAL(std::cos(v[0]))))
+OPERATOR(Erf, (T x, Out out), map(out, kReals | types(kBool, kI64), {x}, REAL(std::erf(v[0]))))
+OPERATOR(Tanh, (T x, Out out), map(out, kUsual & ~types(kF64), {x}, REAL(std::tanh(v[0]))))
+OPERATOR(TanhBackward, (T grad, T y, Out out), tanh_backward(grad, y, out))
+OPERATOR(Maximum, (T x, T y, Out out), map(out, kUsual, {x, y}, EXACT(at_least(v[0], v[1]))))
+OPERATOR(Minimum, (T x, T y, Out out), map(out, kUsual, {x, y}, EXACT(at_most(v[0], v[1]))))
+OPERATOR(EqTensor, (T x, T y, Out out), map(out, kUsual, {x, y}, EXACT(v[0] == v[1]), kCompares))
+OPERATOR(NeTensor, (T x, T y, Out out), map(out, kUsual, {x, y}, EXACT(v[0] != v[1]), kCompares))
+OPERATOR(LtTensor, (T x, T y, Out out), map(out, kUsual, {x, y}, EXACT(v[0] < v[1]), kCompares))
+OPERATOR(LeTensor, (T x, T y, Out out), map(out, kUsual, {x, y}, EXACT(v[0] <= v[1]), kCompares))
+OPERATOR(BitwiseNot, (T x, Out out), invert(x, out))
+OPERATOR(BitwiseAndTensor, (T x, T y, Out out),
+         map(out, kBits, {x, y}, EXACT(i64(v[0]) & i64(v[1]))))
+OPERATOR(BitwiseOrTensor, (T x, T y, Out out), bitwise_or(x, y, out))
+OPERATOR(BitwiseXorTensor, (T x, T y, Out out),
+         map(out, kBits, {x, y}, EXACT(i64(v[0]) ^ i64(v[1]))))
+OPERATOR(SWhere, (T mask, T x, T y, Out out),
+         map(out, kUsual, {aside(mask), x, y}, EXACT(v[0] ? v[1] : v[2])))
 
 }  // namespace fake

@@ -74,8 +74,54 @@ Kernel vector_norm(View x, View order, Shape dims, bool keep, Type type, View ou
   return norm(x, order, dims, keep, out);
 }
 
+// The first NaN wins, or else the first of the best.
+template <class Number>
+std::vector<Number> best(const std::vector<Number>& values, i64 groups, bool largest, bool place) {
+  std::vector<Number> found(groups);
+  for (i64 group = 0, length = values.size() / groups; group < groups; ++group) {
+    const Number *row = &values[group * length], *top = row;
+    for (const Number* it = row; it < row + length && *top == *top; ++it) {
+      if (*it != *it || (largest ? *it > *top : *it < *top)) top = it;
+    }
+    found[group] = place ? top - row : *top;
+  }
+  return found;
+}
+
+Kernel extreme(View x, Shape dims, bool keep, View out, Types allowed, bool largest,
+               bool place = false) {
+  EXPECT(x.count(), "the input is empty");
+  expect_types(allowed, {x});
+  expect_types(place ? kIndices : types(x.type), {out});
+  x = grouped(x, dims, keep, out);
+  return [=] {
+    is_float(x.type) ? write(out, best(read(x), out.count(), largest, place))
+                     : write(out, best(read_integers(x), out.count(), largest, place));
+  };
+}
+
+Kernel running_sum(View x, i64 dim, Type type, View out) {
+  expect_types(kNumbers & types(type), {x, out});
+  expect_shape(x.sizes, {out});
+  return [x = x.move_to_end(x.axis(dim)), out = out.move_to_end(x.axis(dim))] {
+    auto run = [&](auto values) {
+      for (size_t i = 0; i < values.size(); ++i) values[i] += i % x.sizes[-1] ? values[i - 1] : 0;
+      write(out, values);
+    };
+    is_float(x.type) ? run(read(x)) : run(read_integers(x));
+  };
+}
+
 }  // namespace
 
+OPERATOR(Amax, (T x, Ints dims, bool keep, Out out), extreme(x, dims, keep, out, kUsual, true))
+OPERATOR(Amin, (T x, Ints dims, bool keep, Out out), extreme(x, dims, keep, out, kUsual, false))
+OPERATOR(Any, (T x, Ints dims, bool keep, Out out), extreme(x, dims, keep, out, types(kBool), true))
+OPERATOR(All, (T x, Ints dims, bool keep, Out out),
+         extreme(x, dims, keep, out, types(kBool), false))
+OPERATOR(ArgMax, (T x, i64 dim, bool keep, Out out),
+         extreme(x, {dim}, keep, out, kNumbers, true, true))
+OPERATOR(Cumsum, (T x, i64 dim, Type type, Out out), running_sum(x, dim, type, out))
 OPERATOR(ReduceSum, (T x, Ints dims, bool keep, Type type, Out out),
          sum(x, dims, keep, type, out, false))
 OPERATOR(Mean, (T x, Ints dims, bool keep, Type type, Out out), sum(x, dims, keep, type, out, true))

@@ -1,0 +1,55 @@
+#include "ops/cann/call.h"
+
+#include "core/errors.h"
+
+namespace npu::ops::aclnn {
+
+const c10::IValue& Call::operator[](std::string_view name) const {
+  static const c10::IValue none;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (schema.arguments()[i].name() == name) return values[i];
+  }
+  return none;
+}
+
+Tensor Call::tensor(std::string_view name) const {
+  const c10::IValue& value = (*this)[name];
+  return value.isNone() ? Tensor() : value.toTensor();
+}
+
+std::optional<at::Scalar> Call::number(std::string_view name) const {
+  return (*this)[name].toOptional<at::Scalar>();
+}
+
+Tensor Call::first() const {
+  Tensor found;
+  for (size_t i = 0; i < values.size() && !found.defined(); ++i) {
+    for_each_tensor(values[i], [&](const Tensor& each) {
+      if (!found.defined()) found = each;
+    });
+  }
+  return found;
+}
+
+Tensor Call::target(size_t index) const {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (is_written(schema.arguments()[i]) && index-- == 0) return values[i].toTensor();
+  }
+  return {};
+}
+
+Tensor fresh(const Tensor& like, at::IntArrayRef sizes, std::optional<Dtype> type) {
+  return at::empty(sizes, like.options().dtype(type.value_or(like.scalar_type())));
+}
+
+Tensor fresh_as(const Tensor& meta, const Tensor& neighbour) {
+  return at::empty_strided(meta.sizes(), meta.strides(), neighbour.options().dtype(meta.dtype()));
+}
+
+void check_cast(Dtype result, const Tensor& target) {
+  if (c10::canCast(result, target.scalar_type())) return;
+  raise(ops_error(Code::kType, "result type ", result, " can't be cast to the desired output type ",
+                  target.scalar_type(), "."));
+}
+
+}  // namespace npu::ops::aclnn

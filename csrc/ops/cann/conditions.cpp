@@ -1,0 +1,56 @@
+// Conditions that several rows of the table share. Most calls that fail one are mistakes, for which
+// the CPU's kernel has the words.
+#include "ops/cann/kernels.h"
+
+namespace npu::ops::aclnn {
+
+bool has_data(const Call& call) {
+  return call.all_inputs([](const Tensor& each) { return each.numel() > 0; });
+}
+
+bool has_one_dtype(const Call& call) {
+  const Dtype type = call.first().scalar_type();
+  return call.all_inputs([&](const Tensor& each) { return each.scalar_type() == type; });
+}
+
+bool has_data_of_one_dtype(const Call& call) {
+  return has_data(call) && has_one_dtype(call);
+}
+
+bool has_bool_mask(const Call& call) {
+  const Tensor mask = call.tensor(call["mask"].isNone() ? "condition" : "mask");
+  const c10::IValue& value = call["value"];
+  return mask.scalar_type() == at::kBool && (!value.isTensor() || value.toTensor().dim() == 0);
+}
+
+bool fits_factor(const Call& call) {
+  const at::Scalar factor = *call.number(call["alpha"].isNone() ? "value" : "alpha");
+  const Dtype type = arithmetic_type(call, Promotion::kCommon);
+  if (type == at::kBool) return !factor.isFloatingPoint() && factor.toLong() == 1;
+  return !factor.isBoolean() && (c10::isFloatingType(type) || !factor.isFloatingPoint());
+}
+
+bool can_subtract(const Call& call) {
+  return fits_factor(call) &&
+         call.all_inputs([](const Tensor& each) { return each.scalar_type() != at::kBool; });
+}
+
+bool can_raise(const Call& call) {
+  const c10::IValue& exponent = call["exponent"];
+  return c10::isFloatingType(arithmetic_type(call, Promotion::kCommon)) ||
+         (exponent.isInt() && exponent.toInt() >= 0);
+}
+
+bool has_bound(const Call& call) {
+  const auto is_given = [](const c10::IValue& bound) {
+    return bound.isTensor() ? bound.toTensor().defined() : !bound.isNone();
+  };
+  return is_given(call["min"]) || is_given(call["max"]);
+}
+
+bool has_known_approximation(const Call& call) {
+  const std::string& name = call["approximate"].toStringRef();
+  return name == "none" || name == "tanh";
+}
+
+}  // namespace npu::ops::aclnn

@@ -1,0 +1,43 @@
+// One call of the vendor's attention kernels.
+#pragma once
+
+#include "core/generator.h"
+#include "ops/cann/call.h"
+
+namespace npu::ops::aclnn {
+
+struct Flash {
+  enum SparseMode : int64_t { kBand = 0, kWholeMask = 1, kCausal = 2, kCausalFromEnd = 3 };
+  static constexpr int64_t kUnlimited = INT32_MAX;
+
+  Flash(Tensor query, Tensor key, Tensor value, std::string layout, int64_t head_size);
+
+  // Whether the sizes agree and are within the vendor's limits.
+  bool fits() const;
+  // Batch entries, heads, queries and keys.
+  std::array<int64_t, 4> scores_sizes() const;
+  // The result, and softmax's maxima and sums, each of those eight times over.
+  std::array<Tensor, 3> forward() const;
+  std::array<Tensor, 3> backward(In grad, In out, In max, In sum) const;
+
+  Tensor query, key, value;
+  std::string layout;
+  int64_t head_size;
+  double scale = 1;
+  Tensor mask;  // True where a key is hidden.
+  int64_t sparse_mode = kBand;
+  int64_t before = kUnlimited, after = kUnlimited;
+  bool has_blind_rows = false;  // Whether a query may see no key.
+  double keep = 1;
+  RandomPosition dropout{};
+
+ private:
+  int64_t size_of(In tensor, char dim) const;
+  Tensor vendor_mask() const;
+  Tensor dropout_mask() const;
+};
+
+// The mask that the causal modes take, whatever the lengths.
+Tensor causal_mask(DeviceIndex device);
+
+}  // namespace npu::ops::aclnn

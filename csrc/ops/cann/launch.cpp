@@ -1,0 +1,161 @@
+#include "ops/cann/launch.h"
+
+#include "core/allocator.h"
+#include "core/errors.h"
+#include "core/storage.h"
+#include "core/stream.h"
+#include "core/switches.h"
+#include "driver/cann/stream.h"
+
+namespace npu::ops::aclnn {
+namespace {
+
+using cann::Function;
+using cann::Library;
+
+NPU_CANN_FUNCTION(kOperators, aclCreateTensor,
+                  Handle(const int64_t* sizes, uint64_t rank, int32_t dtype, const int64_t* strides,
+                         int64_t offset, int32_t format, const int64_t* storage_sizes,
+                         uint64_t storage_rank, void* data));
+NPU_CANN_FUNCTION(kOperators, aclCreateScalar, Handle(void* value, int32_t dtype));
+NPU_CANN_FUNCTION(kOperators, aclCreateIntArray, Handle(const int64_t*, uint64_t));
+NPU_CANN_FUNCTION(kOperators, aclCreateBoolArray, Handle(const bool*, uint64_t));
+NPU_CANN_FUNCTION(kOperators, aclCreateTensorList, Handle(const Handle*, uint64_t));
+NPU_CANN_FUNCTION(kOperators, aclDestroyTensor, int(Handle));
+NPU_CANN_FUNCTION(kOperators, aclDestroyScalar, int(Handle));
+NPU_CANN_FUNCTION(kOperators, aclDestroyIntArray, int(Handle));
+NPU_CANN_FUNCTION(kOperators, aclDestroyBoolArray, int(Handle));
+NPU_CANN_FUNCTION(kOperators, aclDestroyTensorList, int(Handle));
+NPU_CANN_FUNCTION(kOperators, aclDestroyAclOpExecutor, int(Handle));
+NPU_CANN_FUNCTION(kRuntime, aclrtCtxSetSysParamOpt, int(int32_t option, int64_t value));
+
+constexpr int32_t kPlainFormat = 2, kDeterministicKernels = 0;
+constexpr uintptr_t kBaseAlignment = 32;
+
+constexpr std::pair<Dtype, int32_t> kDtypeCodes[] = {
+    {at::kFloat, 0},   {at::kHalf, 1},   {at::kChar, 2},      {at::kInt, 3},  {at::kByte, 4},
+    {at::kShort, 6},   {at::kUInt16, 7}, {at::kUInt32, 8},    {at::kLong, 9}, {at::kUInt64, 10},
+    {at::kDouble, 11}, {at::kBool, 12},  {at::kBFloat16, 27},
+};
+
+// The thread must be bound to the device.
+void follow_determinism(DeviceIndex device) {
+  static std::array<std::atomic<bool>, kMaxDevices> is_on;
+  const bool wanted = at::globalContext().deterministicAlgorithms();
+  if (is_on[device] == wanted) return;
+  aclrtCtxSetSysParamOpt(kDeterministicKernels, wanted);
+  is_on[device] = wanted;
+}
+
+c10::DataPtr workspace_for(Handle executor, uint64_t bytes, c10::Stream stream) try {
+  return bytes == 0 ? c10::DataPtr() : allocator().allocate(bytes, stream);
+} catch (...) {
+  if (aclDestroyAclOpExecutor.exists()) aclDestroyAclOpExecutor.unchecked(executor);
+  throw;
+}
+
+}  // namespace
+
+Launch::~Launch() {
+  for (const auto& [object, destroy] : objects_) destroy->unchecked(object);
+}
+
+Handle Launch::own(Handle object, const cann::Symbol& create, const Destroy& destroy) {
+  if (object == nullptr) raise(ops_error(Code::kAcl, create.name(), " made no object."));
+  destroy.address();  // The destructor must not be the one to find it missing.
+  objects_.emplace_back(object, &destroy);
+  return object;
+}
+
+Handle Launch::pass(In tensor) {
+  if (!tensor.defined()) return nullptr;
+  if (!tensor.is_privateuseone() || (device_ >= 0 && tensor.get_device() != device_)) {
+    raise(ops_error(Code::kParam, "Expected all tensors to be on the same NPU, but found one on ",
+                    tensor.device(), ". Move them to one device with .to()."));
+  }
+  device_ = tensor.device().index();
+  check_has_memory(*tensor.unsafeGetTensorImpl());
+  // The storage of a tensor from from_blob can start at any element.
+  const auto start = reinterpret_cast<uintptr_t>(tensor.storage().data());
+  const uintptr_t slack = start % kBaseAlignment;
+  const size_t item = tensor.itemsize();
+  if (slack % item != 0) {
+    raise(ops_error(Code::kPointer, "A tensor's memory is not aligned to its ", item,
+                    "-byte elements. Use .clone() of it."));
+  }
+  const auto stored = static_cast<int64_t>((slack + tensor.storage().nbytes()) / item);
+  const Handle made = aclCreateTensor.unchecked(
+      tensor.sizes().data(), tensor.dim(), pass(tensor.scalar_type()), tensor.strides().data(),
+      tensor.numel() == 0 ? 0 : tensor.storage_offset() + slack / item, kPlainFormat, &stored, 1,
+      reinterpret_cast<void*>(start - slack));
+  return own(made, aclCreateTensor, aclDestroyTensor);
+}
+
+Handle Launch::pass(Out output) {
+  writes_ |= output.tensor.defined() && output.tensor.numel() > 0;
+  return pass(output.tensor);
+}
+
+Handle Launch::pass(Number number) {
+  if (!number) return nullptr;
+  const auto make = [&](auto value, Dtype type) {
+    return own(aclCreateScalar.unchecked(&value, pass(type)), aclCreateScalar, aclDestroyScalar);
+  };
+  return number->isFloatingPoint() ? make(number->toDouble(), at::kDouble)
+         : number->isBoolean()     ? make(number->toBool(), at::kBool)
+                                   : make(number->toLong(), at::kLong);
+}
+
+Handle Launch::pass(Ints values) {
+  return own(aclCreateIntArray.unchecked(values.data(), values.size()), aclCreateIntArray,
+             aclDestroyIntArray);
+}
+
+Handle Launch::pass(Bools values) {
+  return own(aclCreateBoolArray.unchecked(values.data(), values.size()), aclCreateBoolArray,
+             aclDestroyBoolArray);
+}
+
+Handle Launch::pass(List tensors) {
+  const size_t first = objects_.size();
+  std::vector<Handle> members;
+  for (const Tensor& tensor : tensors) members.push_back(pass(tensor));
+  const Handle list = aclCreateTensorList.unchecked(members.data(), members.size());
+  if (list != nullptr) objects_.resize(first);  // A list destroys its members.
+  return own(list, aclCreateTensorList, aclDestroyTensorList);
+}
+
+int32_t Launch::pass(Dtype type) {
+  for (const auto& [known, code] : kDtypeCodes) {
+    if (known == type) return code;
+  }
+  raise(ops_error(Code::kInternal, "A native operator was given the dtype ", type, "."));
+}
+
+void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner planner) const {
+  if (!writes_) return;
+  const c10::Stream current = current_stream(device_);
+  const auto& stream = static_cast<cann::Stream&>(driver_stream(current));
+  cann::Device& device = stream.device();
+  const auto check = [&](const cann::Symbol& symbol, int code) {
+    if (device.check(Library::kOperators, symbol.name(), code)) return;
+    check_fault(device_);
+    raise(ops_error(Code::kAcl, execute.name(), " did not run, because earlier work on npu:",
+                    static_cast<int>(device_), " has failed or was aborted."));
+  };
+  check_fault(device_);
+  using Execute = int (*)(void* workspace, uint64_t bytes, Handle executor, Handle stream);
+  const auto enqueue = reinterpret_cast<Execute>(execute.address());
+  uint64_t bytes = 0;
+  Handle executor = nullptr;
+  device.bind();
+  follow_determinism(device_);
+  check(plan, planner(plan.address(), &bytes, &executor));
+  // Only later work of this stream can get the memory next, so it may be freed at once.
+  const c10::DataPtr workspace = workspace_for(executor, bytes, current);
+  device.bind();  // An allocation that is short of memory visits other devices.
+  check(execute, enqueue(workspace.get(), bytes, executor, stream.handle()));
+  if (switches().launch_blocking) synchronize(current);
+}
+
+}  // namespace npu::ops::aclnn

@@ -1,0 +1,50 @@
+// What elementwise operators have in common. Broadcasting, promotion and the result's layout follow
+// PyTorch here, so that the vendor sees operands of one dtype.
+#pragma once
+
+#include "ops/cann/call.h"
+
+namespace npu::ops::aclnn {
+
+// How the dtype of the arithmetic follows from the operands.
+enum class Promotion {
+  kCommon,
+  kToFloat,  // Integers become the default dtype.
+  kCompare,  // As kCommon, and the result is bool.
+  kToBool,
+  kKeep,  // That of the first.
+};
+
+Dtype arithmetic_type(const Call& call, Promotion promotion);
+
+// The operands are the tensors that go in, and the numbers that stand for one.
+class Operands {
+ public:
+  Operands(const Call& call, Promotion promotion);
+
+  // On the device and in the dtype of the arithmetic. A mask stays bool.
+  Tensor operator[](size_t index) const;
+  // For the vendor's operators that do not broadcast.
+  Tensor expanded(size_t index) const { return (*this)[index].expand(out.sizes()); }
+  // Whether the operand is on the host and can go to the vendor as a number, unrounded.
+  bool is_number(size_t index) const;
+  at::Scalar number(size_t index) const { return inputs_[index].item(); }
+  size_t size() const { return inputs_.size(); }
+
+  // The result, once `out` has been written.
+  Tensor finish() const;
+
+  const Call& call;
+  Tensor out;
+
+ private:
+  Tensor arranged(const Tensor& tensor) const;
+
+  const Dtype type_;
+  c10::SmallVector<Tensor, 3> inputs_;
+  std::optional<size_t> mask_;
+  Tensor result_;
+  at::DimVector order_;  // Of the dimensions, in which the result is contiguous. Empty if plain.
+};
+
+}  // namespace npu::ops::aclnn

@@ -1,0 +1,86 @@
+// Matrix products.
+#include <ATen/ops/addmm_meta_dispatch.h>
+#include <ATen/ops/addmv_meta_dispatch.h>
+#include <ATen/ops/bmm_meta_dispatch.h>
+#include <ATen/ops/mm_meta_dispatch.h>
+
+#include "ops/cann/kernels.h"
+#include "ops/registration.h"
+
+namespace npu::ops::aclnn {
+namespace {
+
+std::atomic<bool> allows_hf32{false};
+
+int8_t math_for(const Tensor& operand) {
+  constexpr int8_t kKeepDtype = 0, kHf32 = 3;
+  return allows_hf32 && operand.scalar_type() == at::kFloat ? kHf32 : kKeepDtype;
+}
+
+// Of two matrices, or two batches of them.
+Tensor product(const Tensor& left, const Tensor& right) {
+  at::DimVector sizes(left.sizes());
+  sizes.back() = right.size(-1);
+  const Tensor out = fresh(left, sizes);
+  if (left.size(-1) == 0) return out.zero_();
+  (left.dim() == 2 ? Mm : BatchMatMul)(left, right, out, math_for(left));
+  return out;
+}
+
+// With a beta of zero, NaN in `self` does not count.
+Tensor scaled_sum(const Call& call, const Tensor& multiplied) {
+  const at::Scalar alpha = *call.number("alpha"), beta = *call.number("beta");
+  if (alpha.toDouble() != 1) multiplied.mul_(alpha);
+  return beta.toDouble() == 0 ? multiplied : multiplied.add_(call.self(), beta);
+}
+
+}  // namespace
+
+Results mm(const Call& call) {
+  at::meta::mm(call.self(), call.tensor("mat2"));
+  return {product(call.self(), call.tensor("mat2"))};
+}
+
+Results bmm(const Call& call) {
+  at::meta::bmm(call.self(), call.tensor("mat2"));
+  return {product(call.self(), call.tensor("mat2"))};
+}
+
+bool can_dot(const Call& call) {
+  return has_one_dtype(call) && call.self().dim() == 1 &&
+         call.self().sizes() == call.tensor("tensor").sizes();
+}
+
+Results dot(const Call& call) {
+  return {product(call.self().unsqueeze(0), call.tensor("tensor").unsqueeze(1)).squeeze_()};
+}
+
+Results addmm(const Call& call) {
+  const Tensor self = call.self(), left = call.tensor("mat1"), right = call.tensor("mat2");
+  const Tensor meta = at::meta::addmm(self, left, right);
+  if (left.size(1) == 0 || self.dim() == 0 || call.number("beta")->toDouble() == 0) {
+    return {scaled_sum(call, product(left, right))};
+  }
+  self.expand(meta.sizes());  // Throws if it cannot.
+  const Tensor out = fresh(left, meta.sizes());
+  Addmm(self, left, right, call.number("beta"), call.number("alpha"), out, math_for(left));
+  return {out};
+}
+
+Results baddbmm(const Call& call) {
+  const Tensor left = call.tensor("batch1"), right = call.tensor("batch2");
+  at::meta::bmm(left, right);
+  return {scaled_sum(call, product(left, right))};
+}
+
+Results addmv(const Call& call) {
+  const Tensor matrix = call.tensor("mat"), vector = call.tensor("vec");
+  at::meta::addmv(call.self(), matrix, vector);
+  return {scaled_sum(call, product(matrix, vector.unsqueeze(1)).squeeze_(1))};
+}
+
+}  // namespace npu::ops::aclnn
+
+void npu::ops::allow_hf32_products(bool is_allowed) {
+  aclnn::allows_hf32 = is_allowed;
+}
