@@ -12,6 +12,7 @@ from torch.distributed import fsdp, pipelining
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import _context_parallel as ring
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
@@ -24,6 +25,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+import torch_npu
 from multiproc.language_model import (
     WIDTH,
     Block,
@@ -247,7 +249,7 @@ def expert_parallel(me):
     assert_follows(train(model, data_parallel(me.rank, RANKS)), train(with_experts()))
 
 
-def in_context_parallel(mesh):
+def in_context_parallel(mesh, context_parallel=context_parallel):
     def step(model, tokens):
         inputs, targets = tokens[:, :-1].clone(), tokens[:, 1:].clone()
         with context_parallel(mesh, buffers=[inputs, targets], buffer_seq_dims=[1, 1]):
@@ -267,8 +269,9 @@ def context_parallel_by(me, rotation):
 
 
 @cases.add
-def context_parallel_with_data_parallel(me):
-    step = data_parallel(me.rank // 2, 2, in_context_parallel(square()["inner"]))
+def pytorchs_context_parallel_with_data_parallel(me):
+    stock = in_context_parallel(square()["inner"], ring.context_parallel)
+    step = data_parallel(me.rank // 2, 2, stock)
     assert_follows(train(shard_layers(build(), line()), step))
 
 
@@ -301,6 +304,21 @@ def ring_attention(me, variant):
 
 
 @cases.add
+def ring_attention_with_its_backward_after_the_block(me):
+    def step(model, tokens):
+        inputs, targets = tokens[:, :-1].clone(), tokens[:, 1:].clone()
+        buffers = [inputs, targets]
+        with context_parallel(
+            line(), buffers=buffers, buffer_seq_dims=[1, 1], no_restore_buffers=set(buffers)
+        ):
+            loss = cross_entropy(model(inputs), targets)
+        loss.backward()
+        return loss.detach()
+
+    assert_follows(train(shard_layers(build(), line()), data_parallel(0, 1, step)))
+
+
+@cases.add
 def ring_attention_refuses_what_it_cannot_do(me):
     x, mask = torch.ones(1, 1, 16, 8, device="npu"), torch.zeros(1, 1, 4, 16, device="npu")
     with context_parallel(line(), buffers=[x], buffer_seq_dims=[2]):
@@ -308,6 +326,35 @@ def ring_attention_refuses_what_it_cannot_do(me):
             functional.scaled_dot_product_attention(x, x, x, attn_mask=mask)
         with pytest.raises(NotImplementedError, match="dropout"):
             functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1, is_causal=True)
+        with pytest.raises(NotImplementedError, match="only this rank's part"):
+            torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD")
+
+
+@cases.add(
+    batch_and_heads=([Shard(0), Shard(1)], 2, None, True),
+    heads_twice=([Shard(1), Shard(1)], 4, (2, 1, 6, 6), True),
+    mask_by_head=([Shard(0), Shard(1)], 4, (1, 4, 6, 6), True),
+    too_few_key_heads=([Shard(1), Shard(1)], 2, None, False),
+    sequence=([Shard(2), Shard(0)], 4, (6, 6), False),
+)
+def attention_on_dtensors(me, variant):
+    placements, key_heads, mask_shape, is_local = variant
+    torch.manual_seed(0)
+    given = [torch.randn(2, heads, 6, 8) for heads in (4, key_heads, key_heads, 4)]
+    mask = mask_shape and torch.randn(mask_shape)
+
+    def attend(mask, *tensors):
+        *inputs, upstream = (each.requires_grad_() for each in tensors)
+        output = functional.scaled_dot_product_attention(
+            *inputs, mask, is_causal=mask is None, enable_gqa=True
+        )
+        return [output, *torch.autograd.grad(output, inputs, upstream)]
+
+    split = [distribute_tensor(each, square(), placements) for each in given]
+    with CommDebugMode() as collectives:
+        found = attend(mask_shape and mask.npu(), *split)
+    assert (collectives.get_total_counts() == 0) == is_local
+    torch.testing.assert_close(list(map(whole, found)), attend(mask, *given))
 
 
 test_follows_the_cpu = cases.as_test()

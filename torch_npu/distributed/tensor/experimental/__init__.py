@@ -1,4 +1,4 @@
-"""Context parallelism. Importing this module also makes PyTorch's own work on `npu`."""
+"""Context parallelism, under the name that Ascend scripts use."""
 
 from torch_npu.distributed.tensor.experimental._context_parallel import context_parallel
 

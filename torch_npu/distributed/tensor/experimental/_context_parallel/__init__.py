@@ -9,8 +9,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import experimental
 from torch.overrides import TorchFunctionMode
 
-# Ascend scripts import it too, by this path and for its effect.
-from torch_npu.distributed.tensor.experimental._context_parallel import _attention  # noqa: F401
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 _DROPOUT_POSITION = 4

@@ -1,0 +1,104 @@
+"""`scaled_dot_product_attention` on DTensors, for the kernel that the host driver gives it.
+
+PyTorch has strategies and ring attention only for the kernels of other devices.
+"""
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.distributed.tensor import DTensor, Placement, Shard
+
+from torch_npu.distributed.dtensor._rules import REPLICATE, aligned, handler
+from torch_npu.utils._error_code import ErrCode, dist_error
+
+aten = torch.ops.aten
+_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
+_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_BATCH, _HEADS, _SEQUENCE = 0, 1, 2
+
+
+@handler(_FORWARD, _BACKWARD)
+def _attend(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[DTensor, ...]:
+    names = (argument.name for argument in op._schema.arguments)
+    given = {"is_causal": False, **dict(zip(names, args, strict=False)), **kwargs}
+    mask = given.pop("attn_mask", None)
+    tensors = {name: each for name, each in given.items() if isinstance(each, torch.Tensor)}
+    if plain := [name for name, each in tensors.items() if not isinstance(each, DTensor)]:
+        raise TypeError(
+            f"Attention got a plain tensor as {plain[0]}, among DTensors."
+            + dist_error(ErrCode.TYPE)
+        )
+    query = given["query"]
+    mesh = query.device_mesh
+    if op is _FORWARD:
+        in_ring = _is_context_parallel()
+    else:  # It must do as its forward did, even if context parallelism has been turned off since.
+        in_ring = Shard(_SEQUENCE) in given["logsumexp"].placements
+    if in_ring:
+        _check_ring(query, mask)
+    placements = query.placements if in_ring else _independent_split(query, given["key"])
+    given |= {name: _local(given[name], placements) for name in tensors}
+    if in_ring:
+        results = _attend_in_ring(op, mesh.get_group(), given)
+    else:
+        results = op(**given, attn_mask=_local_mask(mask, query, placements))
+    return tuple(DTensor.from_local(each, mesh, placements, run_check=False) for each in results)
+
+
+def _local(tensor: DTensor, placements: tuple[Placement, ...]) -> torch.Tensor:
+    return tensor.redistribute(placements=placements)._local_tensor
+
+
+def _independent_split(query: DTensor, key: DTensor) -> tuple[Placement, ...]:
+    """The query's placements, as far as they cut batch entries or key heads into equal parts."""
+    left: dict[Placement, int] = {Shard(dim): key.size(dim) for dim in (_BATCH, _HEADS)}
+    placements = []
+    for placement, ways in zip(query.placements, query.device_mesh.shape, strict=True):
+        if placement in left and left[placement] % ways == 0:
+            left[placement] //= ways
+            placements.append(placement)
+        else:
+            placements.append(REPLICATE)
+    return tuple(placements)
+
+
+def _local_mask(mask: Any, query: DTensor, placements: tuple[Placement, ...]) -> Any:
+    if mask is None:
+        return None
+    if not isinstance(mask, DTensor):
+        mask = DTensor.from_local(mask, query.device_mesh, run_check=False)
+    split = (
+        aligned(mask, query.shape, each.dim) if isinstance(each, Shard) else each
+        for each in placements
+    )
+    return _local(mask, tuple(split))
+
+
+def _is_context_parallel() -> bool:
+    """PyTorch turns it on by adding handlers for the kernels that it knows."""
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    return aten._scaled_dot_product_flash_attention.default in handlers
+
+
+def _check_ring(query: DTensor, mask: object) -> None:
+    if mask is not None:
+        problem = "takes no attn_mask. Use is_causal=True"
+    elif query.placements != (Shard(_SEQUENCE),):
+        problem = f"needs a query split by sequence alone, but got {query.placements}"
+    else:
+        return
+    raise NotImplementedError(
+        f"Context parallel attention {problem}." + dist_error(ErrCode.NOT_SUPPORT)
+    )
+
+
+def _attend_in_ring(op: OpOverload, group: Any, given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    # Slow to import, and whoever turned context parallelism on has paid for it.
+    from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+
+    if op is _FORWARD:
+        return ring._templated_ring_attention(group, _SEQUENCE, op, **given)
+    return ring._templated_ring_attention_backward(
+        group, _SEQUENCE, op, grad_out_name="grad_out", **given
+    )
