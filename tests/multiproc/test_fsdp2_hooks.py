@@ -163,6 +163,9 @@ def other_forwards_still_reshard(me):
     with torch.no_grad():
         assert not stays_whole(model) and not stays_whole(model)
     assert stays_whole(model)
+    model(tokens())
+    model.reset_iter_state()
+    assert not stays_whole(model)
     model.set_is_last_backward(False)
     assert not stays_whole(model) and not stays_whole(model)
 

@@ -32,6 +32,9 @@ class _Hooks:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before_unshard(self, module: nn.Module, inputs: Any) -> None:
+        # FSDP2 forgets a forward when the program gives it up with reset_iter_state().
+        if not any(group._post_forward_indices for group in self._state._fsdp_param_groups):
+            self._awaits_backward = False
         self._is_repeat = self._awaits_backward and module.training and torch.is_grad_enabled()
         if (self._is_repeat or is_bw()) and not getattr(module, "skip_custom_post_forward", False):
             self._suspend(self._state, "_states_to_forward_prefetch", [])
@@ -47,8 +50,8 @@ class _Hooks:
             for group in self._state._fsdp_param_groups:
                 self._suspend(group, "post_forward_mesh_info", None)
         # A frozen module that no gradient passes through would wait for ever.
-        if module.training and (differentiable or not torch.is_grad_enabled()):
-            self._awaits_backward = True
+        is_frozen = torch.is_grad_enabled() and not differentiable
+        self._awaits_backward = module.training and not is_frozen
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def restore(self, module: nn.Module, inputs: Any, output: Any) -> None:
