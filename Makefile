@@ -72,6 +72,7 @@ bench: $(PACKAGE)
 	$(BIN)/pip install --quiet mpi4py matplotlib
 	$(BIN)/python benchmarks/collectives.py --plot docs/collectives.svg
 	$(BIN)/python benchmarks/fsdp2_step.py
+	$(BIN)/python benchmarks/fsdp2_memory.py
 	$(BIN)/python benchmarks/memory_reuse.py
 	$(BIN)/python benchmarks/growing_sequences.py
 	$(BIN)/python benchmarks/device_step.py

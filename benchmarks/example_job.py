@@ -10,6 +10,7 @@ from typing import Any
 from torch_npu.cli import _launch
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train_fsdp2.py"
+WIDTHS = {"example": 128, "large": 512}  # The model sizes, as values of --dim.
 TIMEOUT = timedelta(minutes=10)
 # The ranks are forked after the slow imports, which would take longer than most runs.
 TORCHRUN = """

@@ -1,4 +1,4 @@
-"""Compare the step time of examples/train_fsdp2.py on npu with hccl and on the CPU with Gloo.
+"""Compare examples/train_fsdp2.py's tokens per second on npu with hccl and on the CPU with Gloo.
 
 The two take turns over several rounds. Options not listed here are passed to the example.
 """
@@ -8,57 +8,62 @@ import os
 import statistics
 import sys
 
-from example_job import run_example
+from example_job import WIDTHS, run_example
 
 import torch_npu
 from torch_npu.cli import _options
 from torch_npu.cli._errors import CommandError
 
-CONTENDERS = {"npu": "npu, hccl", "cpu": "cpu, Gloo"}
-WARM_UP_STEPS = 5
-FLOOR = 1.5
+DEVICES = ("npu", "cpu")
+WARM_UP_STEPS = 3
+TIMED_STEPS = {"example": 15, "large": 5}
+FLOORS = {("example", 8): 2.0}  # Otherwise 1.
 LOSS_TOLERANCE = 1e-4
 
 
-def median_and_range(values: list[float], unit: str) -> str:
-    return (
-        f"{statistics.median(values):7.2f}{unit} (rounds: {min(values):.2f} to {max(values):.2f})"
-    )
+def measure(ranks: int, options: list[str], rounds: int) -> dict[str, list[float]]:
+    """Return each device's tokens per second in the median step, by round."""
+    speeds: dict[str, list[float]] = {device: [] for device in DEVICES}
+    for number in range(rounds):
+        losses = []
+        # Alternate the order, so that a drifting machine favours neither.
+        for device in reversed(DEVICES) if number % 2 else DEVICES:
+            report = run_example(device, ranks, options)
+            seconds = statistics.median(report["step_seconds"][WARM_UP_STEPS:])
+            speeds[device].append(report["tokens_per_step"] / seconds)
+            losses.append(report["losses"])
+        if not all(abs(one - other) <= LOSS_TOLERANCE for one, other in zip(*losses, strict=True)):
+            raise CommandError(f"the losses on npu are not within {LOSS_TOLERANCE} of the CPU's")
+    return speeds
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--ranks", type=_options.positive_int, default=8, help="ranks in a run")
-    parser.add_argument("--rounds", type=_options.positive_int, default=3, help="runs of each")
-    parser.add_argument("--steps", type=_options.positive_int, default=25, help="timed per run")
+    count = _options.positive_int
+    parser.add_argument("--ranks", type=count, nargs="+", default=[2, 4, 8], help="ranks in a run")
+    parser.add_argument("--models", choices=WIDTHS, nargs="+", default=list(WIDTHS), help="sizes")
+    parser.add_argument("--rounds", type=count, default=3, help="runs of each")
+    parser.add_argument("--steps", type=count, help="timed per run, if not the model's default")
     args, options = parser.parse_known_args()
-    options.append(f"--steps={WARM_UP_STEPS + args.steps}")
-
-    step_ms: dict[str, list[float]] = {device: [] for device in CONTENDERS}
-    loss_gaps = []
-    for number in range(args.rounds):
-        losses = {}
-        # Alternate the order, so that a drifting machine favours neither.
-        for device in reversed(CONTENDERS) if number % 2 else CONTENDERS:
-            report = run_example(device, args.ranks, options)
-            seconds = statistics.median(report["step_seconds"][WARM_UP_STEPS:])
-            losses[device] = report["losses"]
-            step_ms[device].append(seconds * 1000)
-            print(f"round {number + 1}: {device} {seconds * 1000:.1f} ms", file=sys.stderr)
-        loss_gaps += [abs(npu - cpu) for npu, cpu in zip(*losses.values(), strict=True)]
 
     cores = len(os.sched_getaffinity(0))
-    print(f"Median step at {args.ranks} ranks ({cores} cores, {torch_npu.driver_name()} driver)")
-    for device, label in CONTENDERS.items():
-        print(f"{label:<10}{median_and_range(step_ms[device], ' ms')}")
-    ratios = [cpu / npu for cpu, npu in zip(step_ms["cpu"], step_ms["npu"], strict=True)]
-    verdict = "met" if statistics.median(ratios) >= FLOOR else "MISSED"
-    print(f"{'speed-up':<10}{median_and_range(ratios, 'x  ')}  (floor {FLOOR}x: {verdict})")
-    print(f"The losses differ by {max(loss_gaps):.1e} at most")
-    if not all(gap <= LOSS_TOLERANCE for gap in loss_gaps):
-        raise CommandError(f"the losses on npu are not within {LOSS_TOLERANCE} of the CPU's")
+    print(f"Tokens per second, median of {args.rounds} ({cores} cores, {torch_npu.driver_name()})")
+    print("model   ranks  npu, hccl  cpu, Gloo  speed-up (range)")
+    for model in args.models:
+        steps = f"--steps={WARM_UP_STEPS + (args.steps or TIMED_STEPS[model])}"
+        for ranks in args.ranks:
+            speeds = measure(ranks, [f"--dim={WIDTHS[model]}", *options, steps], args.rounds)
+            ratios = [npu / cpu for npu, cpu in zip(*speeds.values(), strict=True)]
+            ratio, floor = statistics.median(ratios), FLOORS.get((model, ranks), 1.0)
+            print(
+                f"{model:<8}{ranks:5}",
+                *(f"{statistics.median(each):10,.0f}" for each in speeds.values()),
+                f"{ratio:8.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+                f" floor {floor}x: {'met' if ratio >= floor else 'MISSED'}",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
