@@ -87,6 +87,15 @@ def test_a_sparse_embedding_trains_as_on_the_cpu(optimizer):
     same(train(copy.deepcopy(table).npu()), train(table))
 
 
+def test_backward_finds_what_forward_keeps_only_for_it():
+    def gradient(device):
+        dense = MATRIX.T.contiguous().to(device).requires_grad_()
+        torch.sparse.mm(MATRIX.to_sparse_csr().to(device), dense, "amax").sum().backward()
+        return dense.grad
+
+    same(gradient("npu"), gradient("cpu"))
+
+
 def test_two_devices_are_refused():
     with pytest.raises(RuntimeError, match="two devices"):
         MATRIX.to_sparse() @ MATRIX.npu()

@@ -54,7 +54,11 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
     if (!redirect_to_cpu(value, arguments[i], device)) {
       convert_tensors(value, [&](Tensor tensor) {
         const bool on_device = tensor.defined() && tensor.is_privateuseone();
-        return on_device ? views.view(tensor, is_written(arguments[i])) : std::move(tensor);
+        if (!on_device) return tensor;
+        Tensor view = views.view(tensor, is_written(arguments[i]));
+        // Sparse kernels look at this, to leave out what only backward would read.
+        if (keys != kCpuKeys && tensor.requires_grad()) view.set_requires_grad(true);
+        return view;
       });
     }
   }
