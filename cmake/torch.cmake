@@ -2,14 +2,8 @@
 # is a CUDA build. pybind11 comes from torch's headers, because the two share Python types.
 execute_process(
   COMMAND ${CMAKE_COMMAND} -E env TORCH_DEVICE_BACKEND_AUTOLOAD=0 ${Python_EXECUTABLE} -W ignore -c
-          "import torch; print(torch.__path__[0], torch.__version__.split('+')[0], sep=';')"
-  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-list(GET torch_facts 0 torch_folder)
-list(GET torch_facts 1 torch_version)
-if(NOT torch_version STREQUAL SKBUILD_PROJECT_VERSION)
-  message(FATAL_ERROR "torch-npu ${SKBUILD_PROJECT_VERSION} builds against the same version of "
-                      "torch, but torch ${torch_version} is installed.")
-endif()
+          "import torch; print(torch.__path__[0])"
+  OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(torch_cpp INTERFACE)
 target_include_directories(torch_cpp SYSTEM INTERFACE ${torch_folder}/include

@@ -1,5 +1,7 @@
 """What loading the package does, and what it leaves alone."""
 
+import importlib.metadata
+
 import pytest
 from programs import run_python
 
@@ -44,7 +46,8 @@ def test_another_torch_version_is_refused_before_the_extension_loads():
         assert "torch_npu._C" not in sys.modules
     """
     message = run_python(program, NO_AUTOLOAD).stdout
-    assert "torch 2.12.1+cpu is installed" in message and "pip install torch==2.13.0" in message
+    assert "torch 2.12.1+cpu is installed" in message
+    assert f"pip install torch=={importlib.metadata.version('torch-npu')}" in message
 
 
 def test_a_cpu_program_prints_the_same_with_and_without_the_package():

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from programs import CHECKOUT, run
 
+TORCH_VERSION = importlib.metadata.version("torch").partition("+")[0]
 PROGRAM = "import torch, torch_npu; print(torch.ones(2).npu() + 1, torch_npu._C.__file__)"
 
 
@@ -40,7 +41,7 @@ def environment(tmp_path_factory):
     pip = [sys.executable, "-m", "pip"]
     build = ["wheel", "--no-deps", "--no-build-isolation", "-w", folder, f"git+{clone.as_uri()}"]
     run([*pip, *build], tools, timeout=900)
-    (wheel,) = folder.glob("torch_npu-2.13.0-*.whl")
+    (wheel,) = folder.glob(f"torch_npu-{TORCH_VERSION}-*.whl")
 
     root = folder / "environment"
     venv.create(root)
@@ -66,5 +67,5 @@ def test_the_wheel_installs_the_command(environment):
 
 
 def test_the_metadata_pins_the_torch_of_the_same_version():
-    version = importlib.metadata.version("torch-npu")
-    assert f"torch=={version}" in importlib.metadata.requires("torch-npu")
+    assert importlib.metadata.version("torch-npu") == TORCH_VERSION
+    assert f"torch=={TORCH_VERSION}" in importlib.metadata.requires("torch-npu")
