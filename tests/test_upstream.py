@@ -29,6 +29,7 @@ RAISING = {
     "obfuscation_finalize": lambda: torch.npu.obfuscation_finalize(None),
 }
 REFUSED_VALUES = {"NPU_ASD_ENABLE": "2", "NPU_ASD_CONFIG": "enable:true"}
+NOT_UPSTREAMS = {"cpu_fallback_counts"}
 ONLY_CHECKED = {"TASK_QUEUE_ENABLE", "TORCH_NPU_USE_COMPATIBLE_IMPL"}
 
 
@@ -144,4 +145,4 @@ def test_a_missing_name_gives_its_reason():
 
 def test_the_table_has_every_name_of_the_device_module():
     listed = {entry.name.removeprefix("utils.").split(".")[0] for entry in ENTRIES}
-    assert {*torch.npu.__all__, *torch_npu.npu.utils.__all__} - listed == set()
+    assert {*torch.npu.__all__, *torch_npu.npu.utils.__all__} - listed == NOT_UPSTREAMS
