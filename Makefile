@@ -12,7 +12,7 @@ BUILD_INPUTS := $(filter csrc/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.t
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package
 
-.PHONY: demo build prometheus test test-long cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
+.PHONY: demo build prometheus test test-cann test-long cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
@@ -24,8 +24,13 @@ prometheus:
 	@test -x build/prometheus/prometheus || { command -v prometheus && command -v promtool; } >/dev/null \
 		|| tests/get_prometheus.sh build/prometheus || echo "Could not get Prometheus from apt."
 
-test: $(PACKAGE) prometheus test-driver cann-double
+test: $(PACKAGE) prometheus test-driver
 	$(BIN)/pytest $(PYTEST_ARGS)
+	$(if $(PYTEST_ARGS),,$(MAKE) test-cann)
+
+# The tests that are marked for both drivers, on the double.
+test-cann: $(PACKAGE) cann-double
+	TEST_DRIVER=cann $(BIN)/pytest $(PYTEST_ARGS)
 
 cann-double: $(TOOLS)
 	$(BIN)/cmake -S tests/cann_double -B build/cann_double -G Ninja
@@ -38,11 +43,14 @@ test-long: $(PACKAGE)
 define driver_tests
 	$(BIN)/cmake -S tests/driver -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release $(2)
 	$(BIN)/cmake --build build/$(1) -j $(JOBS)
-	$(3) build/$(1)/driver_tests
+	TORCH_NPU_DRIVER=host $(3) build/$(1)/driver_tests
 endef
 
-test-driver: $(TOOLS)
+ON_THE_DOUBLE = TORCH_NPU_DRIVER=cann ASCEND_HOME_PATH=$(abspath build/cann_double/cann)
+
+test-driver: cann-double
 	$(call driver_tests,driver)
+	$(ON_THE_DOUBLE) build/driver/driver_tests
 
 # Without address randomisation, which older sanitizers cannot cope with on newer kernels.
 test-sanitizers: $(TOOLS)
@@ -77,6 +85,9 @@ bench: $(PACKAGE)
 	$(BIN)/python benchmarks/growing_sequences.py
 	$(BIN)/python benchmarks/device_step.py
 	$(BIN)/python benchmarks/fused_operators.py
+	$(BIN)/python benchmarks/watchdog_drills.py
+	$(BIN)/python benchmarks/watchdog_soak.py
+	$(BIN)/python benchmarks/watchdog_cost.py
 	$(BIN)/python benchmarks/startup.py --build
 
 clean:

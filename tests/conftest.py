@@ -3,11 +3,14 @@ import os
 import shutil
 import tempfile
 
+import cann_double
 import pytest
 
 # Before torch loads. The suite describes the host driver, whatever else this machine has.
 os.environ["TORCH_NPU_DRIVER"] = "host"
 os.environ["OMP_NUM_THREADS"] = "1"
+if ON_CANN := os.environ.get("TEST_DRIVER") == "cann":
+    os.environ.update(cann_double.environment())
 
 # Planted faults must not reach the user's incident folder, or their exporter's alerts.
 os.environ.pop("TORCH_NPU_INCIDENT_DIR", None)
@@ -21,3 +24,14 @@ def empty_device():
     import allocations
 
     yield from allocations.empty_device()
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if not ON_CANN:
+            return "cann_only" not in marks
+        return "host_only" not in marks and not marks.isdisjoint({"both_drivers", "cann_only"})
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)

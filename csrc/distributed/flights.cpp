@@ -9,16 +9,10 @@ namespace {
 
 using driver::Stage;
 
-constexpr size_t kTimingsKept = 128;
 constexpr size_t kOpenCallsShown = 8;
 
 double as_seconds(driver::Timeout time) {
   return std::chrono::duration<double>(time).count();
-}
-
-void keep_timing(std::deque<int>& latest, driver::Timeout time) {
-  if (latest.size() == kTimingsKept) latest.pop_front();
-  latest.push_back(static_cast<int>(std::clamp<int64_t>(time.count() / 1000, 0, INT32_MAX)));
 }
 
 }  // namespace
@@ -47,8 +41,12 @@ void Flights::retire(Queue& queue) {
                      diagnosis::kDurationBounds];
     if (&queue == &collectives_) {
       const Flight& previous = queue.last_completed ? *queue.last_completed : flight;
-      keep_timing(work_us_, flight.worked_time - previous.worked_time);
-      keep_timing(wait_us_, duration);
+      // One rank that hands out piece after piece, as of a checkpoint, is awaited by design.
+      const bool hands_out =
+          flight.kind == previous.kind &&
+          (flight.kind == driver::Kind::kBroadcast || flight.kind == driver::Kind::kScatter);
+      timekeeper_.add(flight.worked_time - previous.worked_time,
+                      hands_out ? driver::Timeout() : duration);
     }
     ++queue.completed;
     queue.last_completed = std::move(queue.open.front());
@@ -144,8 +142,7 @@ diagnosis::Membership Flights::describe() {
   add_queue(collectives_, "collective", -1);
   for (auto& [key, queue] : transfers_)
     add_queue(queue, name_of(key.first), group_->global_ranks[key.second]);
-  view.work_us.assign(work_us_.begin(), work_us_.end());
-  view.wait_us.assign(wait_us_.begin(), wait_us_.end());
+  view.timings = timekeeper_.describe();
   for (size_t kind = 0; kind < totals_.size(); ++kind) {
     if (totals_[kind].count > 0)
       view.totals.emplace_back(totals_[kind]).op = name_of(static_cast<driver::Kind>(kind));

@@ -7,6 +7,7 @@
 
 #include "distributed/diagnosis/snapshot.h"
 #include "distributed/flight.h"
+#include "distributed/timekeeper.h"
 
 namespace npu::hccl {
 
@@ -46,7 +47,7 @@ class Flights {
   std::map<std::pair<driver::Kind, int>, Queue> transfers_;
   int64_t transfer_count_ = 0;
   std::array<diagnosis::Totals, static_cast<size_t>(driver::Kind::kRecv) + 1> totals_;
-  std::deque<int> work_us_, wait_us_;
+  Timekeeper timekeeper_;
 };
 
 }  // namespace npu::hccl

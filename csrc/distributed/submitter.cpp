@@ -23,6 +23,12 @@ using driver::Stage;
 // For cancelled operations to let go of their threads and of the group's memory.
 constexpr auto kCancelTime = std::chrono::seconds(2);
 
+void retire_faults(const void* owner) {
+  for (DeviceIndex index = 0; index < kMaxDevices; ++index) {
+    if (is_open(index)) open_device(index).fault().retire(owner);
+  }
+}
+
 CallSite call_site() {
   const auto find = watchdog::python_hooks().call_site;
   return find == nullptr ? CallSite() : find();
@@ -61,6 +67,7 @@ Submitter::Submitter(GroupIdentity group, const Options& options)
 Submitter::~Submitter() {
   if (!enrolment_.watchdog) return;
   enrolment_.watchdog->unwatch(*this);
+  retire_faults(this);
   if (enrolment_.is_founder) enrolment_.watchdog->close();
 }
 
@@ -128,6 +135,10 @@ diagnosis::Membership Submitter::describe() {
 
 void Submitter::fail(const Error& error) {
   if (const auto open = communicator()) open->fail(error);
+  // A group that has not been used has no device to pass the error on to.
+  for (DeviceIndex index = 0; device_ < 0 && index < kMaxDevices; ++index) {
+    if (is_open(index)) open_device(index).fault().set(error, this);
+  }
 }
 
 void Submitter::refuse_nan(const Request& request) {
@@ -448,6 +459,7 @@ void Submitter::abort(const std::string& reason) {
     communicator = std::move(communicator_);
   }
   communicator->close();
+  retire_faults(this);
   streams_.clear();
   last_collective_.reset();
   lock.unlock();

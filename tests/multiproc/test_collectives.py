@@ -13,6 +13,8 @@ import torch_npu
 from multiproc.harness import run_ranks
 from multiproc.reference import LAYOUTS, Calls, assert_equal, reduced, values
 
+pytestmark = pytest.mark.both_drivers
+
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32,
             torch.int64, torch.uint64]  # fmt: skip
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -120,6 +122,7 @@ def test_premul_sum_scales_each_rank_and_leaves_the_input(nodes, dtype):
 
 
 @pytest.mark.parametrize("count", [100, 200_003])
+@pytest.mark.host_only
 def test_a_node_reduces_in_rank_order_and_half_precision_in_fp32(count):
     def body(me):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -135,6 +138,7 @@ def test_a_node_reduces_in_rank_order_and_half_precision_in_fp32(count):
 
 
 @pytest.mark.parametrize("nodes", ["aabb", "abacb"])
+@pytest.mark.host_only
 def test_across_nodes_every_rank_gets_the_same_bits_every_time(nodes):
     def body(me):
         mine = torch.randn(400_003, generator=torch.Generator().manual_seed(me.rank))
@@ -265,6 +269,7 @@ def test_barrier_holds_a_rank_until_all_have_come():
 
 
 @pytest.mark.parametrize("nodes", ["aa", "ab"])
+@pytest.mark.host_only
 def test_more_elements_than_fit_in_32_bits(nodes):
     count = 2**31 + 10
     assert psutil.virtual_memory().available > 5 * 2**30, "this test needs 5 GiB of memory"

@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from multiproc.harness import run_ranks
 
+pytestmark = pytest.mark.both_drivers
+
 
 def compress_to_bf16(group, bucket):
     # DDP refuses a hook with the original's name on any backend but NCCL and XCCL.

@@ -8,6 +8,8 @@ from programs import CHECKOUT, run, torchrun
 
 from torch_npu.cli import main
 
+pytestmark = pytest.mark.both_drivers
+
 EXAMPLE = CHECKOUT / "examples" / "fault_drill.py"
 
 
@@ -40,6 +42,7 @@ def test_the_job_ends_by_itself_with_the_verdict(
     assert {key: verdict[key] for key in expected} == expected
 
 
+@pytest.mark.host_only
 def test_without_torchrun_it_says_how_to_start():
     outcome = run([sys.executable, EXAMPLE, "dead"], check=False)
     assert outcome.status == 2 and "torchrun --nproc_per_node=4" in outcome.stderr

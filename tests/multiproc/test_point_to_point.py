@@ -12,6 +12,8 @@ from torch.distributed import P2POp
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_equal, assert_group_works, values
 
+pytestmark = pytest.mark.both_drivers
+
 near_and_far = pytest.mark.parametrize("nodes", ["aa", "ab"])
 
 

@@ -1,6 +1,8 @@
 """Each kind of fault, in real processes: every survivor is told the kind and the culprit."""
 
+import copy
 import ctypes
+import functools
 import os
 import signal
 import socket
@@ -12,12 +14,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
+from torch.distributed.fsdp import fully_shard
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
 from multiproc.verdicts import await_incident, error_of, gist, incidents, ones, set_timeout
 from torch_npu._C._distributed_c10d import _set_label
 from torch_npu.distributed import watchdog
+from torch_npu.distributed.watchdog import _incidents
+
+pytestmark = pytest.mark.both_drivers
 
 near_and_far = pytest.mark.parametrize("nodes", ["aaa", "abb"])
 HOUR = 3600
@@ -194,7 +200,8 @@ def test_a_rank_that_never_joins_the_job(env, tmp_path, absent):
         return error_of(lambda: me.init(timeout=2))
 
     assert_all_told(run_ranks(body, 3, env=env, init=False, killed=[absent]), "stalled", [absent])
-    assert [each["culprit_ranks"] for each in incidents(tmp_path)] == [[absent]]
+    (file,) = _incidents.files_of_latest_job(tmp_path)
+    assert _incidents.explain([file]).reports[0].culprit_ranks == [absent]
 
 
 def test_a_slow_loader_is_a_warning_until_the_users_timeout(env, tmp_path):
@@ -343,3 +350,117 @@ def test_what_is_no_fault(env, tmp_path, nodes):
     env["TORCH_HCCL_STALL_WARN_SEC"] = "1"
     assert run_ranks(body, 3, nodes=nodes, env=env) == [None] * 3
     assert not incidents(tmp_path)
+
+
+def step_with_many_gradients():
+    time.sleep(0.04 * (1 + dist.get_rank()))
+    for _ in range(12):
+        dist.all_reduce(ones())
+
+
+@functools.cache
+def sharded_model():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(6))).npu()
+    for layer in model:
+        fully_shard(layer)
+        layer.register_forward_hook(lambda *_: time.sleep(0.02 * (1 + dist.get_rank())))
+    return fully_shard(model)
+
+
+def step_with_slow_layers():
+    sharded_model()(ones()).sum().backward()
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("step", [step_with_many_gradients, step_with_slow_layers])
+def test_a_straggler_among_many_collectives_a_step(env, tmp_path, step):
+    def body(me):
+        for _ in range(20):
+            step()
+        torch.npu.synchronize()
+        return await_incident(tmp_path, kind="straggler")["culprit_ranks"]
+
+    assert run_ranks(body, 2, env=env) == [[1], [1]]
+
+
+def test_loading_and_checkpoints_make_no_straggler(env, tmp_path):
+    def body(me):
+        for _ in range(20):
+            time.sleep(0.02 * (me.rank == 0))
+            dist.broadcast(ones(), 0)
+        for step in range(40):
+            time.sleep(0.3 if me.rank == 0 and step % 8 == 0 else 0.005)
+            reduce_and_read()
+
+    run_ranks(body, 3, env=env)
+    assert not incidents(tmp_path)
+
+
+def test_a_slow_callback_does_not_pass_for_a_held_gil(env):
+    def body(me):
+        watchdog.on_incident(lambda _: time.sleep(HOUR))
+        dist.barrier()
+        set_timeout(3)
+        while me.rank == 0:
+            copy.deepcopy([[{"deep": [[1]]}]] * 50)
+        return error_of(reduce_and_read)
+
+    env["TORCH_HCCL_STALL_WARN_SEC"] = "0.5"
+    # Without the GIL, threads have no names, and reading a running one could crash it.
+    assert "Thread MainThread" in run_ranks(body, 2, env=env, killed=[0])[1]
+
+
+def test_a_rank_that_waits_in_gloo_is_only_a_suspect(env):
+    def body(me):
+        side = dist.new_group([1, 2], backend="gloo")
+        dist.barrier()
+        set_timeout(1.5)
+        if me.rank == 2:
+            sleep_for_ever()
+        return dist.barrier(side) if me.rank == 1 else error_of(reduce_and_read)
+
+    error = run_ranks(body, 3, env=env, killed=[1, 2])[0]
+    assert gist(error) == ("stalled", [2]) and "Suspect: rank 1" in error
+
+
+def test_a_rank_that_waits_in_another_job_is_only_a_suspect(env):
+    def body(me):
+        torch.npu.set_device(me.rank)
+        me.init("gloo")
+        pairs = [dist.new_group([rank, rank + 1], backend="hccl") for rank in range(2)]
+        if me.rank > 0:
+            sleep_for_ever() if me.rank == 2 else reduce_and_read(pairs[1])
+        set_timeout(1.5, pairs[0])
+        return error_of(lambda: reduce_and_read(pairs[0]))
+
+    error = run_ranks(body, 3, env=env, init=False, killed=[1, 2])[0]
+    assert gist(error) == ("stalled", []) and "Suspect: rank 1" in error
+
+
+def test_a_late_joiner_is_a_warning_that_is_resolved(env, tmp_path):
+    def body(me):
+        if me.rank == 1:
+            await_incident(tmp_path, kind="stalled", culprit_ranks=[1], resolved=False)
+        me.init()
+
+    run_ranks(body, 2, env=env | {"TORCH_HCCL_STALL_WARN_SEC": "0.3"}, init=False)
+    assert [each["resolved"] for each in incidents(tmp_path)] == [True]
+
+
+def test_a_rank_that_has_used_no_group_is_told_too(env):
+    def body(me):
+        data, pair = ones(4 + me.rank), dist.new_group([0, 1])
+        if me.rank < 2:
+            return error_of(lambda: dist.all_reduce(data, group=pair))
+
+        def compute():
+            while True:
+                data.cpu()
+                time.sleep(0.01)
+
+        error = error_of(compute)
+        dist.destroy_process_group()
+        assert data.tolist() == [1] * 6
+        return error
+
+    assert_all_told(run_ranks(body, 3, env=env, deadline=60), "mismatch", [0, 1])

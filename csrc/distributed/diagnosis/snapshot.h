@@ -58,6 +58,16 @@ struct Totals {
   NPU_FIELDS(op, count, bytes, seconds, buckets)
 };
 
+// Sums over the latest blocks of completed collectives, oldest first, in microseconds: how long the
+// rank had been working, not blocked, since the collective before; and how long each then took.
+struct Timings {
+  int block = 1;       // Collectives in each.
+  int64_t blocks = 0;  // Since the group was made.
+  std::vector<int> work_us;
+  std::vector<int> wait_us;
+  NPU_FIELDS(block, blocks, work_us, wait_us)
+};
+
 // One rank's view of one group.
 struct Membership {
   std::string id;              // Equal on all members, and never used again in the job.
@@ -67,12 +77,9 @@ struct Membership {
   std::string failure;         // Empty, "timeout" or "error".
   double failed_for = 0;
   std::vector<Queue> queues;  // The first is that of the collectives.
-  // Of the latest completed collectives, oldest first, in microseconds: how long the rank had been
-  // working, not blocked, since the collective before; and how long this one then took.
-  std::vector<int> work_us;
-  std::vector<int> wait_us;
+  std::vector<Timings> timings;
   std::vector<Totals> totals;  // Only on the board.
-  NPU_FIELDS(id, name, members, state, failure, failed_for, queues, work_us, wait_us, totals)
+  NPU_FIELDS(id, name, members, state, failure, failed_for, queues, timings, totals)
 };
 
 // Between a list of ranks and its runs. Unpacking refuses an absurd count.
@@ -93,11 +100,12 @@ struct RankState {
   double silent = 0;       // Since its last heartbeat.
   double node_silent = 0;  // Since its node last answered.
   bool blocked = false;    // Whether a thread is waiting for the device or for a group.
-  int64_t memory = 0;      // Allocated bytes.
-  std::string stack;       // Of its Python threads, if it was asked.
+  bool waits_elsewhere = false;  // Whether that may be in another job of the process.
+  int64_t memory = 0;            // Allocated bytes.
+  std::string stack;             // Of its Python threads, if it was asked.
   std::vector<Membership> groups;
   NPU_FIELDS(rank, node, host, pid, state, ending, fault, detail, silent, node_silent, blocked,
-             memory, stack, groups)
+             waits_elsewhere, memory, stack, groups)
 };
 
 struct StoreState {

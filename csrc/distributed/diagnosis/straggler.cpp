@@ -3,7 +3,8 @@
 #include "distributed/diagnosis/straggler.h"
 
 #include <algorithm>
-#include <utility>
+#include <numeric>
+#include <span>
 
 #include "distributed/diagnosis/finding.h"
 #include "distributed/diagnosis/wording.h"
@@ -13,65 +14,99 @@
 namespace npu::diagnosis {
 namespace {
 
-// A step is a collective that follows real work. A straggler is late in most of the latest steps,
-// so a checkpoint now and then does not make one.
-constexpr int kSteps = 16;
-constexpr int kLateSteps = 14;
-constexpr int kRealWorkUs = 2000;
-// Late means that even the last but one waited this share of the latecomer's work. Working twice
-// as long as the others gives 0.5.
+// The latest blocks are judged in windows of these lengths.
+constexpr int64_t kWindows[] = {16, 24, 32, 48, 64};
+// A straggler is late again and again, so a checkpoint now and then does not make one.
+constexpr int kLateBlocks = 14;
+constexpr int64_t kLeastMarginUs = 500;
+constexpr int64_t kLeastLossUs = 100'000;
+// Even the last but one must have waited this share of the straggler's work. Working twice as long
+// as the others gives 0.5.
 constexpr double kLateShare = 0.3;
+constexpr double kLeastIdleSeconds = 3;
 
-MaybeFinding find_in_group(const Job& job, const Group& group) {
+int64_t total(std::span<const int> times) {
+  return std::accumulate(times.begin(), times.end(), int64_t{0});
+}
+
+// What a group did long ago says nothing about the job now.
+bool is_current(const Membership& group, int64_t window_us) {
+  if (group.queues.empty() || group.queues.front().calls.empty()) return false;
+  return group.queues.front().calls.back().age <= std::max(kLeastIdleSeconds, window_us / 4e6);
+}
+
+// One rank's times in the same blocks as the other members'.
+struct Window {
+  const Membership* view;
+  std::span<const int> work, wait;
+};
+
+MaybeFinding find_in_window(const Job& job, const Group& group, std::vector<Window> windows) {
+  const auto slowest =
+      std::ranges::max_element(windows, {}, [](const Window& each) { return total(each.work); });
+  const RankState& rank = *job.rank(group.members[slowest - windows.begin()]);
+  const Window own = *slowest;
+  windows.erase(slowest);
+
+  // One that is late without having worked longer was kept waiting elsewhere.
+  const int64_t work = total(own.work);
+  const auto keeps_up = [&](const Window& other) {
+    return total(other.work) > (1 - kLateShare) * work;
+  };
+  if (std::ranges::any_of(windows, keeps_up) || !is_current(*own.view, work)) return std::nullopt;
+
+  std::vector<int64_t> margins;
+  int64_t loss = 0;
+  for (size_t i = 0; i < own.wait.size(); ++i) {
+    const int next =
+        std::ranges::min(windows, {}, [&](const Window& other) { return other.wait[i]; }).wait[i];
+    loss += margins.emplace_back(int64_t{next} - own.wait[i]);
+  }
+  std::ranges::sort(margins, std::greater());
+  const int64_t typical = margins[kLateBlocks - 1];
+  int64_t regular_loss = 0;
+  for (int64_t margin : margins) regular_loss += std::min(margin, 3 * typical);
+  if (typical < kLeastMarginUs || loss < kLeastLossUs || loss < kLateShare * work ||
+      2 * regular_loss < loss)
+    return std::nullopt;
+
+  // The stages of a pipeline differ, and wait for each other, by design.
+  for (const Membership& view : rank.groups) {
+    const auto is_busy_lane = [](const Queue& queue) {
+      return queue.peer >= 0 && queue.enqueued >= kLateBlocks;
+    };
+    if (std::ranges::any_of(view.queues, is_busy_lane)) return std::nullopt;
+  }
+  return Finding{.kind = "straggler",
+                 .culprits = {rank.rank},
+                 .cause = concat("keeps coming last in group '", printable(group.model->name),
+                                 "': the others waited for ", in_seconds(loss / 1e6),
+                                 " of its latest ", in_seconds(work / 1e6), " of work")};
+}
+
+MaybeFinding find_at_scale(const Job& job, const Group& group, size_t scale) {
   std::vector<const Membership*> views;
-  int64_t last = INT64_MAX, first = 1;
+  int64_t end = INT64_MAX, begin = 0;
   for (int member : group.members) {
     const Membership* view = job.membership(member, group);
-    if (!view || view->queues.empty() || view->work_us.size() != view->wait_us.size())
-      return std::nullopt;
+    if (view == nullptr || scale >= view->timings.size()) return std::nullopt;
+    const Timings& timings = view->timings[scale];
+    if (timings.work_us.size() != timings.wait_us.size() || timings.blocks < 0) return std::nullopt;
     views.push_back(view);
-    last = std::min(last, view->queues.front().completed);
-    first = std::max(first, view->queues.front().completed - std::ssize(view->work_us) + 1);
+    end = std::min(end, timings.blocks);
+    begin = std::max(begin, timings.blocks - std::ssize(timings.work_us));
   }
-  if (views.size() < 2) return std::nullopt;
-
-  std::map<size_t, std::pair<int, double>> lateness;  // By seat: steps, and microseconds lost.
-  int steps = 0;
-  std::vector<int> work(views.size()), waits(views.size());
-  for (int64_t sequence = last; sequence >= first && steps < kSteps; --sequence) {
-    for (size_t seat = 0; seat < views.size(); ++seat) {
-      const Membership& view = *views[seat];
-      const size_t index = view.work_us.size() - 1 - (view.queues.front().completed - sequence);
-      work[seat] = view.work_us[index];
-      waits[seat] = std::max(view.wait_us[index], 0);
+  for (int64_t length : kWindows) {
+    length = std::min(length, end - begin);
+    if (length < kLateBlocks) break;
+    std::vector<Window> windows;
+    for (const Membership* view : views) {
+      const Timings& timings = view->timings[scale];
+      const size_t first = timings.work_us.size() - (timings.blocks - end) - length;
+      windows.push_back({view, std::span(timings.work_us).subspan(first, length),
+                         std::span(timings.wait_us).subspan(first, length)});
     }
-    if (std::ranges::max(work) < kRealWorkUs) continue;
-    ++steps;
-    const size_t seat = std::ranges::min_element(waits) - waits.begin();
-    const int own_wait = std::exchange(waits[seat], INT32_MAX),
-              own_work = std::exchange(work[seat], 0);
-    const int margin = std::ranges::min(waits) - own_wait;
-    // One that is late without having worked longer was kept waiting elsewhere.
-    const double least = kLateShare * own_work;
-    if (margin >= least && own_work >= kRealWorkUs && own_work - least >= std::ranges::max(work)) {
-      ++lateness[seat].first;
-      lateness[seat].second += margin;
-    }
-  }
-  for (const auto& [seat, late] : lateness) {
-    const RankState& rank = *job.rank(group.members[seat]);
-    // The stages of a pipeline differ, and wait for each other, by design.
-    const bool is_stage = std::ranges::any_of(rank.groups, [](const Membership& view) {
-      return std::ranges::any_of(
-          view.queues, [](const Queue& q) { return q.peer >= 0 && q.enqueued >= kLateSteps; });
-    });
-    if (late.first < kLateSteps || is_stage) continue;
-    return Finding{
-        .kind = "straggler",
-        .culprits = {rank.rank},
-        .cause = concat("came last to ", late.first, " of the latest ", steps, " steps of group '",
-                        printable(group.model->name), "', by ",
-                        static_cast<int>(late.second / late.first / 1000), " ms on average")};
+    if (auto found = find_in_window(job, group, std::move(windows))) return found;
   }
   return std::nullopt;
 }
@@ -80,20 +115,29 @@ MaybeFinding find_in_group(const Job& job, const Group& group) {
 
 MaybeFinding find_straggler(const Job& job) {
   for (const auto& [id, group] : job.groups) {
-    if (auto found = find_in_group(job, group)) return found;
+    for (size_t scale = 0; group.members.size() > 1 && scale < group.model->timings.size();
+         ++scale) {
+      if (auto found = find_at_scale(job, group, scale)) return found;
+    }
   }
   return std::nullopt;
 }
 
 bool is_kept_waiting(const Membership& group) {
-  int steps = 0, kept = 0;
-  for (size_t i = group.work_us.size(); i-- > 0 && steps < kSteps;) {
-    const double whole = static_cast<double>(group.work_us[i]) + group.wait_us[i];
-    if (whole < kRealWorkUs) continue;
-    ++steps;
-    kept += group.wait_us[i] >= kLateShare * whole;
+  for (const Timings& timings : group.timings) {
+    for (int64_t length : kWindows) {
+      length = std::min(length, std::ssize(timings.wait_us));
+      const auto waits = std::span(timings.wait_us).last(length);
+      const int64_t waited = total(waits),
+                    whole = waited + total(std::span(timings.work_us).last(length));
+      const auto long_waits =
+          std::ranges::count_if(waits, [](int wait) { return wait >= kLeastMarginUs; });
+      if (long_waits >= kLateBlocks && waited >= kLeastLossUs && waited >= kLateShare * whole &&
+          is_current(group, whole))
+        return true;
+    }
   }
-  return kept >= kLateSteps;
+  return false;
 }
 
 }  // namespace npu::diagnosis

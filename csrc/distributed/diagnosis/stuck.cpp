@@ -104,6 +104,30 @@ class WaitGraph {
   std::unordered_map<const Wait*, std::vector<int>> lacks_;
 };
 
+bool waits_in_another_backend(const RankState& rank) {
+  const std::string_view stack = rank.stack;
+  const size_t innermost = stack.find("File ");
+  return innermost != stack.npos && !rank.blocked &&
+         stack.substr(innermost, stack.find('\n', innermost) - innermost)
+                 .find("/distributed_c10d.py") != stack.npos;
+}
+
+// A rank that waits where this job cannot follow may be a victim, and is only a suspect.
+void sort_out_roots(const Job& job, const WaitGraph& graph, Finding& finding) {
+  for (const auto& [number, wait] : graph.roots) {
+    const RankState* rank = job.rank(number);
+    const bool is_doubtful =
+        rank != nullptr && (rank->waits_elsewhere || waits_in_another_backend(*rank));
+    (is_doubtful ? finding.suspects : finding.culprits).insert(number);
+  }
+  // With nobody else missing, whom it waits for is among those who wait for it.
+  if (!finding.culprits.empty()) return;
+  for (int number : std::set(finding.suspects)) {
+    if (!job.rank(number)->waits_elsewhere)
+      finding.culprits.insert(finding.suspects.extract(number));
+  }
+}
+
 // How long a verdict after a timeout should still wait for its evidence.
 double evidence_due_in(const Job& job, const Finding& finding) {
   if (job.snapshot.is_final) return 0;
@@ -141,13 +165,14 @@ MaybeFinding find_stuck(const Job& job) {
           ? ""
           : (timed_out ? ", which timed out after " : " for ") + in_seconds(longest.waited);
   if (!graph.roots.empty()) {
-    for (const auto& [rank, wait] : graph.roots) finding.culprits.insert(rank);
-    const Wait& lacking = *graph.roots.begin()->second;
-    finding.cause =
-        concat(agreeing(finding.culprits, "has", "have"),
-               lacking.is_joining() ? " not joined " : " not reached ",
-               lacking.owner < 0 ? "" : concat("the other end of rank ", lacking.owner, "'s "),
-               describe(lacking), how_long);
+    sort_out_roots(job, graph, finding);
+    const std::set<int>& absent = finding.culprits.empty() ? finding.suspects : finding.culprits;
+    const Wait& lacking = *graph.roots.at(*absent.begin());
+    finding.cause = concat(
+        finding.culprits.empty() ? "because " + name_ranks(absent) + ", waiting elsewhere, " : "",
+        agreeing(absent, "has", "have"), lacking.is_joining() ? " not joined " : " not reached ",
+        lacking.owner < 0 ? "" : concat("the other end of rank ", lacking.owner, "'s "),
+        describe(lacking), how_long);
   } else if (finding.culprits = graph.cycle(); !finding.culprits.empty()) {
     finding.kind = "deadlock";
     double youngest = longest.waited;

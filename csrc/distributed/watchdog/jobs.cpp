@@ -57,13 +57,23 @@ class Latecomers {
     // Every rank that is present comes to the same file.
     const std::string node =
         concat(std::hex, std::hash<std::string>()(node_identity()) & 0xffffffff);
-    Reporter reporter(config_, attendance.token, node, group_.global_ranks[group_.rank],
-                      static_cast<int>(group_.global_ranks.size()));
+    Config bare = config_;
+    bare.pipe_prefix.reset();  // The watchdog proper opens it.
+    Reporter& reporter =
+        reporter_.emplace(bare, attendance.token, node, group_.global_ranks[group_.rank],
+                          static_cast<int>(group_.global_ranks.size()));
     const diagnosis::Incident incident = reporter.make_incident(verdict, std::move(snapshot), 1);
     const bool is_first =
         reporter.write(incident, verdict.fatal ? IfExists::kReplace : IfExists::kKeep);
     if (verdict.fatal) raise(dist_error(Code::kTimeout, reporter.message(incident)));
-    if (is_first) say(reporter.message(incident));
+    if (is_first) say(reporter.message(warning_.emplace(incident)));
+  }
+
+  void note_all_present() {
+    if (!warning_) return;
+    warning_->resolved = true;
+    reporter_->write(*warning_);
+    say("resolved: " + warning_->summary);
   }
 
  private:
@@ -93,6 +103,8 @@ class Latecomers {
   const Config& config_;
   const hccl::GroupIdentity& group_;
   bool has_warned_ = false;
+  std::optional<Reporter> reporter_;
+  std::optional<diagnosis::Incident> warning_;  // If this rank wrote it.
 };
 
 }  // namespace
@@ -105,9 +117,11 @@ Enrolment enrol(const hccl::GroupIdentity& group, bool is_default_group, hccl::R
   }
   const Config config = Config::read();
   if (!config.is_on) return {};
-  meeting.set_observer(Latecomers(config, group));
+  Latecomers latecomers(config, group);
+  meeting.set_observer(std::ref(latecomers));
   const auto forget = c10::make_scope_exit([&] { meeting.set_observer(nullptr); });
   Roster roster = Roster::gather(meeting, store, group.global_ranks, group.rank);
+  latecomers.note_all_present();
   try {
     // A forked child has neither the thread nor the board.
     const std::shared_ptr<Watchdog> job(

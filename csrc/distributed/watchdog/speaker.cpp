@@ -133,7 +133,7 @@ void Speaker::judge(Snapshot snapshot, const std::optional<Incident>& warning, d
   if (!is_ready || (goes_on && !verdict.fatal)) return;
   for (RankState& rank : snapshot.ranks) {
     for (diagnosis::Membership& group : rank.groups) {
-      if (verdict.kind != "straggler") group.work_us = group.wait_us = {};
+      if (verdict.kind != "straggler") group.timings.clear();
     }
   }
   const int number = warning ? warning->number % (INT32_MAX - 1) + !goes_on : 1;
@@ -143,7 +143,9 @@ void Speaker::judge(Snapshot snapshot, const std::optional<Incident>& warning, d
 bool Speaker::has_stacks(const Verdict& verdict, const Snapshot& snapshot, double elapsed) {
   std::vector<int>& wanted = stacks_wanted_;
   wanted.clear();
-  if (verdict.kind == "stalled" && verdict.due_in <= kStackLead) wanted = verdict.culprit_ranks;
+  if (verdict.kind == "stalled" && verdict.due_in <= kStackLead) {
+    std::ranges::merge(verdict.culprit_ranks, verdict.suspect_ranks, std::back_inserter(wanted));
+  }
   wanted.resize(std::min(wanted.size(), kMostStacks));
   ask_for_stacks(wanted);
   const bool lacks_one = std::ranges::any_of(snapshot.ranks, [&](const RankState& rank) {

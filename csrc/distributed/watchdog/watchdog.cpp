@@ -21,14 +21,15 @@ constexpr double kTroubledTime = 5;
 constexpr auto kVerdictPatience = std::chrono::seconds(4);
 constexpr size_t kMostLeftGroups = 32;
 constexpr size_t kLongestDetail = 4 << 10;
-// An operation that has taken this long is looked into; across nodes that costs more.
+// An operation that has taken this long is looked into.
 constexpr double kLongWait = 0.2;
-constexpr double kLongWaitAcrossNodes = 0.5;
 // After a SIGTERM: when to stop waiting for other nodes, and when for anything. A verdict then
 // gets a moment to be raised and printed.
 constexpr double kDecideAlone = 0.55;
 constexpr double kGiveUp = 0.9;
 constexpr double kRaiseTime = 0.3;
+
+std::atomic<int> running_watchdogs{0};
 
 struct JobStatus {
   std::string run_id, job;
@@ -36,6 +37,11 @@ struct JobStatus {
   std::optional<Incident> incident;
   NPU_FIELDS(run_id, job, ranks, incident)
 };
+
+// Across nodes a look costs every node's state, so large jobs let a pipeline's bubbles pass.
+double long_wait(int nodes) {
+  return nodes == 1 ? kLongWait : std::clamp(nodes / 8.0, 0.5, 2.0);
+}
 
 Concern concern_of(const RankState& state, double long_wait) {
   Concern concern = state.fault.empty() ? Concern::kNone : Concern::kFailed;
@@ -117,10 +123,10 @@ void Watchdog::unwatch(Subject& subject) {
   std::lock_guard lock(mutex_);
   const auto group = std::ranges::find(groups_, &subject, &Watched::subject);
   if (group == groups_.end()) return;
-  refresh(*group, 0);
+  own_state(0);  // For the last look at the group and its device.
   group->subject = nullptr;
   group->view.state = "left";
-  group->view.work_us = group->view.wait_us = {};
+  group->view.timings.clear();
   if (std::ranges::count(groups_, nullptr, &Watched::subject) > ssize_t{kMostLeftGroups}) {
     groups_.erase(std::ranges::find(groups_, nullptr, &Watched::subject));
   }
@@ -156,6 +162,7 @@ void Watchdog::refresh(Watched& group, double elapsed) {
 RankState Watchdog::own_state(double elapsed) {
   RankState state = self_;
   state.blocked = is_blocked();
+  state.waits_elsewhere = state.blocked && running_watchdogs > 1;
   std::optional<DeviceIndex> device;
   for (Watched& group : groups_) {
     refresh(group, elapsed);
@@ -166,8 +173,8 @@ RankState Watchdog::own_state(double elapsed) {
   state.memory = allocator().getDeviceStats(*device).allocated_bytes[0].current;
   if (const auto error = open_device(*device).fault().peek();
       error && error->module() != Module::kDist) {
-    state.fault = "device_error";
-    state.detail = error->message().substr(0, kLongestDetail);
+    state.fault = self_.fault = "device_error";
+    state.detail = self_.detail = error->message().substr(0, kLongestDetail);
   }
   return state;
 }
@@ -223,6 +230,7 @@ void Watchdog::wake() const {
 
 void Watchdog::run() {
   pthread_setname_np(pthread_self(), "hccl-watchdog");
+  ++running_watchdogs;
   RunningClock clock;
   bool has_complained = false;
   const auto guarded = [&](auto step) {
@@ -244,6 +252,7 @@ void Watchdog::run() {
     leave();
     return true;
   });
+  --running_watchdogs;
   decided_.notify_all();
   resume_termination();
 }
@@ -263,8 +272,7 @@ bool Watchdog::tick(double elapsed) {
   const bool is_signalled = header.signalled.load() != 0;
   const bool is_pending = is_signalled && !fatal_ && has_pending_verdict(state);
   const Concern concern =
-      is_pending ? Concern::kFailed
-                 : concern_of(state, roster_.nodes > 1 ? kLongWaitAcrossNodes : kLongWait);
+      is_pending ? Concern::kFailed : concern_of(state, long_wait(roster_.nodes));
   header.concern = concern;
   read_notices();
   if (!fatal_) speaker_->tick(elapsed, warning_, /*cannot_wait=*/since_signal_ >= kDecideAlone);

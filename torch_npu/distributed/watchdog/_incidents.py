@@ -16,7 +16,7 @@ from torch_npu.distributed.watchdog._dumps import Dump, to_snapshot
 from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
 
 SCHEMA = 1
-_INCIDENT_NAME = re.compile(r"incident-(?P<job>.+)-\d+-node\d+\.json")
+_INCIDENT_NAME = re.compile(r"incident-(?P<job>.+)-\d+-node[0-9a-f]+\.json")
 _FOLDER_DEPTH = 2  # Enough for <node>/trace-<job>/<dump>.
 _T = TypeVar("_T")
 
