@@ -26,7 +26,7 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 python_add_library(_C MODULE WITH_SOABI ${binding_sources})
 target_include_directories(_C PRIVATE csrc)
 target_link_libraries(_C PRIVATE torch_npu torch_cpp torch_python)
-set_target_properties(_C PROPERTIES UNITY_BUILD ON CXX_VISIBILITY_PRESET hidden
+set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden
                       INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
 target_compile_options(_C PRIVATE -O1)
 

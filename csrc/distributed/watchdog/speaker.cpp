@@ -28,7 +28,9 @@ constexpr double kCalmToResolveStraggler = 10;
 Speaker::Speaker(const Config& config, const Roster& roster, Board& board, Reporter& reporter,
                  c10::intrusive_ptr<c10d::Store> store)
     : config_(config), roster_(roster), board_(board), reporter_(reporter) {
-  if (roster.nodes > 1) link_ = StoreLink::start(std::move(store), roster.self.node, roster.nodes);
+  if (roster.nodes > 1)
+    link_ = StoreLink::start(std::move(store), roster.self.node, roster.nodes,
+                             roster.self.rank == roster.local_ranks().front());
 }
 
 bool Speaker::is_speaker() const {

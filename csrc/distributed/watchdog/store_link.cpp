@@ -35,8 +35,14 @@ void append(std::vector<Incident>& to, std::vector<Incident>&& from) {
 }  // namespace
 
 std::shared_ptr<StoreLink> StoreLink::start(c10::intrusive_ptr<c10d::Store> store, int node,
-                                            int nodes) {
+                                            int nodes, bool is_speaker) {
   std::shared_ptr<StoreLink> link(new StoreLink(node, nodes));
+  // Now, while the store is known to be there: connecting to a dead one looks like silence.
+  try {
+    if (is_speaker) link->store_ = store->clone();
+  } catch (const std::exception&) {
+    // The thread tries again, and reports the store as lost.
+  }
   std::thread([link, store = std::move(store)]() mutable { link->run(std::move(store)); }).detach();
   return link;
 }

@@ -46,7 +46,7 @@ class StoreLink {
   };
 
   static std::shared_ptr<StoreLink> start(c10::intrusive_ptr<c10d::Store> store, int node,
-                                          int nodes);
+                                          int nodes, bool is_speaker);
 
   // Each replaces what the last said, except that no incident is lost.
   void post(Outbox outbox);
