@@ -24,7 +24,10 @@ _SETTING = re.compile(
     r"|MULTI_STREAM_MEMORY_REUSE|CPU_AFFINITY_CONF|RANK_TABLE_FILE|OMP_NUM_THREADS"
 )
 _SECRET = re.compile("PASS|SECRET|TOKEN|CREDENTIAL|AUTH|_KEY", re.IGNORECASE)
-_HARDWARE = "nothing in this package has run on an Ascend card"
+_HARDWARE = (
+    "nothing in this package has run on an Ascend card; the cann driver has passed only against a"
+    " test double"
+)
 
 
 def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

@@ -1,0 +1,167 @@
+"""``torch-npu selftest``: whether this package works on this machine, as a report for a bug."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch_npu import npu
+from torch_npu.cli import _options, _selftest_collectives, _selftest_runtime, info
+from torch_npu.cli._errors import CommandError, UsageError
+from torch_npu.cli._launch import Member, run_ranks
+from torch_npu.cli._process_group import process_group
+from torch_npu.distributed.watchdog._text import printable
+
+__all__: list[str] = []
+
+_SCHEMA = 1
+
+
+@dataclass
+class _Result:
+    part: str
+    name: str
+    problem: str | None
+
+
+def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    parser = commands.add_parser(
+        "selftest",
+        help="check the driver, its operators and the collectives, and write a report",
+        description="Check the driver's contract, each native operator against the CPU, and the"
+        " collectives. Each part runs in processes of its own, so a crash or a hang is reported"
+        " too. The exit status is 1 if a check fails.",
+    )
+    parser.set_defaults(run=_run)
+    parser.add_argument(
+        "--ranks", type=_options.positive_int, help="for the collectives (default: all devices)"
+    )
+    parser.add_argument(
+        "--report",
+        type=_options.output_file,
+        default="torch-npu-selftest.json",
+        metavar="FILE",
+        help="default: %(default)s",
+    )
+    parser.add_argument(
+        "--timeout", type=_options.positive_int, default=300, help="seconds for each part (300)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report instead of a table")
+
+
+class _Journal:
+    """Results, written as they come, so that those before a crash survive it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.write_text("")
+
+    def note(self, name: str, problem: str | None, rank: int = 0) -> None:
+        with self._path.open("ab", buffering=0) as file:
+            file.write(json.dumps([name, rank, problem]).encode() + b"\n")
+
+    def run(self, checks: Iterable[Callable[[], None]], rank: int = 0) -> None:
+        for check in checks:
+            self.note(check.__name__, "did not finish", rank)
+            try:
+                check()
+                npu.synchronize()
+            except Exception as error:
+                self.note(check.__name__, f"{type(error).__name__}: {error}", rank)
+            else:
+                self.note(check.__name__, None, rank)
+
+    def problems(self) -> dict[str, str | None]:
+        by_rank: dict[str, dict[int, str | None]] = {}
+        for name, rank, problem in map(json.loads, self._path.read_text().splitlines()):
+            by_rank.setdefault(name, {})[rank] = problem
+        return {
+            name: next(
+                (f"rank {rank}: {text}" for rank, text in sorted(ranks.items()) if text), None
+            )
+            for name, ranks in by_rank.items()
+        }
+
+
+def _runtime(journal: _Journal, timeout: timedelta, member: Member) -> None:
+    journal.run(_selftest_runtime.checks(npu.device_count()))
+
+
+def _operators(journal: _Journal, timeout: timedelta, member: Member) -> None:
+    from torch_npu.cli._selftest_operators import check_operators
+
+    for name, problem in check_operators():
+        journal.note(name, problem)
+
+
+def _collectives(journal: _Journal, timeout: timedelta, member: Member) -> None:
+    # Shorter than the part's, so that a hang ends in the watchdog's verdict.
+    with process_group("hccl", member, timeout / 2):
+        journal.run(_selftest_collectives.CHECKS, member.rank)
+
+
+def _run_part(
+    part: Callable[[_Journal, timedelta, Member], None], ranks: int, timeout: timedelta
+) -> list[_Result]:
+    with tempfile.TemporaryDirectory() as folder:
+        journal = _Journal(Path(folder, "journal"))
+        try:
+            run_ranks(partial(part, journal, timeout), ranks, timeout / 2, 0)
+        except CommandError as error:
+            journal.note("process", str(error))
+        return [_Result(part.__name__[1:], *each) for each in journal.problems().items()]
+
+
+def _survey(timeout: timedelta) -> tuple[dict[str, Any], int]:
+    """In a child, since this process must stay fit to fork."""
+    return run_ranks(lambda _: (info._gather(), npu.device_count()), 1, timeout / 2, 0)
+
+
+def _run(args: argparse.Namespace) -> int:
+    timeout = timedelta(seconds=args.timeout)
+    machine, devices = _survey(timeout)
+    if (args.ranks or 0) > devices > 0:
+        raise UsageError(f"--ranks is {args.ranks}, but there are only {devices} devices")
+    ranks = args.ranks or devices
+    parts = [
+        (_runtime, 1),
+        *[(_operators, 1)] * (devices > 0),
+        *[(_collectives, ranks)] * (ranks > 1),
+    ]
+    results: list[_Result] = []
+    for part, size in parts:
+        found = _run_part(part, size, timeout)
+        results += found
+        if not args.json:
+            _print_part(found)
+    passed = not any(each.problem for each in results)
+    report = {"schema": _SCHEMA, "passed": passed, "ranks": ranks, "info": machine}
+    text = json.dumps(report | {"results": [asdict(each) for each in results]}, indent=2)
+    _write_private(args.report, text + "\n")
+    if ranks < 2 and not args.json:
+        print("collectives: not run, since they need two devices")
+    print(text if args.json else f"{'Passed' if passed else 'FAILED'}. Report: {args.report}")
+    return 0 if passed else 1
+
+
+def _print_part(results: list[_Result]) -> None:
+    failures = [each for each in results if each.problem]
+    print(f"{results[0].part}: {len(results) - len(failures)} of {len(results)} passed", flush=True)
+    for each in failures:
+        print(f"  {each.name}: {printable(str(each.problem).splitlines()[0])}", flush=True)
+
+
+def _write_private(path: Path, text: str) -> None:
+    try:
+        with open(path, "w", opener=partial(os.open, mode=0o600)) as file:
+            file.write(text)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}. The report:\n{text}") from None
