@@ -31,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
         marks = {mark.name for mark in item.iter_markers()}
         if not ON_CANN:
             return "cann_only" not in marks
+        # Nodes mean nothing to the double, and matter only to the watchdog.
+        nodes = getattr(item, "callspec", None) and item.callspec.params.get("nodes")
+        if len(set(nodes or "a")) > 1 and "watchdog" not in item.path.name:
+            return False
         return "host_only" not in marks and not marks.isdisjoint({"both_drivers", "cann_only"})
 
     config.hook.pytest_deselected(items=[item for item in items if not runs(item)])

@@ -171,6 +171,14 @@ class Calls:
         return work, output, reduced(inputs, ReduceOp.SUM).split(shares)[self.rank]
 
 
+def connect(peer):
+    """On a card, the first transfer between two ranks blocks until both make one."""
+    data = torch.zeros(2, device="npu")
+    for work in dist.isend(data[:1], peer), dist.irecv(data[1:], peer):
+        work.wait()
+    torch.npu.synchronize()
+
+
 def assert_group_works(group=None):
     _, output, expected = Calls(5, group=group).all_reduce()
     assert_equal(output, expected)

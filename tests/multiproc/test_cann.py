@@ -79,6 +79,17 @@ def test_a_hung_collective_is_ended_by_the_abort_and_the_job_can_start_over(env)
     assert run_ranks(body, 2, env=env, init=False) == [("hung", [])] * 2
 
 
+def test_a_kernel_that_never_ends(env):
+    def body(me):
+        start(me, "hang:aclrtMemcpyAsync" if me.rank == 1 else None)
+        assert_group_works()
+        set_timeout(1)
+        data = torch.ones(4).pin_memory().to("npu", non_blocking=True)
+        return gist(error_of(lambda: dist.all_reduce(data)))
+
+    assert run_ranks(body, 3, env=env, init=False) == [("stalled", [1])] * 3
+
+
 def test_the_users_timeout_governs_connecting(env):
     def body(me):
         for call in assert_group_works, lambda: dist.broadcast(ones(), 0):
@@ -178,8 +189,8 @@ def test_a_malformed_rank_table_names_the_file_and_the_entry(tmp_path):
         good.replace('"server_count": 1', '"server_count": 2'): "server_count is 2",
         json.dumps(table([0, 0])): "device[1].rank_id repeats 0",
         json.dumps(table([0], [1])): "server_list[1].device[0].rank_id is 1, but the job has 1",
-        good[:-9]: "JSON",
-        "": "JSON",
+        good[:-9]: "at byte",
+        "": "at byte",
     }
     path = tmp_path / "ranks.json"
 

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.both_drivers
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32,
             torch.int64, torch.uint64]  # fmt: skip
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+TOO_WIDE_FOR_HCCL = [torch.uint64, torch.float64, torch.complex128]
 # Nothing, a descriptor's payload and just past it, and several frames with a ragged end.
 COUNTS = [0, 1, 67, 4096, 4097, 300_001]
 
@@ -44,7 +45,13 @@ def test_every_collective_at_every_size(nodes, async_op):
 
 @pytest.mark.parametrize(
     ("nodes", "instructions"),
-    [("aaa", "default"), ("aaa", "avx2"), ("aaa", ""), ("aab", ""), ("abc", "")],
+    [
+        ("aaa", ""),
+        *(
+            pytest.param(*case, marks=pytest.mark.host_only)
+            for case in [("aaa", "default"), ("aaa", "avx2"), ("aab", ""), ("abc", "")]
+        ),
+    ],
 )
 def test_every_reduction_on_every_dtype(nodes, instructions):
     exact = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
@@ -60,6 +67,10 @@ def test_every_reduction_on_every_dtype(nodes, instructions):
             expected = reduced(inputs, op)
             share = torch.empty(count // 3, dtype=dtype, device="npu")
             data = inputs[me.rank].npu()
+            if torch_npu.driver_name() == "cann" and dtype in TOO_WIDE_FOR_HCCL:
+                with pytest.raises(NotImplementedError, match="is not supported for"):
+                    dist.reduce_scatter_single(share, data, op)
+                continue
             dist.reduce_scatter_single(share, data, op)
             torch.testing.assert_close(share.cpu(), expected.chunk(3)[me.rank], msg=f"{dtype} {op}")
             if dtype.is_complex and op == ReduceOp.PRODUCT:
@@ -254,6 +265,7 @@ def test_functional_collectives():
 
 def test_barrier_holds_a_rank_until_all_have_come():
     def body(me):
+        dist.barrier()  # The first may block, to connect.
         if me.rank == 0:
             work = dist.barrier(async_op=True)
             assert not work.is_completed()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import P2POp
 
 from multiproc.harness import run_ranks
-from multiproc.reference import assert_equal, assert_group_works, values
+from multiproc.reference import assert_equal, assert_group_works, connect, values
 
 pytestmark = pytest.mark.both_drivers
 
@@ -39,6 +39,7 @@ def test_transfers_arrive_in_order(nodes):
 @near_and_far
 def test_a_send_does_not_end_before_its_receive(nodes):
     def body(me):
+        connect(1 - me.rank)
         data = torch.full((1,), 7.0 * me.rank, device="npu")
         if me.rank == 1:
             work = dist.isend(data, 0)
@@ -159,6 +160,7 @@ def test_an_open_receive_holds_nothing_up(nodes):
         assert (data + 2).item() == 7
 
     def with_short_timeout(me):
+        connect(1 - me.rank)
         assert_group_works()
         dist.group.WORLD._get_backend(torch.device("npu"))._set_default_timeout(
             timedelta(seconds=1)
@@ -172,6 +174,7 @@ def test_an_open_receive_holds_nothing_up(nodes):
 @near_and_far
 def test_destroying_the_group_lets_a_send_finish(nodes):
     def body(me):
+        connect(1 - me.rank)
         data = values(0, 3_000_000)
         if me.rank == 0:
             dist.isend(data.npu(), 1)

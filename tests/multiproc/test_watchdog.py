@@ -17,7 +17,7 @@ from torch._C._distributed_c10d import TCPStore
 from torch.distributed.fsdp import fully_shard
 
 from multiproc.harness import run_ranks
-from multiproc.reference import assert_group_works
+from multiproc.reference import assert_group_works, connect
 from multiproc.verdicts import await_incident, error_of, gist, incidents, ones, set_timeout
 from torch_npu._C._distributed_c10d import _set_label
 from torch_npu.distributed import watchdog
@@ -146,7 +146,7 @@ def run_an_endless_kernel():
         (sleep_for_ever, "aaa"),
         (hold_the_gil, "aaa"),
         (hold_the_gil, "abb"),
-        (run_an_endless_kernel, "aab"),
+        pytest.param(run_an_endless_kernel, "aab", marks=pytest.mark.host_only),
     ],
 )
 def test_a_stalled_rank_is_named_with_its_stack(env, tmp_path, stall, nodes):
@@ -341,6 +341,7 @@ def test_what_is_no_fault(env, tmp_path, nodes):
         if me.rank == 0:
             return me.announce("finished")  # Nobody needs it any more.
         me.wait_for("finished")
+        connect(3 - me.rank)
         if me.rank == 1:
             dist.irecv(ones(), 2)  # Nobody awaits it.
         time.sleep(1.5)

@@ -5,6 +5,7 @@
 #include "core/storage.h"
 #include "core/stream.h"
 #include "core/switches.h"
+#include "driver/cann/installation.h"
 #include "driver/cann/stream.h"
 
 namespace npu::ops::aclnn {
@@ -55,6 +56,11 @@ c10::DataPtr workspace_for(Handle executor, uint64_t bytes, c10::Stream stream) 
 }
 
 }  // namespace
+
+// An operator on empty tensors can come before any device has been opened.
+Launch::Launch() {
+  [[maybe_unused]] static const bool is_started = (cann::start_runtime(), true);
+}
 
 Launch::~Launch() {
   for (const auto& [object, destroy] : objects_) destroy->unchecked(object);

@@ -26,7 +26,7 @@ using Null = std::nullptr_t;
 // Owns the vendor's objects for the arguments of one call.
 class Launch {
  public:
-  Launch() = default;
+  Launch();
   Launch(const Launch&) = delete;
   ~Launch();
 
