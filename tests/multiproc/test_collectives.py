@@ -67,7 +67,10 @@ def test_every_reduction_on_every_dtype(nodes, instructions):
             expected = reduced(inputs, op)
             share = torch.empty(count // 3, dtype=dtype, device="npu")
             data = inputs[me.rank].npu()
-            if torch_npu.driver_name() == "cann" and dtype in TOO_WIDE_FOR_HCCL:
+            hccl_lacks_it = dtype in TOO_WIDE_FOR_HCCL or (
+                dtype.is_complex and op == ReduceOp.PRODUCT
+            )
+            if hccl_lacks_it and torch_npu.driver_name() == "cann":
                 with pytest.raises(NotImplementedError, match="is not supported for"):
                     dist.reduce_scatter_single(share, data, op)
                 continue

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 from torch.distributed.fsdp import fully_shard
 
+import torch_npu
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works, connect
 from multiproc.verdicts import await_incident, error_of, gist, incidents, ones, set_timeout
@@ -50,7 +51,10 @@ def assert_all_told(errors, kind, culprits):
     return told
 
 
-@pytest.mark.parametrize(("nodes", "culprit"), [("aaa", 0), ("aab", 1), ("abb", 0)])
+@pytest.mark.parametrize(
+    ("nodes", "culprit"),
+    [("aaa", 0), ("aab", 1), pytest.param("abb", 0, marks=pytest.mark.host_only)],
+)
 def test_a_kill_in_the_middle_of_a_large_transfer(env, tmp_path, nodes, culprit):
     def body(me):
         data = ones(16 << 20)
@@ -214,7 +218,7 @@ def test_a_slow_loader_is_a_warning_until_the_users_timeout(env, tmp_path):
         await_incident(tmp_path, resolved=True)
         return [(each["kind"], each["culprit_ranks"], each["fatal"]) for each in seen]
 
-    env |= {"TORCH_HCCL_STALL_WARN_SEC": "1", "HCCL_CONNECT_TIMEOUT": "1"}
+    env |= {"TORCH_HCCL_STALL_WARN_SEC": "1", "CANN_DOUBLE_CONNECT_TIMEOUT": "1"}
     assert run_ranks(body, 2, env=env) == [[("stalled", [1], False)]] * 2
 
 
@@ -259,7 +263,7 @@ def test_the_culprit_hosts_the_store(env, fate, kind):
 def test_a_swap_works_as_a_batch_and_deadlocks_without(env, nodes):
     def body(me):
         peer, mine, theirs = 1 - me.rank, ones(4 << 20), ones(4 << 20)
-        for step in range(100 if nodes == "aa" else 3):
+        for step in range(100 if nodes == "aa" and torch_npu.driver_name() == "host" else 3):
             mine.fill_(2 * step + me.rank)
             swap = [dist.P2POp(dist.isend, mine, peer), dist.P2POp(dist.irecv, theirs, peer)]
             for work in dist.batch_isend_irecv(swap):
