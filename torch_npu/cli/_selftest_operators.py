@@ -160,7 +160,8 @@ def _check_attention(dtype: torch.dtype, backward: bool) -> None:
         for device in "npu", "cpu":
             leaves = [_moved(each, device).requires_grad_() for each in inputs]
             moved = {name: _moved(value, device) for name, value in options.items()}
-            out = scaled_dot_product_attention(*leaves, enable_gqa=True, **moved)
+            q, k, v = leaves
+            out = scaled_dot_product_attention(q, k, v, enable_gqa=True, **moved)
             results.append(torch.autograd.grad(out, leaves, grad.to(device)) if backward else [out])
         _compare(list(results[0]), list(results[1]), (inputs, options), dtype)
 

@@ -198,9 +198,11 @@ def _attentions(r: Maker) -> Iterator[Sample]:
         ("BSND", (2, 5, 4, 16), (2, 7, 4, 16), triangle, 3),
         ("BSH", (2, 5, 64), (2, 5, 16), triangle, 2),
         ("SBH", (5, 2, 32), (7, 2, 32), None, 0),
+        ("TND", (7, 4, 16), (9, 2, 16), triangle, 3),
     ):
         tensors = r(*query), r(*key), r(*key), None, None, mask, None, None
-        yield *tensors, None, layout, 16, 0.25, 1.0, mode, 2**31 - 1, 2**31 - 1, False
+        ends = [2, 7, 4, 9] if layout == "TND" else None
+        yield *tensors, ends, layout, 16, 0.25, 1.0, mode, 2**31 - 1, 2**31 - 1, False
 
 
 def _attention_gradients(r: Maker) -> list[Sample]:

@@ -20,6 +20,16 @@ Flash fused_call(const Call& call) {
     flash.has_blind_rows =
         flash.sparse_mode != Flash::kCausal && flash.sparse_mode != Flash::kCausalFromEnd;
   }
+  if (!call["ends"].isNone()) {
+    const std::vector<int64_t> ends = call["ends"].toIntVector();
+    flash.query_ends.assign(ends.begin(), ends.begin() + ends.size() / 2);
+    flash.key_ends.assign(ends.begin() + ends.size() / 2, ends.end());
+  }
+  return flash;
+}
+
+Flash with_dropout(const Call& call) {
+  Flash flash = fused_call(call);
   if (const Tensor seeds = call.tensor("seeds"); seeds.defined()) {
     flash.keep = call.real("keep_prob");
     flash.dropout.seed = seeds[0][0].item<int64_t>();
@@ -82,18 +92,16 @@ bool can_attend(const Call& call) {
   for (const char* name : {"pse", "sink"}) {
     if (call.tensor(name).defined()) return false;
   }
-  return Flash(call.tensor("query"), call.tensor("key"), call.tensor("value"),
-               call["layout"].toStringRef(), call.integer("head_dim"))
-      .fits();
+  return !call.flag("by_token") && fused_call(call).fits();
 }
 
 Results attention(const Call& call) {
-  const auto [out, max, sum] = fused_call(call).forward();
+  const auto [out, max, sum] = with_dropout(call).forward();
   return {out, max, sum};
 }
 
 Results attention_backward(const Call& call) {
-  const auto [dquery, dkey, dvalue] = fused_call(call).backward(
+  const auto [dquery, dkey, dvalue] = with_dropout(call).backward(
       call.tensor("grad"), call.tensor("out"), call.tensor("row_max"), call.tensor("row_sum"));
   return {dquery, dkey, dvalue, fresh(dquery, {0}), fresh(dquery, {0})};
 }

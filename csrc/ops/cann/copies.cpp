@@ -89,8 +89,9 @@ Results fill(const Call& call) {
     const at::Scalar given = value.isTensor() ? value.toTensor().item()
                              : value.isNone() ? at::Scalar(0)
                                               : value.toScalar();
-    // The CPU rounds the number.
-    InplaceFillScalar(as_usual(once), as_usual(at::scalar_tensor(given, self.dtype())).item());
+    // The CPU rounds the number and, given more than one element, refuses one that overflows.
+    const Tensor rounded = at::empty({2}, self.dtype()).fill_(given)[0];
+    InplaceFillScalar(as_usual(once), as_usual(rounded).item());
   }
   return {self};
 }

@@ -10,6 +10,10 @@ constexpr int64_t kMostHeads = 256, kLargestHead = 768, kLongestSequence = 1 << 
 constexpr int64_t kCopiesOfStatistics = 8, kTriangleSize = 2048;
 constexpr int64_t kCareForBlindRows = 2;
 
+int64_t length_of(const std::vector<int64_t>& ends, size_t index) {
+  return ends[index] - (index == 0 ? 0 : ends[index - 1]);
+}
+
 }  // namespace
 
 Flash::Flash(Tensor query, Tensor key, Tensor value, std::string layout, int64_t head_size)
@@ -20,6 +24,7 @@ Flash::Flash(Tensor query, Tensor key, Tensor value, std::string layout, int64_t
       head_size(head_size) {}
 
 int64_t Flash::size_of(In tensor, char dim) const {
+  if (is_packed() && dim != 'N') return dim == 'B' ? 1 : tensor.size(0);
   const size_t place = layout.find(dim);
   return place == layout.npos ? tensor.size(-1) / head_size : tensor.size(place);
 }
@@ -29,19 +34,39 @@ std::array<int64_t, 4> Flash::scores_sizes() const {
 }
 
 bool Flash::fits() const {
-  if (layout != "BNSD" && layout != "BSND" && layout != "BSH" && layout != "SBH") return false;
+  if (layout != "BNSD" && layout != "BSND" && layout != "BSH" && layout != "SBH" && !is_packed())
+    return false;
   if (head_size < 1 || head_size > kLargestHead) return false;
   for (const Tensor& each : {query, key, value}) {
     if (each.dim() != std::ssize(layout) || each.numel() == 0 || each.dtype() != query.dtype() ||
         each.device() != query.device() ||
-        (each.dim() == 4 ? each.size(-1) != head_size : each.size(-1) % head_size != 0)) {
+        (layout.back() == 'D' ? each.size(-1) != head_size : each.size(-1) % head_size != 0)) {
       return false;
     }
   }
   const auto [batch, heads, queries, keys] = scores_sizes();
   return has(kFloats, query.scalar_type()) && key.sizes() == value.sizes() &&
          size_of(key, 'B') == batch && heads <= kMostHeads && heads % size_of(key, 'N') == 0 &&
-         std::max(queries, keys) <= kLongestSequence;
+         std::max(queries, keys) <= kLongestSequence && (!is_packed() || fits_packed());
+}
+
+// The vendor has nothing for tokens outside all sequences, or for queries that see no key.
+bool Flash::fits_packed() const {
+  if (query_ends.empty() || query_ends.back() != query.size(0) || key_ends.back() != key.size(0) ||
+      (mask.defined() && sparse_mode != kCausal && sparse_mode != kCausalFromEnd)) {
+    return false;
+  }
+  for (size_t i = 0; i < query_ends.size(); ++i) {
+    const int64_t queries = length_of(query_ends, i), keys = length_of(key_ends, i);
+    if (queries < 1 || keys < (sparse_mode == kCausalFromEnd ? queries : 1)) return false;
+  }
+  return true;
+}
+
+at::DimVector Flash::statistics_sizes() const {
+  const auto [batch, heads, queries, keys] = scores_sizes();
+  if (is_packed()) return {queries, heads, kCopiesOfStatistics};
+  return {batch, heads, queries, kCopiesOfStatistics};
 }
 
 // The vendor's masks have two dimensions or four, and none is by head but not by batch entry.
@@ -54,34 +79,43 @@ Tensor Flash::vendor_mask() const {
 // One bit for each score. Backward makes it again, which saves keeping it.
 Tensor Flash::dropout_mask() const {
   if (keep == 1) return {};
-  const auto sizes = scores_sizes();
-  const auto bytes = static_cast<int64_t>(round_up(c10::multiply_integers(sizes), 128) / 8);
+  int64_t scores = is_packed() ? 0 : c10::multiply_integers(scores_sizes());
+  for (size_t i = 0; i < query_ends.size(); ++i) {
+    scores += size_of(query, 'N') * length_of(query_ends, i) * length_of(key_ends, i);
+  }
+  const auto bytes = static_cast<int64_t>(round_up(scores, 128) / 8);
   const Tensor bits = fresh(query, {bytes}, at::kByte);
-  DropoutGenMask(sizes, 1 - keep, dropout.seed, dropout.offset, bits);
+  DropoutGenMask(Ints(scores), 1 - keep, dropout.seed, dropout.offset, bits);
   return bits;
 }
 
 std::array<Tensor, 3> Flash::forward() const {
-  const auto [batch, heads, queries, keys] = scores_sizes();
-  const Tensor max = fresh(query, {batch, heads, queries, kCopiesOfStatistics}, at::kFloat);
-  const Tensor sum = fresh(max), out = fresh(query);
-  FlashAttentionScore(query, key, value, nullptr, dropout_mask(), nullptr, vendor_mask(), nullptr,
-                      scale, keep, before, after, heads, layout.c_str(),
-                      has_blind_rows ? kCareForBlindRows : 0, sparse_mode, max, sum,
-                      fresh(query, {0}), out);
+  const Tensor max = fresh(query, statistics_sizes(), at::kFloat), sum = fresh(max);
+  const Tensor out = fresh(query);
+  const auto launch = [&](const auto& kernel, const auto&... ends) {
+    kernel(query, key, value, nullptr, dropout_mask(), nullptr, vendor_mask(), nullptr, ends...,
+           scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
+           has_blind_rows ? kCareForBlindRows : 0, sparse_mode, max, sum, fresh(query, {0}), out);
+  };
+  is_packed() ? launch(FlashAttentionVarLenScore, query_ends, key_ends)
+              : launch(FlashAttentionScore);
   return {out, max, sum};
 }
 
 std::array<Tensor, 3> Flash::backward(In grad, In out, In max, In sum) const {
-  const auto [batch, heads, queries, keys] = scores_sizes();
-  const auto statistic = [&, sizes = at::DimVector{batch, heads, queries, kCopiesOfStatistics}](
-                             In given) { return given.to(at::kFloat).expand(sizes).contiguous(); };
+  const auto statistic = [&](In given) {
+    return given.to(at::kFloat).expand(statistics_sizes()).contiguous();
+  };
   const Tensor dquery = fresh(query), dkey = fresh(key), dvalue = fresh(value);
-  FlashAttentionScoreGrad(query, key, value, grad.to(query.scalar_type()), nullptr, dropout_mask(),
-                          nullptr, vendor_mask(), statistic(max), statistic(sum), nullptr,
-                          out.to(query.scalar_type()), nullptr, scale, keep, before, after, heads,
-                          layout.c_str(), has_blind_rows ? kCareForBlindRows : 0, sparse_mode,
-                          dquery, dkey, dvalue, fresh(query, {0}));
+  const auto launch = [&](const auto& kernel, const auto&... ends) {
+    kernel(query, key, value, grad.to(query.scalar_type()), nullptr, dropout_mask(), nullptr,
+           vendor_mask(), statistic(max), statistic(sum), nullptr, out.to(query.scalar_type()),
+           nullptr, ends..., scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
+           has_blind_rows ? kCareForBlindRows : 0, sparse_mode, dquery, dkey, dvalue,
+           fresh(query, {0}));
+  };
+  is_packed() ? launch(FlashAttentionUnpaddingScoreGrad, query_ends, key_ends)
+              : launch(FlashAttentionScoreGrad);
   return {dquery, dkey, dvalue};
 }
 

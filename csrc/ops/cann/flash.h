@@ -14,7 +14,7 @@ struct Flash {
 
   // Whether the sizes agree and are within the vendor's limits.
   bool fits() const;
-  // Batch entries, heads, queries and keys.
+  // Batch entries, heads, queries and keys. Packed sequences count as one entry.
   std::array<int64_t, 4> scores_sizes() const;
   // The result, and softmax's maxima and sums, each of those eight times over.
   std::array<Tensor, 3> forward() const;
@@ -23,6 +23,7 @@ struct Flash {
   Tensor query, key, value;
   std::string layout;
   int64_t head_size;
+  std::vector<int64_t> query_ends, key_ends;  // Of packed sequences, in the layout TND.
   double scale = 1;
   Tensor mask;  // True where a key is hidden.
   int64_t sparse_mode = kBand;
@@ -33,6 +34,9 @@ struct Flash {
 
  private:
   int64_t size_of(In tensor, char dim) const;
+  bool is_packed() const { return layout == "TND"; }
+  bool fits_packed() const;
+  at::DimVector statistics_sizes() const;
   Tensor vendor_mask() const;
   Tensor dropout_mask() const;
 };

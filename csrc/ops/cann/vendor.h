@@ -115,6 +115,12 @@ NPU_ACLNN(FlashAttentionScoreGrad, In /*q*/, In /*k*/, In /*v*/, In /*grad*/, Nu
           Null /*softmax*/, In /*out*/, Null /*prefix*/, NPU_ATTENTION_OPTIONS, Out /*dq*/,
           Out /*dk*/, Out /*dv*/, Out /*dbias*/);
 
+// The same for packed sequences, with the ends of their queries and of their keys.
+NPU_ACLNN(FlashAttentionVarLenScore, In, In, In, Null, In, Null, In, Null, Ints, Ints,
+          NPU_ATTENTION_OPTIONS, Out, Out, Out, Out);
+NPU_ACLNN(FlashAttentionUnpaddingScoreGrad, In, In, In, In, Null, In, Null, In, In, In, Null, In,
+          Null, Ints, Ints, NPU_ATTENTION_OPTIONS, Out, Out, Out, Out);
+
 NPU_ACLNN(InplaceNormal, Out, float /*mean*/, float /*std*/, int64_t /*seed*/, int64_t /*offset*/);
 NPU_ACLNN(InplaceUniform, Out, double /*from*/, double /*to*/, uint64_t /*seed*/,
           uint64_t /*offset*/);

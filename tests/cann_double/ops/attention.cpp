@@ -1,6 +1,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "aclnn/objects.h"
 #include "aclnn/operator.h"
 #include "ops/mask.h"
 
@@ -141,13 +142,14 @@ struct Attention : Settings {
 
   Reals dropped(Reals values, i64 head, const Integers& bits) const {
     for (size_t i = 0; keep < 1 && i < values.size(); ++i) {
-      values[i] = is_kept(bits, head * values.size() + i) ? values[i] / keep : 0;
+      values[i] = is_kept(bits, first_bit + head * values.size() + i) ? values[i] / keep : 0;
     }
     return values;
   }
 
   View q, k, v, bias, drop_mask, mask;
   i64 rows, columns;
+  i64 first_bit = 0;
 };
 
 Reals product(const Matrix& a, const Matrix& b) {
@@ -216,6 +218,78 @@ Kernel attend_backward(const Attention& a, View grad, View top, View total, View
   };
 }
 
+// Packed sequences are so many batches of one. Their statistics and their bits for dropout lie one
+// sequence after another, each head by head.
+struct Packed {
+  Packed(View query, View key, View value, View drops, View mask, Handle query_ends,
+         Handle key_ends, Settings settings) {
+    REQUIRE(settings.layout && query_ends && key_ends, kNullArgument,
+            "a required argument is null");
+    EXPECT(std::string(settings.layout) == "TND", "the layout is not TND");
+    EXPECT(!mask || settings.sparse >= kTopLeft, "only the causal masks are supported");
+    settings.layout = "BSND";
+    rows = find_array(query_ends, kI64)->values, columns = find_array(key_ends, kI64)->values;
+    EXPECT(!rows.empty() && rows.size() == columns.size(), "the lists of ends differ in length");
+    i64 bits = 0;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      Attention& a =
+          parts.emplace_back(part(query, rows, i), part(key, columns, i), part(value, columns, i),
+                             View{}, drops, View{}, mask, nullptr, settings);
+      EXPECT(a.sparse != kBottomRight || a.rows <= a.columns, "a query would see no key");
+      a.first_bit = bits;
+      bits += a.heads * a.rows * a.columns;
+    }
+    EXPECT(!drops || drops.count() * 8 >= bits, "the dropout mask is too short");
+  }
+
+  static View part(const View& x, const Integers& ends, size_t i) {
+    i64 start = i ? ends[i - 1] : 0;
+    EXPECT(x.rank() == 3 && x.sizes[0] == ends.back() && start < ends[i] && ends[i] <= ends.back(),
+           "the ends do not divide the tokens into sequences");
+    return x.narrow(0, start, ends[i] - start).with_axis(0);
+  }
+
+  View statistics(View x, size_t i) const {
+    const Attention& a = parts[i];
+    EXPECT(x.is_contiguous(), "the statistics are not contiguous");
+    expect_shape({rows.back(), a.heads, 8}, {x});
+    x = part(x, rows, i);
+    x.sizes = {1, a.heads, a.rows, 8};
+    x.strides = {0, a.rows * 8, 8, 1};
+    return x;
+  }
+
+  template <class Plan>
+  Kernel each(Plan plan) const {
+    std::vector<Kernel> kernels;
+    for (size_t i = 0; i < parts.size(); ++i) kernels.push_back(plan(i));
+    return [=] {
+      for (const Kernel& kernel : kernels) kernel();
+    };
+  }
+
+  Kernel forward(View top, View total, View out) const {
+    return each([&](size_t i) {
+      return attend(parts[i], statistics(top, i), statistics(total, i), part(out, rows, i));
+    });
+  }
+
+  Kernel backward(View grad, View top, View total, View out, View dq, View dk, View dv) const {
+    return each([&](size_t i) {
+      return attend_backward(parts[i], part(grad, rows, i), statistics(top, i),
+                             statistics(total, i), part(out, rows, i), part(dq, rows, i),
+                             part(dk, columns, i), part(dv, columns, i));
+    });
+  }
+
+  Integers rows, columns;
+  std::vector<Attention> parts;
+};
+
+void expect_absent(Handle bias, Handle padding, Handle prefix) {
+  EXPECT(!bias && !padding && !prefix, "biases, padding masks and prefixes are not supported");
+}
+
 }  // namespace
 
 #define SETTINGS                                                                                \
@@ -236,5 +310,21 @@ OPERATOR(FlashAttentionScoreGrad,
           Out dq, Out dk, Out dv, Out dbias),
          void(View(softmax)), void(View(dbias)),
          attend_backward(ATTENTION, grad, top, total, out, dq, dk, dv))
+
+#define PACKED                                       \
+  Packed(q, k, v, drops, mask, query_ends, key_ends, \
+         {scale, keep, before, after, heads, layout, precise, sparse})
+
+OPERATOR(FlashAttentionVarLenScore,
+         (T q, T k, T v, Handle bias, OptionalT drops, Handle padding, OptionalT mask,
+          Handle prefix, Handle query_ends, Handle key_ends, SETTINGS, Out top, Out total,
+          Out softmax, Out out),
+         void(View(softmax)), expect_absent(bias, padding, prefix), PACKED.forward(top, total, out))
+OPERATOR(FlashAttentionUnpaddingScoreGrad,
+         (T q, T k, T v, T grad, Handle bias, OptionalT drops, Handle padding, OptionalT mask,
+          T top, T total, OptionalT softmax, T out, Handle prefix, Handle query_ends,
+          Handle key_ends, SETTINGS, Out dq, Out dk, Out dv, Out dbias),
+         void(View(softmax)), void(View(dbias)), expect_absent(bias, padding, prefix),
+         PACKED.backward(grad, top, total, out, dq, dk, dv))
 
 }  // namespace fake
