@@ -34,17 +34,18 @@ def test_generate_gives_the_tokens_of_the_cpu():
     assert results["npu"] == results["cpu"]
 
 
-def test_trainer_fine_tunes_on_two_ranks_and_resumes_to_the_same_loss(tmp_path):
-    dtypes = {"defaults": "torch.float32", "bf16": "torch.bfloat16"}
-    run(torchrun(2, CLIENTS / "trainer.py", *dtypes), cwd=tmp_path, timeout=550)
-    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
-    for name, dtype in dtypes.items():
-        for rank, results in enumerate(ranks):
-            whole, resumed = results[name]
-            assert whole == resumed
-            assert whole["setup"] == [f"npu:{rank}", "hccl", dtype]
-            assert len(whole["losses"]) == 2 and whole["losses"][-1] < whole["losses"][0]
-            assert whole["weight"] == ranks[0][name][0]["weight"]
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("defaults", "torch.float32"), pytest.param("bf16", "torch.bfloat16", marks=pytest.mark.long)],
+)
+def test_trainer_fine_tunes_on_two_ranks_and_resumes_to_the_same_loss(tmp_path, name, dtype):
+    run(torchrun(2, CLIENTS / "trainer.py", name), cwd=tmp_path, timeout=550)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text())[name] for rank in range(2)]
+    for rank, (whole, resumed) in enumerate(ranks):
+        assert whole == resumed
+        assert whole["setup"] == [f"npu:{rank}", "hccl", dtype]
+        assert len(whole["losses"]) == 2 and whole["losses"][-1] < whole["losses"][0]
+        assert whole["weight"] == ranks[0][0]["weight"]
 
 
 def test_accelerate_launches_with_fsdp2():
