@@ -11,6 +11,8 @@ BUILD_INPUTS := $(filter csrc/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.t
 	CMakeLists.txt pyproject.toml
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package
+# Many tests wait for a deadline, so even two cores have room for three files at a time.
+PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 
 .PHONY: demo build prometheus test test-cann test-long cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
 
@@ -25,12 +27,12 @@ prometheus:
 		|| tests/get_prometheus.sh build/prometheus || echo "Could not get Prometheus from apt."
 
 test: $(PACKAGE) prometheus test-driver
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(PYTEST) $(PYTEST_ARGS)
 	$(if $(PYTEST_ARGS),,$(MAKE) test-cann)
 
 # The tests that are marked for both drivers, on the double.
 test-cann: $(PACKAGE) cann-double
-	TEST_DRIVER=cann $(BIN)/pytest $(PYTEST_ARGS)
+	TEST_DRIVER=cann $(PYTEST) $(PYTEST_ARGS)
 
 cann-double: $(TOOLS)
 	$(BIN)/cmake -S tests/cann_double -B build/cann_double -G Ninja

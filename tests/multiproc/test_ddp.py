@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
+import torch_npu
 from multiproc.harness import run_ranks
 
 pytestmark = pytest.mark.both_drivers
@@ -22,7 +23,15 @@ def power_sgd(model):
     state = powerSGD_hook.PowerSGDState(
         None, matrix_approximation_rank=16, start_powerSGD_iter=2, min_compression_rate=0.1
     )
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+
+    def synchronized(state, bucket):
+        # The hook does this by itself only on CUDA.
+        future = powerSGD_hook.powerSGD_hook(state, bucket)
+        torch.npu.synchronize()
+        return future
+
+    is_host = torch_npu.driver_name() == "host"
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook if is_host else synchronized)
 
 
 HOOKS = {
