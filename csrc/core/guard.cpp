@@ -59,7 +59,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   Stream getNewStream(Device device, int) const override { return pool_stream(device.index()); }
   Stream exchangeStream(Stream stream) const override { return exchange_stream(stream); }
-  void* getStreamNativeHandle(const Stream stream) const override { return &driver_stream(stream); }
+  void* getStreamNativeHandle(const Stream stream) const override {
+    return driver_stream(stream).handle();
+  }
   bool queryStream(const Stream& stream) const override {
     return vouch_for(driver_stream(stream).query(), stream.device_index());
   }

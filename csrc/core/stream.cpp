@@ -110,7 +110,8 @@ driver::Stream& driver_stream(c10::Stream stream) {
 std::optional<c10::Stream> find_stream(DeviceIndex index, const void* handle) {
   const StreamTable& table = tables[index];
   for (int id = 0; handle != nullptr && id < table.id_count(); ++id) {
-    if (table.streams[id].load() == handle) return make_stream(index, id);
+    driver::Stream* stream = table.streams[id].load();
+    if (stream != nullptr && stream->handle() == handle) return make_stream(index, id);
   }
   return std::nullopt;
 }

@@ -38,6 +38,8 @@ class Stream {
   virtual bool query() = 0;
   // Waits for that; false if the timeout came first. Failures are in the device's Fault.
   [[nodiscard]] virtual bool synchronize(Timeout timeout) = 0;
+  // What the vendor's library calls this stream.
+  virtual void* handle() { return this; }
 };
 
 // A position on a stream. One that was never recorded counts as reached.

@@ -1,5 +1,6 @@
 """What is particular to the cann driver: vendor errors, set-up, the rank table and the abort."""
 
+import ctypes
 import json
 import os
 import re
@@ -61,6 +62,17 @@ def test_a_refused_call_gives_the_vendors_code_and_text(env):
             torch.npu.current_stream().synchronize()
 
     run_ranks(body, 1, env=env, init=False)
+
+
+def test_npu_stream_is_the_vendors_handle():
+    def body(me):
+        stream = torch.npu.Stream()
+        handle = ctypes.c_void_p(stream.npu_stream)
+        runtime = ctypes.CDLL(f"{os.environ['ASCEND_HOME_PATH']}/lib64/libascendcl.so")
+        assert runtime.aclrtSynchronizeStream(handle) == 0
+        assert torch.npu.ExternalStream(stream.npu_stream) == stream
+
+    run_ranks(body, 1, init=False)
 
 
 def test_a_hung_collective_is_ended_by_the_abort_and_the_job_can_start_over(env):

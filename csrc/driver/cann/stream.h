@@ -19,7 +19,7 @@ class Stream final : public driver::Stream {
   // Drops this stream's work, and no other's.
   void abort();
   Device& device() const { return device_; }
-  Handle handle() const { return handle_; }
+  Handle handle() override { return handle_; }
 
  private:
   friend class Event;

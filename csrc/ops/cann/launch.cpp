@@ -141,7 +141,7 @@ int32_t Launch::pass(Dtype type) {
 void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner planner) const {
   if (!writes_) return;
   const c10::Stream current = current_stream(device_);
-  const auto& stream = static_cast<cann::Stream&>(driver_stream(current));
+  auto& stream = static_cast<cann::Stream&>(driver_stream(current));
   cann::Device& device = stream.device();
   const auto check = [&](const cann::Symbol& symbol, int code) {
     if (device.check(Library::kOperators, symbol.name(), code)) return;
