@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "check.h"
+#include "driver/cann/acl.h"
 #include "driver/cann/installation.h"
 #include "job.h"
 
@@ -20,6 +21,25 @@ TEST(device_nodes_are_counted_and_one_that_cannot_be_opened_is_named) {
   const driver::Inventory found = cann::take_inventory(folder);
   check(found.count == 0 && contains(found.problem, "davinci7 cannot be opened"));
   std::filesystem::remove_all(folder);
+}
+
+TEST(a_memory_error_stops_the_device_until_it_is_aborted_and_repaired) {
+  const auto device = the_driver().open(0);
+  if (is_host()) return check(contains(error_of([&] { device->repair(); }), "not support"));
+  const cann::Function<cann::Library::kRuntime, int(void*, size_t, int32_t, size_t, void*)> fill(
+      "aclrtMemsetAsync");
+  const auto stream = device->create_stream();
+  const Buffer from(*device, {7}), to(*device, {0});
+  const auto fault = [&] { return error_of([&] { device->fault().check(); }); };
+  fill(to.span().data, 4, 0, 4, stream->handle());
+  check(stream->synchronize(kLong) && contains(fault(), "UCE ERROR"));
+  check(!device->bad_memory().empty());
+  check(contains(error_of([&] { device->repair(); }), "must be aborted"));
+  device->abort(framework_error(Code::kAcl, "stopped"));
+  check(contains(fault(), "UCE ERROR"));
+  device->repair();
+  stream->copy(to.span().data, from.span().data, 4, driver::CopyKind::kDeviceToDevice);
+  check(stream->synchronize(kLong) && fault().empty() && to.read() == from.read());
 }
 
 TEST(the_vendors_stress_tests_run_where_there_are_some) {

@@ -27,6 +27,7 @@ std::string error_of(const std::function<void()>& function) {
 int main() {
   setenv("TORCH_NPU_HOST_MEMORY", "64MiB", 1);
   setenv("CANN_DOUBLE_MEMORY", "67108864", 1);
+  setenv("CANN_DOUBLE_INJECT", "task:aclrtMemsetAsync=507053", 1);  // The driver never calls it.
   for (const char* name : {"TORCH_NPU_HOST_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"}) unsetenv(name);
   for (const auto& [name, test] : npu::test::all) {
     std::printf("%s\n", name);
