@@ -8,7 +8,7 @@ import torch
 import transformers
 
 MODEL = "distilbert/distilgpt2"
-STEPS, SAVED_STEP = 2, 1
+NAME, STEPS, SAVED_STEP = sys.argv[1], int(sys.argv[2]), 1
 TEXT = "Every rank trains on its own part of the data."
 
 
@@ -37,14 +37,11 @@ def train(checkpoint=None, **options):
     }
 
 
-results = {}
-for name in sys.argv[1:]:
-    options = {"defaults": {}, "bf16": {"bf16": True}}[name]
-    results[name] = train(**options), train(f"out/checkpoint-{SAVED_STEP}", **options)
-    torch.distributed.barrier()
-    if torch.distributed.get_rank() == 0:
-        shutil.rmtree("out")
-    torch.distributed.barrier()
+options = {"defaults": {}, "bf16": {"bf16": True}}[NAME]
+results = train(**options), train(f"out/checkpoint-{SAVED_STEP}", **options)
+torch.distributed.barrier()
+if torch.distributed.get_rank() == 0:
+    shutil.rmtree("out")  # A gigabyte.
 with open(f"{torch.distributed.get_rank()}.json", "w") as file:
     json.dump(results, file)
 torch.distributed.destroy_process_group()

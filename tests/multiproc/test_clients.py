@@ -35,16 +35,19 @@ def test_generate_gives_the_tokens_of_the_cpu():
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("defaults", "torch.float32"), pytest.param("bf16", "torch.bfloat16", marks=pytest.mark.long)],
+    ("name", "dtype", "steps"),
+    [
+        ("defaults", "torch.float32", 2),
+        pytest.param("bf16", "torch.bfloat16", 3, marks=pytest.mark.long),
+    ],
 )
-def test_trainer_fine_tunes_on_two_ranks_and_resumes_to_the_same_loss(tmp_path, name, dtype):
-    run(torchrun(2, CLIENTS / "trainer.py", name), cwd=tmp_path, timeout=550)
-    ranks = [json.loads((tmp_path / f"{rank}.json").read_text())[name] for rank in range(2)]
+def test_trainer_fine_tunes_on_two_ranks_and_resumes_to_the_same_loss(tmp_path, name, dtype, steps):
+    run(torchrun(2, CLIENTS / "trainer.py", name, steps), cwd=tmp_path, timeout=550)
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2)]
     for rank, (whole, resumed) in enumerate(ranks):
         assert whole == resumed
         assert whole["setup"] == [f"npu:{rank}", "hccl", dtype]
-        assert len(whole["losses"]) == 2 and whole["losses"][-1] < whole["losses"][0]
+        assert len(whole["losses"]) == steps and whole["losses"][-1] < whole["losses"][0]
         assert whole["weight"] == ranks[0][0]["weight"]
 
 
