@@ -469,3 +469,19 @@ def test_a_rank_that_has_used_no_group_is_told_too(env):
         return error
 
     assert_all_told(run_ranks(body, 3, env=env, deadline=60), "mismatch", [0, 1])
+
+
+def test_the_end_of_a_stall_blames_nobody_else(env, tmp_path):
+    def body(me):
+        pairs = [dist.new_group([0, 1]), dist.new_group([1, 2])]
+        if me.rank == 2:
+            await_incident(tmp_path, kind="stalled")
+        if me.rank > 0:
+            reduce_and_read(pairs[1])
+            time.sleep(0.15)  # Rank 0 has waited past the limit, and now only for rank 1.
+        if me.rank < 2:
+            reduce_and_read(pairs[0])
+        await_incident(tmp_path, resolved=True)
+
+    run_ranks(body, 3, env=env | {"TORCH_HCCL_STALL_WARN_SEC": "2"})
+    assert [each["culprit_ranks"] for each in incidents(tmp_path)] == [[2]]

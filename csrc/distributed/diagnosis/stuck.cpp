@@ -190,6 +190,10 @@ MaybeFinding find_stuck(const Job& job) {
     const Wait& wait = *graph.reached.back();
     for (int peer : wait.peers) {
       if (job.part(peer, wait) < Part::kCompleted) finding.suspects.insert(peer);
+      // The others may have waited long for a rank that has only just come.
+      if (const Call* call = find_call(job.queue(peer, wait), wait.sequence)) {
+        finding.due_in = std::max(finding.due_in, job.snapshot.stall_limit - call->age);
+      }
     }
     if (wait.owner >= 0) finding.suspects.insert(wait.owner);
     finding.cause =

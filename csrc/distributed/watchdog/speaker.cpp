@@ -20,6 +20,8 @@ constexpr size_t kMostStacks = 8;
 // Slowness may last, so it is looked into only now and then.
 constexpr double kSlowLookPeriod = 0.2;
 constexpr double kInquiryTime = 0.6;
+// When a stall ends, its victims set off one by one, and each looks stalled for a moment.
+constexpr double kSuccessorTime = 0.7;
 constexpr double kCalmToResolve = 0.5;
 constexpr double kCalmToResolveStraggler = 10;
 
@@ -132,7 +134,14 @@ void Speaker::judge(Snapshot snapshot, const std::optional<Incident>& warning, d
   calm_ = 0;
   const bool goes_on = warning && !warning->resolved && warning->kind == verdict.kind &&
                        warning->culprit_ranks == verdict.culprit_ranks;
-  if (!is_ready || (goes_on && !verdict.fatal)) return;
+  const bool succeeds = warning && !warning->resolved && !goes_on;
+  const double standing = succeeds && verdict.kind == successor_.kind &&
+                                  verdict.culprit_ranks == successor_.culprit_ranks
+                              ? successor_age_ + elapsed
+                              : 0;
+  successor_ = verdict;
+  successor_age_ = standing;
+  if (!is_ready || (!verdict.fatal && (goes_on || (succeeds && standing < kSuccessorTime)))) return;
   for (RankState& rank : snapshot.ranks) {
     for (diagnosis::Membership& group : rank.groups) {
       if (verdict.kind != "straggler") group.timings.clear();

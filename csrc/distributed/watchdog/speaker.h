@@ -49,6 +49,8 @@ class Speaker {
   double look_left_ = 0;  // How long an inquiry into slowness may still last.
   double awaiting_stacks_ = 0;
   double calm_ = 0;
+  diagnosis::Verdict successor_;  // What would replace the standing warning, and since when.
+  double successor_age_ = 0;
   bool has_warned_ = false;
   // A fatal verdict goes through the store first, where the earliest of all nodes' wins.
   std::optional<diagnosis::Incident> proposal_;

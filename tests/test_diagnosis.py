@@ -1,0 +1,21 @@
+"""The diagnosis on snapshots of moments that are too short to catch in a real job."""
+
+import json
+
+import pytest
+
+from torch_npu._C._distributed_c10d import _diagnose
+
+
+def in_barrier(rank, seconds):
+    call = {"op": "barrier", "sequence": 1, "age": seconds}
+    queue = {"enqueued": 1, "started": 1, "awaited": True, "waited": seconds, "calls": [call]}
+    group = {"id": "0", "name": "0", "members": [0, 1, 2], "queues": [queue]}
+    return {"rank": rank, "blocked": True, "groups": [group]}
+
+
+@pytest.mark.parametrize(("latest", "due_in"), [(0.25, 29.75), (31, 0)])
+def test_an_operation_hangs_only_from_when_its_last_rank_came(latest, due_in):
+    snapshot = {"ranks": [in_barrier(0, 100), in_barrier(1, latest)], "stall_limit": 30}
+    verdict = json.loads(_diagnose(json.dumps(snapshot)))
+    assert (verdict["kind"], verdict["due_in"]) == ("hung", due_in)
