@@ -204,7 +204,7 @@ def summarize(times: Times) -> list[dict[str, object]]:
 
 def plot(times: Times, title: str, path: Path) -> None:
     """Draw one panel per rank count and operation, of time against size."""
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
 
     ranks = sorted({case.ranks for case in times})
     ops = list(dict.fromkeys(case.op for case in times))
