@@ -120,7 +120,7 @@ def test_the_sharded_scaler_skips_on_every_rank_when_one_overflows():
         from torch_npu.npu.amp.sharded_grad_scaler import ShardedGradScaler
 
         weight = nn.Parameter(ones())
-        optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ShardedGradScaler(8.0)
+        optimizer, scaler = torch.optim.SGD([weight], lr=0.5), ShardedGradScaler(8.0, device="npu")
         return [scaled_step(scaler, optimizer, weight, factor) for factor in (1e5**me.rank, 1)]
 
     assert run_ranks(body, 2) == [[(1, 4), (0, 4)]] * 2

@@ -3,6 +3,7 @@ import struct
 import pytest
 import torch
 import torch.nn.functional as F
+from programs import run_python
 from torch.utils.checkpoint import checkpoint
 
 DRAWS = {
@@ -81,3 +82,14 @@ def test_every_device_has_a_generator_that_the_module_seeds():
     torch.npu.seed_all()
     (drawn,) = {each.initial_seed() for each in generators}
     assert drawn != 5
+
+
+def test_seeding_leaves_the_choice_of_devices_open():
+    program = """
+        import os, torch
+        torch.npu.manual_seed(5)
+        os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "1,2"
+        torch.npu.init()
+        print(torch.npu.device_count(), torch.npu.initial_seed())
+    """
+    assert run_python(program).stdout == "2 5\n"

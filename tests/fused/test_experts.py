@@ -108,6 +108,7 @@ def test_bad_arguments_are_refused_with_the_cause():
         (case("moe_token_unpermute", x, order, padded_mode=True), "padded_mode", 7),
         (case("moe_token_unpermute", x, order, x), "sorted_indices must have shape [12]", 1),
         (case("moe_token_unpermute", x, order, restore_shape=[2, 3]), "result's 4 tokens", 1),
+        (case("moe_token_unpermute", x, order, restore_shape=[4, 999]), "result's 4 tokens", 1),
     ]
     assert_refused((call.map(torch.Tensor.npu), *rest) for call, *rest in refusals)
     for rows in x, x[:2]:

@@ -42,6 +42,9 @@ def test_every_way_to_name_cuda_leads_to_the_npu():
             warnings.simplefilter("always")
             from torch_npu.contrib import transfer_to_npu  # noqa: F401
         assert [each.category for each in caught] == [ImportWarning] * (me.rank == 0)
+        assert (
+            torch.cuda.get_device_name(device=0) == torch.cuda.get_device_properties(device=1).name
+        )
 
         torch.cuda.set_device("cuda:1")
         one = torch.ones(1)

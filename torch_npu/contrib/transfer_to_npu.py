@@ -70,6 +70,15 @@ def _redirect_device_module() -> None:
             if hasattr(theirs, name) and hasattr(ours, name):
                 setattr(theirs, name, getattr(ours, name))
     _assign(torch.cuda.nvtx, range=_nvtx_range)
+    # CUDA's parameters have other names.
+    _assign(
+        torch.cuda,
+        get_device_name=lambda device=None: npu.get_device_name(device),
+        get_device_properties=lambda device=None: npu.get_device_properties(device),
+        can_device_access_peer=lambda device, peer_device: npu.can_device_access_peer(
+            device, peer_device
+        ),
+    )
 
 
 def _nvtx_range(

@@ -9,7 +9,9 @@ from torch_npu.npu._runtime import Device, device_count, index_of
 
 
 def _generator(device: Device = None) -> torch.Generator:
-    return _C.default_generator(index_of(device))
+    # Seeding must not fix the list of devices. Until something has, the current one is the first.
+    is_first = device is None and not _C.is_initialized()
+    return _C.default_generator(0 if is_first else index_of(device))
 
 
 def _default_generators() -> tuple[torch.Generator, ...]:

@@ -107,7 +107,8 @@ def _permute(call: Any) -> Iterator[Split]:
 
 @rule(npu.npu_moe_token_unpermute.default)
 def _unpermute(call: Any) -> Iterator[Split]:
-    for placement in Shard(1), Partial():
+    # A shard would not have the restore_shape of the whole.
+    for placement in [Partial()] if call.restore_shape else [Shard(1), Partial()]:
         yield Split([placement], {"permuted_tokens": placement})
 
 
@@ -115,7 +116,8 @@ def _unpermute(call: Any) -> Iterator[Split]:
 def _unpermute_grad(call: Any) -> Iterator[Split]:
     dprobs = REPLICATE if call.probs is None else Partial()
     features = dict.fromkeys(["permuted_tokens", "grad_unpermuted_tokens"], Shard(1))
-    yield Split([Shard(1), dprobs], features)
+    if not call.restore_shape:
+        yield Split([Shard(1), dprobs], features)
     yield Split([REPLICATE, dprobs], {"permuted_tokens": Partial()})
 
 

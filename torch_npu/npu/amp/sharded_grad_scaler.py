@@ -1,6 +1,6 @@
 """Loss scaling for FSDP1, whose ranks each see part of the gradients."""
 
-import functools
+from typing import Any
 
 from torch.distributed.fsdp import sharded_grad_scaler
 
@@ -8,4 +8,5 @@ from torch.distributed.fsdp import sharded_grad_scaler
 class ShardedGradScaler(sharded_grad_scaler.ShardedGradScaler):
     """PyTorch's, with the device filled in."""
 
-    __init__ = functools.partialmethod(sharded_grad_scaler.ShardedGradScaler.__init__, "npu")
+    def __init__(self, *arguments: Any, device: str = "npu", **options: Any) -> None:
+        super().__init__(device, *arguments, **options)
