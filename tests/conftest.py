@@ -1,6 +1,7 @@
 import atexit
 import os
 import shutil
+import signal
 import tempfile
 
 import cann_double
@@ -11,6 +12,9 @@ os.environ["TORCH_NPU_DRIVER"] = "host"
 os.environ["OMP_NUM_THREADS"] = "1"
 if ON_CANN := os.environ.get("TEST_DRIVER") == "cann":
     os.environ.update(cann_double.environment())
+
+# A shell starts background jobs with Ctrl-C ignored, which the programs under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Planted faults must not reach the user's incident folder, or their exporter's alerts.
 os.environ.pop("TORCH_NPU_INCIDENT_DIR", None)

@@ -68,7 +68,8 @@ def _check_unpermute(
         check_shape(_UNPERMUTE, "sorted_indices", sorted_indices, [probs.numel()])
     tokens = (sorted_indices if probs is None else probs).shape[0]
     if restore_shape and list(restore_shape) != [tokens, rows.shape[1]]:
-        problem = f"restore_shape {list(restore_shape)} is not that of the result's {tokens} tokens of {rows.shape[1]}"
+        result = f"the result's {tokens} tokens of {rows.shape[1]}"
+        problem = f"restore_shape {list(restore_shape)} is not the shape of {result}"
         raise invalid(_UNPERMUTE, problem)
     return tokens
 
