@@ -88,7 +88,10 @@ class Program:
             self.process.wait(timeout)
         except subprocess.TimeoutExpired:
             raise AssertionError(f"still running after {timeout} s: {self.outcome()}") from None
-        _, survivors = psutil.wait_procs(self.processes(), timeout=5)
+        # A process that has ended, and that init has yet to collect, no longer has the mark.
+        deadline = time.monotonic() + 10
+        while (survivors := self.processes()) and time.monotonic() < deadline:
+            time.sleep(0.05)
         assert not survivors, f"{survivors} outlived the program: {self.outcome()}"
         return self.outcome()
 

@@ -501,6 +501,15 @@ void Submitter::raise_ending() {
   const Error error = ending();
   // Thrown through the device, the error counts as reported.
   if (device_ >= 0) check_fault(device_);
+  const auto count_as_reported = c10::make_scope_exit([is_unbound = device_ < 0 && failure()] {
+    for (DeviceIndex index = 0; is_unbound && index < kMaxDevices; ++index) {
+      try {
+        if (is_open(index)) open_device(index).fault().check();
+      } catch (const Error&) {
+        // The verdict that fail() has put there meanwhile, and that is being thrown.
+      }
+    }
+  });
   raise(error);
 }
 

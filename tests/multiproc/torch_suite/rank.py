@@ -12,10 +12,12 @@ from torch.testing._internal.common_utils import set_rng_seed
 from multiproc.torch_suite import source
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 
+# With file://, test_DistributedDataParallel reloads its model midway and fails, on Gloo too.
+_SETTINGS = {"BACKEND": "hccl", "INIT_METHOD": "env://"}
+
 
 def _load():
-    # With file://, test_DistributedDataParallel reloads its model midway and fails, on Gloo too.
-    os.environ.update(BACKEND="hccl", INIT_METHOD="env://")
+    os.environ.update(_SETTINGS)
     module = types.ModuleType("distributed_test_on_hccl")
     sys.modules[module.__name__] = module  # Some tests pickle the suite's classes.
     exec(compile(source.read()[0], source.PATH, "exec"), vars(module))
@@ -44,7 +46,7 @@ class _Test(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
 
 def run(me, name, case, folder):
     """Returns whether this rank launched any operation on hccl."""
-    os.environ.update(WORLD_SIZE=str(me.size), TEMP_DIR=str(folder))
+    os.environ.update(_SETTINGS, WORLD_SIZE=str(me.size), TEMP_DIR=str(folder))
     # Tests that meet again through env:// find the harness's store. One adds 1 to the port.
     os.environ.update(
         MASTER_ADDR=me.store.host,
