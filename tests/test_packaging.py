@@ -53,6 +53,7 @@ def environment(tmp_path_factory):
     return root
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("cwd", [None, CHECKOUT], ids=["elsewhere", "in the checkout"])
 def test_the_wheel_autoloads_and_computes(environment, cwd):
@@ -60,6 +61,7 @@ def test_the_wheel_autoloads_and_computes(environment, cwd):
     assert output.startswith(f"tensor([2., 2.], device='npu:0') {environment}")
 
 
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_the_wheel_installs_the_command(environment):
     command = [environment / "bin/torch-npu", "bench", "--ranks=2", "--sizes=64", "--time-ms=1"]

@@ -1,7 +1,7 @@
 """The driver's contract, on one device. Each check raises if the device breaks it."""
 
-import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -59,11 +59,9 @@ def streams_and_events() -> None:
 
 
 def threads() -> None:
-    results: list[torch.Tensor] = []
-    thread = threading.Thread(target=lambda: results.append(_pattern().to("npu").cpu()))
-    thread.start()
-    thread.join()
-    expect(results.pop() if results else None, _pattern(), "a copy on a new thread")
+    with ThreadPoolExecutor(1) as pool:
+        copy = pool.submit(lambda: _pattern().to("npu").cpu()).result()
+    expect(copy, _pattern(), "a copy on a new thread")
 
 
 def out_of_memory() -> None:

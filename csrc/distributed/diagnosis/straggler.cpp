@@ -19,7 +19,7 @@ constexpr int64_t kWindows[] = {16, 24, 32, 48, 64};
 // A straggler is late again and again, so a checkpoint now and then does not make one.
 constexpr int kLateBlocks = 14;
 constexpr int64_t kLeastMarginUs = 500;
-constexpr int64_t kLeastLossUs = 100'000;
+constexpr int64_t kLeastLossUs = 200'000;
 // Even the last but one must have waited this share of the straggler's work. Working twice as long
 // as the others gives 0.5.
 constexpr double kLateShare = 0.3;
