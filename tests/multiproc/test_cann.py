@@ -37,15 +37,17 @@ def start(me, inject=None):
     me.init()
 
 
+@pytest.mark.parametrize("pause", [0, 0.2], ids=["while it waits", "before the call"])
 @pytest.mark.parametrize(
     ("code", "marker"), [(507053, "UCE ERROR"), (507054, "HBM MULTI BIT ECC ERROR"), (507015, "")]
 )
-def test_a_failed_task_is_a_device_error_for_the_whole_job(env, code, marker):
+def test_a_failed_task_is_a_device_error_for_the_whole_job(env, code, marker, pause):
     def body(me):
         start(me, f"task:aclrtMemcpyAsync={code}@1" if me.rank == 1 else None)
         assert_group_works()
         with pytest.raises(RuntimeError) as caught:
             data = torch.ones(4).pin_memory().to("npu", non_blocking=True)
+            time.sleep(pause)
             dist.all_reduce(data)
             data.cpu()
         return str(caught.value)
@@ -53,6 +55,16 @@ def test_a_failed_task_is_a_device_error_for_the_whole_job(env, code, marker):
     errors = run_ranks(body, 3, env=env, init=False)
     assert all(marker in error and f"CANN error {code}" in error for error in errors), errors
     assert gist(errors[0]) == gist(errors[2]) == ("device_error", [1])
+
+
+def test_a_rank_that_hccl_refuses_is_named_when_it_leaves(env):
+    def body(me):
+        start(me, "HcclAllReduce=4@2" if me.rank == 1 else None)
+        assert_group_works()
+        return error_of(lambda: dist.all_reduce(ones()))
+
+    others, own = run_ranks(body, 2, env=env, init=False)
+    assert gist(others) == ("dead", [1]) and "HCCL error 4" in own
 
 
 def test_a_refused_call_gives_the_vendors_code_and_text(env):

@@ -16,6 +16,8 @@ constexpr double kLastReportDoubt = 2;
 constexpr double kSameMoment = 0.5;
 // With its connections lost too, a node that is silent for this long has no rank left.
 constexpr double kNodeGone = 1;
+// Just under the time for which a failed rank waits for a verdict.
+constexpr double kUnexplained = 3;
 
 bool is_missed(const Job& job, const RankState& peer, const Wait& wait) {
   if (peer.state == "unknown") {
@@ -95,6 +97,16 @@ MaybeFinding find_dead(const Job& job) {
     causes = signalled;
     for (int rank : causes)
       finding.due_in = std::max(finding.due_in, kSameMoment - job.rank(rank)->silent);
+  }
+  // A group's error usually makes a victim. If nothing else has come to explain it, it was the
+  // first.
+  if (causes.empty() && survivor_waits && !job.has_timed_out()) {
+    const auto stands_long = [](const Membership& group) {
+      return group.failed_for >= kUnexplained;
+    };
+    std::ranges::copy_if(missed, std::inserter(causes, causes.end()), [&](int rank) {
+      return std::ranges::any_of(job.rank(rank)->groups, stands_long);
+    });
   }
   if (causes.empty()) return std::nullopt;
 

@@ -232,11 +232,22 @@ class Communicator final : public driver::Communicator, private Tenant {
     try {
       action();
     } catch (const Error& error) {
+      ask_for_failed_work();
       fail(Error(Module::kDist, error.code() == Code::kUnavailable ? error.code() : Code::kHccl,
                  error.message()));
     } catch (const std::exception& error) {
       fail(dist_error(Code::kHccl, "Group '", spec_.name, "' could not connect: ", error.what()));
     }
+  }
+
+  // On a device that has stopped, HCCL only says that the runtime refused. The cause comes first.
+  void ask_for_failed_work() try {
+    std::unique_lock lock(mutex_);
+    Stream* stream = open_.empty() ? nullptr : &open_.back()->stream();
+    lock.unlock();
+    if (stream != nullptr) (void)stream->synchronize({});
+  } catch (const Error&) {
+    // Then HCCL's own error is all there is.
   }
 
   // Returns whether a call was stuck.
