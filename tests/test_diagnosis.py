@@ -19,3 +19,13 @@ def test_an_operation_hangs_only_from_when_its_last_rank_came(latest, due_in):
     snapshot = {"ranks": [in_barrier(0, 100), in_barrier(1, latest)], "stall_limit": 30}
     verdict = json.loads(_diagnose(json.dumps(snapshot)))
     assert (verdict["kind"], verdict["due_in"]) == ("hung", due_in)
+
+
+@pytest.mark.parametrize(("store", "culprits"), [("silent", [2]), ("lost", [])])
+def test_a_store_that_hangs_names_its_host_even_if_nobody_needs_it(store, culprits):
+    far = [{"rank": rank, "node": 1, "state": "unknown"} for rank in (1, 2)]
+    state = {"state": store, "silent": 40, "ranks": [2]}
+    verdict = json.loads(
+        _diagnose(json.dumps({"ranks": [in_barrier(0, 40), *far], "store": state}))
+    )
+    assert (verdict["culprit_ranks"], verdict["suspect_ranks"]) == (culprits, [1])

@@ -73,10 +73,13 @@ MaybeFinding find_missing_evidence(const Job& job) {
   }
 
   finding.suspects = std::exchange(finding.culprits, {});
-  for (int rank : store.ranks) {
-    if (finding.suspects.erase(rank) > 0) finding.culprits.insert(rank);
-  }
   const bool is_lost = store.state == "lost";
+  for (int rank : store.ranks) {
+    // A host that has closed its store may have finished. One that hangs is at fault, needed or
+    // not.
+    const bool hangs = !is_lost && job.rank(rank) != nullptr && job.rank(rank)->state == "unknown";
+    if (finding.suspects.erase(rank) > 0 || hangs) finding.culprits.insert(rank);
+  }
   if (is_lost && finding.fatal && !job.has_timed_out() && !finding.culprits.empty())
     finding.kind = "dead";
   if (!finding.fatal) {
