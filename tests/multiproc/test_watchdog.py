@@ -13,6 +13,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from scrapes import eventually
 from torch._C._distributed_c10d import TCPStore
 from torch.distributed.fsdp import fully_shard
 
@@ -316,7 +317,7 @@ def test_two_faults_at_once(env):
         if me.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
         if me.rank == 3:
-            time.sleep(1.5)
+            eventually(lambda: watchdog.status()["ranks"][1]["silent"] > 2)
             die()
         return error_of(reduce_and_read)
 
