@@ -15,6 +15,14 @@ PYBIND11_MODULE(_C, module) {
   py::module_ memory = module.def_submodule("_memory");
   npu::python::bind_memory(memory);
   npu::python::bind_memory_history(memory);
+  py::module_ graphs = module.def_submodule("_graphs");
+  npu::python::bind_graphs(graphs);
+  py::module_ health = module.def_submodule("_health");
+  npu::python::bind_health(health);
+  py::module_ recovery = module.def_submodule("_recovery");
+  npu::python::bind_recovery(recovery);
+  py::module_ profiler = module.def_submodule("_profiler");
+  npu::python::bind_profiler(profiler);
   py::module_ distributed = module.def_submodule("_distributed_c10d");
   npu::python::bind_distributed(distributed);
   npu::python::bind_watchdog(distributed);

@@ -244,6 +244,15 @@ __all__ = [
 
 _lazy_init = init  # PyTorch calls it before the first tensor is made.
 
+# Imported at first use, to keep `import torch` short.
+_LAZY_NAMES = {
+    "graphs": (
+        "ExternalEvent NPUGraph graph graph_pool_handle make_graphed_callables "
+        "graph_task_group_begin graph_task_group_end graph_task_update_begin graph_task_update_end"
+    ),
+    "_recovery": "check_uce_in_memory restart_device stop_device _get_uce_addr",
+}
+
 
 if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
 
@@ -253,8 +262,11 @@ if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
             return is_initialized()
         if name in memory.__all__:
             return getattr(memory, name)
-        if name == "amp":
+        if name == "amp" or name in _LAZY_NAMES:
             return _importlib.import_module(f"{__name__}.{name}")
+        for module, names in _LAZY_NAMES.items():
+            if name in names.split():
+                return getattr(__getattr__(module), name)
         if name == "default_generators":
             return _default_generators()
         raise _missing_attribute(__name__, name)
