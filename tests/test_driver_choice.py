@@ -114,14 +114,21 @@ def test_a_malformed_choice_fails_at_first_use():
 
 def test_nothing_is_registered_when_another_package_has_the_device_type():
     program = """
-        import pytest, torch
+        import contextlib, itertools, pytest, torch
         torch.utils.rename_privateuse1_backend("other")
         import torch_npu
         npu = torch_npu.npu
         print(hasattr(torch, "npu"), npu.is_available(), npu.is_initialized())
-        for use in (npu.init, npu.current_stream, npu.synchronize, npu.memory_stats, npu.seed):
+        for use in (npu.init, npu.current_stream, npu.synchronize, npu.memory_stats):
             with pytest.raises(RuntimeError, match="'other' has taken it"):
                 use()
+        # Whatever else is called answers or raises. The extension has no driver to ask.
+        functions = [each for name in npu.__all__ if callable(each := getattr(npu, name))]
+        for function, arguments in itertools.product(functions, [(), (0,)]):
+            with contextlib.suppress(Exception):
+                function(*arguments)
+        with pytest.raises(RuntimeError, match="has not registered its device"):
+            torch_npu._C.initialize()
     """
     outcome = run_python(program, {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     assert outcome.stdout == "False False False\n"

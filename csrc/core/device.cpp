@@ -7,6 +7,7 @@
 
 #include "core/errors.h"
 #include "core/switches.h"
+#include "driver/absent.h"
 #include "driver/settings.h"
 
 namespace npu {
@@ -14,17 +15,18 @@ namespace {
 
 // Never destroyed: tensors and stream threads may outlive static destructors.
 struct Runtime {
-  std::unique_ptr<driver::Driver> driver;
+  std::unique_ptr<driver::Driver> driver =
+      std::make_unique<driver::AbsentDriver>("torch_npu has not registered its device.");
   std::mutex mutex;
   std::string notice;
-  void (*operators)();
+  void (*operators)() = nullptr;
   std::once_flag has_operators;
   driver::Inventory inventory;  // Set before `count`.
   std::atomic<int> count{0};
   std::array<std::atomic<driver::Device*>, kMaxDevices> devices{};
 };
 
-Runtime* runtime = nullptr;
+Runtime* const runtime = new Runtime;
 bool forked = false;
 
 thread_local DeviceIndex current = 0;
@@ -33,7 +35,6 @@ thread_local bool selected = false;
 }  // namespace
 
 void set_driver(std::unique_ptr<driver::Driver> chosen, std::string notice, void (*operators)()) {
-  runtime = new Runtime;
   runtime->operators = operators;
   runtime->driver = std::move(chosen);
   runtime->notice = std::move(notice);

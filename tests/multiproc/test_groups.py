@@ -63,8 +63,8 @@ def test_split_group(nodes, backend):
         assert dist.get_process_group_ranks(half) == [[0, 1], [2, 3]][me.rank // 2]
         assert_group_works(half)
         some = dist.split_group(split_ranks=[[1, 2, 3]])
-        assert (some is None) == (me.rank == 0)
-        if some is not None:
+        assert isinstance(some, dist.ProcessGroup) == (me.rank != 0)
+        if me.rank != 0:
             assert_group_works(some)
         pair = dist.new_group([0, 3])
         if me.rank in (0, 3):
@@ -158,24 +158,34 @@ def test_bad_options():
 
 
 def resources():
-    """Counts what a group could leak, once idle workers have ended."""
+    """Counts what a group could leak."""
     gc.collect()
     process = psutil.Process()
-    names = []
-    for _ in range(200):
-        tasks = os.listdir("/proc/self/task")
+    return {
+        "threads": process.num_threads(),
+        "descriptors": process.num_fds(),
+        "mappings": sum("torch_npu" in each.path for each in process.memory_maps(grouped=False)),
+        "bytes": torch.npu.memory_allocated(),
+    }
+
+
+def settled_resources():
+    """Waits for idle workers, and for threads that end a moment after their group."""
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            names = [Path(f"/proc/self/task/{task}/comm").read_text() for task in tasks]
-            if "npu-stream\n" not in names:
-                break
+            names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+            if not any(name.startswith(("npu-", "hccl-")) for name in names):
+                return resources()
         time.sleep(0.05)
-    shared = sum("torch_npu" in each.path for each in process.memory_maps(grouped=False))
-    return len(names), process.num_fds(), shared
+    raise AssertionError(f"Threads outlive their groups: {names}")
 
 
 @pytest.mark.parametrize("nodes", ["aaa", "aab"])
 def test_groups_come_and_go_in_any_order_without_a_leak(nodes):
     def cycle(me, seed):
+        me.init()
+        assert_group_works()
         groups = [dist.new_group() for _ in range(3)]
         works = [dist.barrier(group, async_op=True) for group in groups]
         for group in groups:
@@ -187,19 +197,20 @@ def test_groups_come_and_go_in_any_order_without_a_leak(nodes):
         for group in random.Random(seed * 3 + me.rank).sample(groups, 3):
             dist.destroy_process_group(group)
         dist.destroy_process_group()
-        me.init()
-        assert_group_works()
         return works
 
     def body(me):
         kept = cycle(me, 0)  # Work objects must not keep a destroyed group's resources either.
-        before = resources(), torch.npu.memory_allocated()
+        # Counted between groups. A living one has a connection more on a rank that has once
+        # spoken for its node, which depends on timing.
+        before = settled_resources()
         for seed in range(1, 9):
             kept += cycle(me, seed)
-        assert (resources(), torch.npu.memory_allocated()) == before
+        after = settled_resources()
+        assert all(after[name] <= before[name] for name in before), (before, after)
         me.meet("counted")
 
-    run_ranks(body, 3, nodes=nodes)
+    run_ranks(body, 3, nodes=nodes, init=False)
 
 
 def test_a_group_leaves_no_keys_and_ignores_those_of_a_failed_attempt():

@@ -97,21 +97,17 @@ def _strategy(schema: OpSchema) -> OpStrategy:
         else:
             units[row[results]] = split.units
 
-    def keeps_units_whole(inputs: list[DTensorSpec], _: object) -> bool:
-        sizes = list(zip(inputs[0].placements, inputs[0].mesh.shape, strict=True))
+    def keeps_units_whole(first: DTensorSpec) -> bool:
+        sizes = list(zip(first.placements, first.mesh.shape, strict=True))
         return all(
             count % math.prod(size for each, size in sizes if each == placement) == 0
             for placement, count in units.items()
         )
 
-    return expand_to_full_mesh_op_strategy(
-        schema.get_mesh_from_args(),
-        schema,
-        rows,
-        input_index=results,
-        allow_uneven_sharding=True,
-        is_valid_strategy_cb=keeps_units_whole,
+    offers = expand_to_full_mesh_op_strategy(
+        schema.get_mesh_from_args(), schema, rows, input_index=results, allow_uneven_sharding=True
     )
+    return OpStrategy([each for each in offers.strategies if keeps_units_whole(each.input_spec(0))])
 
 
 def _count_tensors(value: object) -> int:
