@@ -3,6 +3,7 @@
 #include "driver/cann/communicator.h"
 #include "driver/cann/installation.h"
 #include "driver/cann/stream.h"
+#include "driver/occupancy.h"
 
 namespace npu::cann {
 namespace {
@@ -25,8 +26,18 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
   driver::OperatorControls& operator_controls() override { return *this; }
 
   std::unique_ptr<driver::Device> open(int index) override {
+    // A drill that passed because its setting was ignored would mislead.
+    if (settings::text("TORCH_NPU_FAULTS")) {
+      throw framework_error(
+          Code::kNotSupported,
+          "TORCH_NPU_FAULTS injects faults into the host driver only, and this is "
+          "the cann driver. Unset it, or set TORCH_NPU_DRIVER=host.");
+    }
     start_runtime();
-    return std::make_unique<Device>(index, saturates_);
+    auto device = std::make_unique<Device>(index, saturates_);
+    const auto ids = settings::visible_devices(std::size(marks_)).physical_ids;
+    if (index < std::ssize(ids)) marks_[index] = mark_as_held("cann", ids[index]);
+    return device;
   }
 
   void* allocate_pinned(size_t bytes) override {
@@ -97,6 +108,7 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
 
   const std::string advice_;
   bool saturates_ = false;
+  Fd marks_[64];
 };
 
 }  // namespace

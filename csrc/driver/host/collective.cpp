@@ -13,7 +13,10 @@ using driver::span_for;
 bool Collective::run(Deadline pause) {
   while (step_ == Step::kPost || group_->await_meeting(pause)) {
     const std::optional<Step> next = take_step();
-    if (!next) return true;
+    if (!next) {
+      links_.corrupt();
+      return true;
+    }
     step_ = *next;
     group_->arrive();
   }
@@ -39,6 +42,11 @@ std::optional<Collective::Step> Collective::take_step() {
 
 std::optional<Collective::Step> Collective::read() {
   const Topology& topology = group_->topology();
+  if (has_link_faults) {
+    for (int source : topology.locals()) {
+      if (descriptors_.signature().flows(source, topology.rank)) links_.expect(source);
+    }
+  }
   const bool reduces = operation_.reduction != Reduction::kNone;
   if (!reduces) copy_from_locals();
   if (topology.node_count() > 1) {
@@ -70,7 +78,8 @@ void Collective::copy_from_locals() {
     const Span& output = span_for(operation_.outputs, source);
     const void* input = descriptors_.input(source, topology.rank);
     if (input == output.data) continue;
-    copy_part(output.data, input, output.count * operation_.dtype.size, footprint);
+    const size_t bytes = output.count * operation_.dtype.size;
+    links_.carry(source, [&] { copy_part(output.data, input, bytes, footprint); });
   }
 }
 
@@ -81,8 +90,12 @@ void Collective::gather_slices() {
   for (int turn = 1; turn < topology.size(); ++turn) {
     const int seat = (topology.seat + turn) % topology.size();
     const auto [begin, end] = slice(seat);
-    copy_part(result + begin * size, descriptors_.output(topology.locals()[seat]) + begin * size,
-              (end - begin) * size, descriptors_.footprint());
+    const size_t offset = begin * size, bytes = (end - begin) * size;
+    const int source = topology.locals()[seat];
+    links_.carry(source, [&] {
+      copy_part(result + offset, descriptors_.output(source) + offset, bytes,
+                descriptors_.footprint());
+    });
   }
 }
 

@@ -26,7 +26,8 @@ class Collective final : public OperationTask {
   // The elements of an all-reduce that one seat reduces for everybody.
   std::pair<uint64_t, uint64_t> slice(int seat) const;
 
-  Descriptors descriptors_{*group_, operation_};
+  LinkFaults links_{*group_, operation_};
+  Descriptors descriptors_{*group_, operation_, links_};
   Step step_ = Step::kPost;
 };
 

@@ -125,7 +125,7 @@ void Descriptors::reduce(int destination, uint64_t begin, uint64_t count, void* 
   if (operation_.reduction == Reduction::kScaledSum) job.scales = scales;
   job.wide_destination = partial;
   if (partial) job.divisor = 1;
-  host::reduce(job);
+  links_.carry(LinkFaults::kEverySource, [&] { host::reduce(job); });
 }
 
 Error Descriptors::mismatch(const std::string& detail) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "driver/host/group.h"
+#include "driver/host/link_faults.h"
 #include "driver/host/reduce.h"
 
 namespace npu::host {
@@ -9,8 +10,8 @@ namespace npu::host {
 // Ranks are those of the group. Only post() may be called before the first meeting.
 class Descriptors {
  public:
-  Descriptors(Group& group, const driver::Operation& operation)
-      : group_(group), operation_(operation), signature_(Signature::of(operation)) {}
+  Descriptors(Group& group, const driver::Operation& operation, const LinkFaults& links)
+      : group_(group), operation_(operation), links_(links), signature_(Signature::of(operation)) {}
 
   void post();
   // Throws unless the node's ranks agree.
@@ -46,6 +47,7 @@ class Descriptors {
 
   Group& group_;
   const driver::Operation& operation_;
+  const LinkFaults& links_;
   const Signature signature_;
   uint64_t number_ = 0;
   size_t footprint_ = 0;

@@ -4,6 +4,8 @@
 
 #include "driver/host/communicator.h"
 #include "driver/host/device.h"
+#include "driver/host/faults.h"
+#include "driver/occupancy.h"
 #include "driver/settings.h"
 
 namespace npu::host {
@@ -12,16 +14,13 @@ namespace {
 constexpr int kDefaultDevices = 8;
 constexpr uint64_t kLargestCapacity = uint64_t{2} << 40;
 
-settings::VisibleDevices visible_devices() {
+int installed_devices() {
   const auto installed = settings::integer("TORCH_NPU_HOST_DEVICES", 1, kMostDevices);
-  return settings::visible_devices(static_cast<int>(installed.value_or(kDefaultDevices)));
+  return static_cast<int>(installed.value_or(kDefaultDevices));
 }
 
-// A drill that passed because its setting was ignored would mislead.
-void refuse_unsupported_settings() {
-  if (!settings::text("TORCH_NPU_FAULTS")) return;
-  throw framework_error(Code::kNotSupported,
-                        "TORCH_NPU_FAULTS is not supported by this release. Unset it.");
+settings::VisibleDevices visible_devices() {
+  return settings::visible_devices(installed_devices());
 }
 
 class Driver final : public driver::Driver {
@@ -34,7 +33,7 @@ class Driver final : public driver::Driver {
   }
 
   std::unique_ptr<driver::Device> open(int index) override {
-    refuse_unsupported_settings();
+    load_faults(installed_devices());
     const auto ids = visible_devices().physical_ids;
     if (index < 0 || index >= std::ssize(ids)) {
       throw framework_error(Code::kValue, "The host driver has no device ", index,
@@ -42,6 +41,7 @@ class Driver final : public driver::Driver {
     }
     const auto capacity =
         settings::bytes("TORCH_NPU_HOST_MEMORY", Arena::kGranularity, kLargestCapacity);
+    marks_[index] = mark_as_held("host", ids[index]);
     return std::make_unique<Device>(ids[index], capacity ? *capacity : usable_memory());
   }
 
@@ -68,6 +68,7 @@ class Driver final : public driver::Driver {
 
  private:
   driver::OperatorControls* const controls_;
+  Fd marks_[kMostDevices];
 };
 
 }  // namespace

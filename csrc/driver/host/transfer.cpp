@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "driver/host/link_faults.h"
+
 namespace npu::host {
 namespace {
 
@@ -57,7 +59,10 @@ void Transfer::receive_locally() {
   group_->check_devices_differ(group_->topology().rank, peer_);
   verify(channel.signature);
   const std::byte* source = group_->memory_of(peer_, channel.offset, bytes_);
-  if (bytes_ > 0) std::memmove(span_.data, source, bytes_);
+  LinkFaults link(*group_, operation_);
+  link.expect(peer_);
+  if (bytes_ > 0) link.carry(peer_, [&] { std::memmove(span_.data, source, bytes_); });
+  link.corrupt();
   group_->check();  // A sender that gave up may have reused its buffer meanwhile.
   channel.taken.fetch_add(1);
   channel.doorbell.ring();

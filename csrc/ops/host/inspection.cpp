@@ -2,6 +2,7 @@
 
 #include "core/device.h"
 #include "core/errors.h"
+#include "driver/host/faults.h"
 #include "ops/host/strict.h"
 #include "ops/registration.h"
 
@@ -81,7 +82,8 @@ driver::OperatorControls& host_controls() {
 }
 
 bool Inspection::is_wanted() {
-  return controls.is_dumping || controls.saturates || controls.timeout.load().count() > 0;
+  return controls.is_dumping || controls.saturates || controls.timeout.load().count() > 0 ||
+         host::has_device_faults;
 }
 
 Inspection::Inspection(const c10::OperatorHandle& op, int device, std::span<const IValue> arguments)
@@ -95,12 +97,15 @@ Inspection::Inspection(const c10::OperatorHandle& op, int device, std::span<cons
   }
   saturates_ = controls.saturates && reads_finite_values(op, arguments);
   start_ = std::chrono::steady_clock::now();
+  if (host::has_device_faults) injection_.emplace(op, device);
 }
 
 void Inspection::finish(std::span<const IValue> results) {
+  const auto outputs = results.empty() ? std::span<const IValue>(written_) : results;
+  if (injection_) injection_->finish(outputs);
   const auto elapsed = std::chrono::steady_clock::now() - start_;
   size_t index = 0;
-  for (const IValue& output : results.empty() ? std::span<const IValue>(written_) : results) {
+  for (const IValue& output : outputs) {
     for_each_tensor(output, [&](const Tensor& each) {
       if (!saturates_ || is_finite(each)) return;
       controls.overflowed[device_] = true;

@@ -3,13 +3,14 @@
 
 #include "ops/arguments.h"
 #include "ops/host/dump.h"
+#include "ops/host/injection.h"
 
 namespace npu::ops {
 
 // Lives inside a Launch, and sees the CPU's views of the tensors.
 class Inspection {
  public:
-  // Whether any control is on.
+  // Whether any control is on, or any fault is to be injected.
   static bool is_wanted();
 
   Inspection(const c10::OperatorHandle& op, int device, std::span<const c10::IValue> arguments);
@@ -22,6 +23,7 @@ class Inspection {
   Dump::Entries entries_;
   std::vector<c10::IValue> written_;  // The outputs of an operator that returns nothing.
   bool saturates_ = false;
+  std::optional<Injection> injection_;
   std::chrono::steady_clock::time_point start_;
 };
 
