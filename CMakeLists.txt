@@ -10,13 +10,15 @@ add_subdirectory(csrc/driver)
 add_library(torch_npu SHARED csrc/install.cpp)
 # Torch's headers cost seconds per file even when precompiled, so each folder compiles as one file.
 set_target_properties(torch_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder core ops/common ops/host ops/cann
+foreach(folder core profiler ops/common ops/host ops/cann
                distributed distributed/diagnosis distributed/watchdog)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
   target_sources(torch_npu PRIVATE ${sources})
 endforeach()
+set_source_files_properties(csrc/profiler/kineto.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                            COMPILE_OPTIONS "-isystem;${torch_folder}/include/kineto")
 target_link_libraries(torch_npu PRIVATE npu_driver torch_cpp)
 target_precompile_headers(torch_npu PRIVATE csrc/pch.h)
 target_compile_options(torch_npu PRIVATE -fno-semantic-interposition)

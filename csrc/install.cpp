@@ -9,6 +9,7 @@
 #include "driver/host/driver.h"
 #include "ops/host/strict.h"
 #include "ops/registration.h"
+#include "profiler/trace.h"
 
 namespace npu {
 namespace {
@@ -25,6 +26,8 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
   ops::register_views();
   hccl::register_foreign_tensor_check();
   hccl::register_ddp_timer();
+  trace::register_with_kineto();
+  trace::register_stubs();
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "core/switches.h"
 #include "driver/cann/installation.h"
 #include "driver/cann/stream.h"
+#include "profiler/trace.h"
 
 namespace npu::ops::aclnn {
 namespace {
@@ -160,7 +161,10 @@ void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner 
   // Only later work of this stream can get the memory next, so it may be freed at once.
   const c10::DataPtr workspace = workspace_for(executor, bytes, current);
   device.bind();  // An allocation that is short of memory visits other devices.
-  check(execute, enqueue(workspace.get(), bytes, executor, stream.handle()));
+  {
+    const trace::Scope traced(trace::Work::kKernel, execute.name(), current);
+    check(execute, enqueue(workspace.get(), bytes, executor, stream.handle()));
+  }
   if (switches().launch_blocking) synchronize(current);
 }
 

@@ -41,7 +41,7 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
   }
   const std::vector<Argument>& arguments = op.schema().arguments();
   const size_t base = stack.size() - arguments.size();
-  const Launch launch(device);
+  const Launch launch(device, op.operator_name().name);
   CpuViews views(launch);
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (!is_written(arguments[i])) continue;
@@ -97,7 +97,7 @@ void copy_on_host(const Tensor& destination, const Tensor& source) {
     torch::jit::Stack stack{destination, source, false};
     return run_on(destination.device().index(), copy, stack);
   }
-  const Launch launch(destination.device().index());
+  const Launch launch(destination.device().index(), "copy_");
   CpuViews views(launch);
   const Tensor written = views.view(destination, /*is_written=*/true);
   written.copy_(views.view(source, /*is_written=*/false));

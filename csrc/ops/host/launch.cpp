@@ -59,11 +59,12 @@ c10::Allocator& kernel_allocator() {
   return instance;
 }
 
-Launch::Launch(DeviceIndex device)
+Launch::Launch(DeviceIndex device, std::string_view name)
     : stream_(idle_stream(device)),
       below_autograd_(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                       c10::autocast_dispatch_keyset),
-      outer_(std::exchange(running, this)) {}
+      outer_(std::exchange(running, this)),
+      traced_(trace::Work::kHostKernel, name, stream_) {}
 
 Launch::~Launch() {
   running = outer_;

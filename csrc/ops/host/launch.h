@@ -4,6 +4,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "core/stream.h"
+#include "profiler/trace.h"
 
 namespace npu::ops {
 
@@ -11,7 +12,8 @@ namespace npu::ops {
 // thread is scratch memory of the device, and calls go straight to the CPU's kernels.
 class Launch {
  public:
-  explicit Launch(DeviceIndex device);
+  // A profiler shows it as the kernel `name`.
+  explicit Launch(DeviceIndex device, std::string_view name = "kernel");
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
   ~Launch();
@@ -22,6 +24,7 @@ class Launch {
   const c10::Stream stream_;
   const c10::impl::ExcludeDispatchKeyGuard below_autograd_;
   const Launch* const outer_;
+  const trace::Scope traced_;
 };
 
 // PyTorch's CPU allocator from the first launch on. Outside a launch it passes calls through.

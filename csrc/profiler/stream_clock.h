@@ -1,0 +1,47 @@
+// Tells when a stream passed a point, on the host's steady clock. A card has a clock of its own, so
+// each event is measured from an anchor: an event that the host has watched happen.
+#pragma once
+
+#include <map>
+
+#include "core/stream.h"
+#include "profiler/trace.h"
+
+namespace npu::trace {
+
+inline Time now() {
+  return std::chrono::steady_clock::now().time_since_epoch();
+}
+
+// Not safe for several threads at once.
+class StreamClock {
+ public:
+  struct Anchor {
+    std::unique_ptr<driver::Event> event;
+    Time seen_at;  // Just after it happened, so that no work seems to start before its launch.
+  };
+
+  struct Stamp {
+    explicit operator bool() const { return event != nullptr; }
+    // These two once it is reached.
+    Time time() const;
+    Time since(const Stamp& earlier) const;
+
+    std::unique_ptr<driver::Event> event;
+    std::shared_ptr<const Anchor> anchor;
+  };
+
+  Stamp place(c10::Stream stream);
+  // A card has only so many events.
+  void recycle(Stamp stamp, DeviceIndex device);
+
+ private:
+  struct PerDevice {
+    std::shared_ptr<const Anchor> anchor;
+    std::vector<std::unique_ptr<driver::Event>> spare;
+  };
+
+  std::map<DeviceIndex, PerDevice> devices_;
+};
+
+}  // namespace npu::trace

@@ -1,0 +1,6 @@
+import torch
+
+def is_on() -> bool: ...
+
+class StreamRange:
+    def __init__(self, name: str, stream: torch.Stream) -> None: ...
