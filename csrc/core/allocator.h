@@ -96,6 +96,13 @@ class Allocator final : public c10::DeviceAllocator {
   // Called without the mutex before more memory is taken or the cache is emptied.
   void set_collector(void (*collect)()) { collect_ = collect; }
 
+  // For recovery, in allocator_safety.cpp. An allocation is unsafe until it is marked or freed.
+
+  void mark_all_unsafe(DeviceIndex device);
+  void mark_safe(const void* data);
+  bool is_safe(const void* data);
+  bool has_unsafe_memory() const { return has_unsafe_.load(std::memory_order_relaxed); }
+
  private:
   friend Allocator& allocator();
   friend MemoryPool;
@@ -140,6 +147,7 @@ class Allocator final : public c10::DeviceAllocator {
   void release_spare_memory(DeviceMemory& memory, bool only_expandable);
   Block* find(const void* data) const;
   void note_watched_use(void* data, c10::Stream stream);
+  void forget_unsafe(const void* data);
   void put_back(Block* block);
   void reclaim_freed();
 
@@ -151,12 +159,14 @@ class Allocator final : public c10::DeviceAllocator {
   std::vector<Route> routes_;
   std::optional<MemorySource> source_;
   std::map<void*, Watch> watched_;
+  ska::flat_hash_set<const void*> unsafe_;
   HistoryOptions history_;
 
   // Read without the mutex.
   std::atomic<RecordContext> stacks_for_{RecordContext::NEVER};
   std::atomic<c10::CachingDeviceAllocator::CreateContextFn> capture_stack_{nullptr};
   std::atomic<bool> has_started_history_{false};
+  std::atomic<bool> has_unsafe_{false};
   std::atomic<void (*)()> collect_{nullptr};
   OomReporter oom_reporter_;  // Set when the bindings load.
 };

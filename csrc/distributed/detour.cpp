@@ -10,25 +10,19 @@ using driver::Kind;
 using driver::Reduction;
 using driver::Span;
 
-struct Route {
-  at::ScalarType seen_as;  // The same bytes, as the type that is computed with.
-  at::ScalarType sent_as;
-  Reduction reduction;
-};
-
 at::ScalarType wider(at::ScalarType type) {
   if (type == at::kByte || type == at::kShort || type == at::kUInt16) return at::kInt;
   return type == at::kUInt32 ? at::kLong : type == at::kBFloat16 ? at::kFloat : type;
 }
 
+at::ScalarType type_of(const Request& request) {
+  return (request.inputs.empty() ? request.outputs : request.inputs).front().scalar_type();
+}
+
+// For a reduction that the driver lacks.
 std::optional<Route> find_route(const driver::Communicator& communicator, const Request& request) {
-  at::ScalarType type =
-      (request.inputs.empty() ? request.outputs : request.inputs).front().scalar_type();
+  at::ScalarType type = type_of(request);
   Reduction reduction = request.operation.reduction;
-  if (reduction == Reduction::kNone ||
-      communicator.can_reduce(request.operation.dtype, reduction)) {
-    return Route{type, type, reduction};
-  }
   if (reduction == Reduction::kAverage || reduction == Reduction::kScaledSum) {
     if (at::isIntegralType(type, /*includeBool=*/true)) return std::nullopt;
     reduction = Reduction::kSum;
@@ -70,23 +64,25 @@ bool must_part(const driver::Operation& operation) {
 
 }  // namespace
 
-bool can_reduce(const driver::Communicator& communicator, const Request& request) {
-  return request.operation.reduction == Reduction::kNone || find_route(communicator, request);
-}
-
-bool needs_detour(const driver::Communicator& communicator, const Request& request) {
+bool choose_route(const driver::Communicator& communicator, Request& request) {
   const driver::Operation& operation = request.operation;
+  request.detour.reset();
   if (operation.reduction != Reduction::kNone &&
-      !communicator.can_reduce(operation.dtype, operation.reduction))
-    return true;
-  return communicator.needs_packed_spans() &&
-         (!lie_together(operation.inputs, operation.dtype.size) ||
-          !lie_together(operation.outputs, operation.dtype.size) || must_part(operation));
+      !communicator.can_reduce(operation.dtype, operation.reduction)) {
+    request.detour = find_route(communicator, request);
+    return request.detour.has_value();
+  }
+  if (communicator.needs_packed_spans() &&
+      (!lie_together(operation.inputs, operation.dtype.size) ||
+       !lie_together(operation.outputs, operation.dtype.size) || must_part(operation))) {
+    request.detour = Route{type_of(request), type_of(request), operation.reduction};
+  }
+  return true;
 }
 
-Detour::Detour(const driver::Communicator& communicator, const Request& request, int group_size)
+Detour::Detour(const Request& request, int group_size)
     : device_(kNpu, request.device), operation_(request.operation) {
-  const Route route = find_route(communicator, request).value();
+  const Route route = request.detour.value();
   const Reduction asked = std::exchange(operation_.reduction, route.reduction);
   seen_as_ = route.seen_as;
   if (asked == Reduction::kAverage && route.reduction != asked) divisor_ = group_size;

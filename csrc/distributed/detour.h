@@ -7,14 +7,13 @@
 
 namespace npu::hccl {
 
-// Directly or by a detour.
-bool can_reduce(const driver::Communicator& communicator, const Request& request);
-bool needs_detour(const driver::Communicator& communicator, const Request& request);
+// Notes in the request whether it needs a detour, and which. False if even that cannot reduce it.
+[[nodiscard]] bool choose_route(const driver::Communicator& communicator, Request& request);
 
 // All of it, the launch included, must happen on the current stream.
 class Detour {
  public:
-  Detour(const driver::Communicator& communicator, const Request& request, int group_size);
+  Detour(const Request& request, int group_size);
 
   const driver::Operation& operation() const { return operation_; }
   void finish() const;

@@ -79,6 +79,10 @@ void monitor(const std::shared_ptr<Submitter>& group) {
   instance().add(group);
 }
 
+std::vector<std::shared_ptr<Submitter>> open_groups() {
+  return instance().open_groups();
+}
+
 void finish_all_groups(bool drain) {
   if (in_bad_fork()) return;
   // An exit by sys.exit(1) looks like any other, and its cause must not wait for a long timeout.

@@ -5,12 +5,16 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 namespace npu::hccl {
 
 class Submitter;
 
 void monitor(const std::shared_ptr<Submitter>& group);
+
+// Oldest first.
+std::vector<std::shared_ptr<Submitter>> open_groups();
 
 // For the end of the process: shuts down or aborts the groups that are left.
 void finish_all_groups(bool drain);

@@ -91,8 +91,8 @@ ProcessGroupHCCL::ProcessGroupHCCL(const c10::intrusive_ptr<c10d::Store>& store,
       communicator_name_(configured_name(options)) {
   initialize();
   static std::atomic<int> groups_made{0};
-  submitter_ =
-      Submitter::create(store, {options.group_name, global_ranks_, rank, groups_made++}, options);
+  slot_ =
+      GroupSlot::create(store, {options.group_name, global_ranks_, rank, groups_made++}, options_);
   init();
 }
 
@@ -118,7 +118,7 @@ WorkPtr ProcessGroupHCCL::run(const Submitter::Manner& manner, Build build) {
     std::ranges::move(as_span(*built), std::back_inserter(batch->requests));
     return nullptr;
   }
-  return submitter_->submit(as_span(*built), manner);
+  return slot_->ready()->submit(as_span(*built), manner);
 }
 
 WorkPtr ProcessGroupHCCL::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -294,7 +294,7 @@ void ProcessGroupHCCL::shutdown() {
   if (const std::lock_guard lock(mutex_); !std::exchange(batches_, {}).empty()) {
     TORCH_WARN("A coalescing block was never ended, so none of the calls since its start has run.");
   }
-  submitter_->shut_down();
+  slot_->retire()->shut_down();
 }
 
 WorkPtr ProcessGroupHCCL::endCoalescing() {
@@ -303,7 +303,7 @@ WorkPtr ProcessGroupHCCL::endCoalescing() {
   lock.unlock();
   if (!batch) raise(dist_error(Code::kParam, "No coalescing block has been started."));
   if (batch.mapped().error) std::rethrow_exception(batch.mapped().error);
-  return submitter_->submit(batch.mapped().requests, {.async = true, .is_batch = true});
+  return slot_->ready()->submit(batch.mapped().requests, {.async = true, .is_batch = true});
 }
 
 c10::intrusive_ptr<c10d::Backend> ProcessGroupHCCL::split(
@@ -327,24 +327,24 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupHCCL::split(
   if (place == ranks.end()) return nullptr;
   auto group =
       c10::make_intrusive<ProcessGroupHCCL>(store, place - ranks.begin(), ranks.size(), options);
-  if (const auto device = submitter_->device()) group->submitter_->bind(*device);
+  if (const auto device = submitter()->device()) group->submitter()->bind(*device);
   return group;
 }
 
 void ProcessGroupHCCL::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
-  submitter_->set_timeout(timeout);
+  submitter()->set_timeout(timeout);
 }
 
 c10d::ErrorType ProcessGroupHCCL::getError() {
-  const auto failure = submitter_->failure();
+  const auto failure = submitter()->failure();
   if (!failure) return c10d::ErrorType::SUCCESS;
   return failure->code() == Code::kTimeout ? c10d::ErrorType::TIMEOUT : c10d::ErrorType::COMM_ERROR;
 }
 
 DeviceIndex ProcessGroupHCCL::choose_device(const std::vector<int64_t>& given) const {
   if (!given.empty()) return checked_index(given.front());
-  if (const auto bound = submitter_->device()) return *bound;
+  if (const auto bound = submitter()->device()) return *bound;
   if (bound_device_id_) return checked_index(bound_device_id_->index());
   if (has_selected_device() || current_device() != 0) return current_device();
   // The script has not said, so take the device that it has used, or the one it is likely to.
@@ -360,15 +360,16 @@ DeviceIndex ProcessGroupHCCL::choose_device(const std::vector<int64_t>& given) c
 }
 
 uintptr_t ProcessGroupHCCL::communicator_handle() {
-  submitter_->bind(choose_device({}));
-  return submitter_->handle();
+  const auto group = slot_->ready();
+  group->bind(choose_device({}));
+  return group->handle();
 }
 
 std::string ProcessGroupHCCL::communicator_name(int64_t rank, bool bind) {
   if (rank < 0)
     raise(dist_error(Code::kValue, "The rank must not be negative, but is ", rank, "."));
   if (bind) communicator_handle();
-  if (!submitter_->device()) return "";
+  if (!submitter()->device()) return "";
   const std::lock_guard lock(mutex_);
   if (communicator_name_.empty()) communicator_name_ = "hccl_" + options_->group_name;
   return communicator_name_;

@@ -1,7 +1,7 @@
 // The `hccl` backend of torch.distributed. It maps c10d's calls to requests and submits them.
 #pragma once
 
-#include "distributed/submitter.h"
+#include "distributed/group_slot.h"
 
 namespace npu::hccl {
 
@@ -66,11 +66,13 @@ class ProcessGroupHCCL final : public c10d::Backend {
   void setTimeout(std::chrono::milliseconds timeout) override;
   // Every group counts from zero, so there is nothing to agree on.
   void setSequenceNumberForGroup() override {}
-  uint64_t getSequenceNumberForGroup() override { return submitter_->collective_count(); }
-  void eagerConnectSingleDevice(at::Device device) override { submitter_->bind(device.index()); }
+  uint64_t getSequenceNumberForGroup() override { return submitter()->collective_count(); }
+  void eagerConnectSingleDevice(at::Device device) override {
+    slot_->ready()->bind(device.index());
+  }
   c10d::ErrorType getError() override;
   void shutdown() override;
-  void abort() override { submitter_->abort("abort() was called"); }
+  void abort() override { slot_->retire()->abort("abort() was called"); }
 
   // These bind the group to a device, if it has none yet.
   uintptr_t communicator_handle();
@@ -78,7 +80,8 @@ class ProcessGroupHCCL final : public c10d::Backend {
   void set_communicator_name(const std::string& name);
 
   const c10::intrusive_ptr<hccl::Options>& options() const { return options_; }
-  Submitter& submitter() const { return *submitter_; }
+  GroupSlot& slot() const { return *slot_; }
+  std::shared_ptr<Submitter> submitter() const { return slot_->current(); }
 
  private:
   struct Batch {
@@ -96,7 +99,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   const c10::intrusive_ptr<hccl::Options> options_;
   const std::vector<int> global_ranks_;
   const RequestBuilder build_;
-  std::shared_ptr<Submitter> submitter_;
+  std::shared_ptr<GroupSlot> slot_;
 
   std::mutex mutex_;                          // Guards the rest.
   std::map<std::thread::id, Batch> batches_;  // Of the threads that are in a coalescing block.

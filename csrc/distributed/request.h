@@ -10,6 +10,13 @@ namespace npu::hccl {
 
 const driver::DType& dtype_of(at::ScalarType type);
 
+// What a driver is asked for in place of an operation that it cannot take as it is.
+struct Route {
+  at::ScalarType seen_as;  // The same bytes, as the type that is computed with.
+  at::ScalarType sent_as;
+  driver::Reduction reduction;
+};
+
 struct Request {
   driver::Operation operation;
   c10::DeviceIndex device;
@@ -18,6 +25,7 @@ struct Request {
   // If the inputs overlap the outputs: the originals, to be copied into `inputs` at the launch.
   std::vector<at::Tensor> originals{};
   CallSite site{};
+  std::optional<Route> detour{};  // From choose_route().
 };
 
 class RequestBuilder {

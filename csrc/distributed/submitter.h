@@ -1,7 +1,8 @@
 // The one path that every operation of a group takes: check, number, order after the caller's
 // stream, launch, track. Deadlines and memory lifetimes attach here.
 //
-// The process group, its work objects and the monitor share it, from any thread.
+// The process group, its work objects and the monitor share it, from any thread. It serves one
+// meeting of the members: a group that is rebuilt gets a new one (group_slot.h).
 #pragma once
 
 #include "distributed/options.h"
@@ -39,6 +40,15 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   void abort(const std::string& reason);
   bool is_closed() const { return closed_.load(); }
 
+  // For recovery. While a group is paused its deadlines stand still, and its job is not judged.
+  void set_paused(bool is_paused);
+  // Ends all operations as failed.
+  void stop(const Error& reason);
+  // Closes a group that has failed. Throws if a working one has operations under way.
+  void forget_operations();
+  // Waits at most so long for the operations that somebody awaits.
+  void let_finish(driver::Timeout patience);
+
   // For the monitor.
   void inspect(driver::Timeout elapsed);
   void time_out(const Flight& flight, driver::Timeout limit);
@@ -54,6 +64,8 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   int rank() const { return group_->rank; }
   const Settings& settings() const { return settings_; }
   uint64_t collective_count() { return flights_.collective_count(); }
+  // Null once the group is closed.
+  std::shared_ptr<driver::Communicator> communicator() const;
   // Once bound. With a driver that connects late, all members must ask.
   uintptr_t handle();
   // Of the collectives, or of one peer and direction; -1 before the first use.
@@ -65,14 +77,13 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
 
   diagnosis::Membership describe() override;
   void fail(const Error& error) override;
-  void refuse_nan(const Request& request);
-
-  std::shared_ptr<driver::Communicator> communicator() const;
+  void retire_stray_faults();
+  [[noreturn]] void fail_for_nan(const Request& request);
 
   // These need `mutex_`.
   void check_usable();
   void bind_locked(DeviceIndex device);
-  void check(std::span<const Request> requests, const Manner& manner);
+  void check(std::span<Request> requests, const Manner& manner);
   std::optional<StreamLease>& lease_for(driver::Kind kind, int peer);
   c10::Stream own_stream(const driver::Operation& operation);
   void follow_last_collective(c10::Stream stream);
@@ -93,6 +104,8 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   watchdog::Enrolment enrolment_;
   std::atomic<DeviceIndex> device_{-1};
   std::atomic<bool> closed_{false};
+  std::atomic<bool> is_paused_{false};
+  std::atomic<bool> has_raised_{false};     // Its failure, and not through a device.
   std::atomic<bool> is_connecting_{false};  // A submission is waiting, without `mutex_`.
 
   // Held for a whole submission, and never while waiting for a peer longer than a moment.

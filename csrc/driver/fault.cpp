@@ -1,5 +1,7 @@
 #include "driver/fault.h"
 
+#include <algorithm>
+
 namespace npu::driver {
 
 void Fault::set(const Error& error, const void* owner) {
@@ -15,6 +17,27 @@ void Fault::retire(const void* owner) {
     if (entry.owner == owner) entry.owner = nullptr;
   }
   drop_settled();
+}
+
+void Fault::withdraw(const void* owner) {
+  {
+    std::lock_guard lock(mutex_);
+    if (std::ranges::count(entries_, owner, &Entry::owner) == 0) return;
+    for (Entry& entry : entries_) entry.reported = true;
+  }
+  retire(owner);
+}
+
+void Fault::supersede(const Error& error, const void* owner) {
+  std::lock_guard lock(mutex_);
+  entries_.insert(entries_.begin(), {error, owner});
+  is_set_ = true;
+}
+
+void Fault::clear() {
+  std::lock_guard lock(mutex_);
+  entries_.clear();
+  is_set_ = false;
 }
 
 std::optional<Error> Fault::peek() const {

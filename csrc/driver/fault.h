@@ -19,6 +19,14 @@ class Fault {
   // The owner is gone. Its error goes too, but only after somebody has been thrown it.
   void retire(const void* owner);
 
+  // As retire(), for an owner that has thrown its error itself.
+  void withdraw(const void* owner);
+
+  // As set(), but this error is thrown in place of the older ones.
+  void supersede(const Error& error, const void* owner);
+  // After a recovery, which has dealt with everything.
+  void clear();
+
   // Throws the oldest error.
   void check() {
     if (is_set_.load()) report();

@@ -27,6 +27,19 @@ void bind_options(py::handle scope) {
       .def("__deepcopy__", [=](const Options& self, const py::dict&) { return copy(self); });
 }
 
+void set_watchdog_status(ProcessGroupHCCL& self, int status) {
+  constexpr int kRun = 1, kStop = 2;
+  if (status != kRun && status != kStop)
+    throw dist_error(Code::kValue, "The status must be 1 (run) or 2 (stop), but is ", status, ".");
+  self.submitter()->set_paused(status == kStop);
+}
+
+void resume(ProcessGroupHCCL& self, int64_t device) {
+  const DeviceIndex index = checked_index(device);
+  self.slot().rebuild();
+  self.slot().ready()->bind(index);
+}
+
 auto create(const StorePtr& store, int rank, int size, const Options& options) {
   const py::gil_scoped_release without_gil;
   return c10::make_intrusive<ProcessGroupHCCL>(store, rank, size, options);
@@ -39,12 +52,12 @@ auto create_with_timeout(const StorePtr& store, int rank, int size, milliseconds
 }
 
 int64_t transfer_stream(const ProcessGroupHCCL& self, int peer) {
-  return std::max(self.submitter().stream_id(Kind::kSend, peer),
-                  self.submitter().stream_id(Kind::kRecv, peer));
+  return std::max(self.submitter()->stream_id(Kind::kSend, peer),
+                  self.submitter()->stream_id(Kind::kRecv, peer));
 }
 
 int64_t collective_stream(const ProcessGroupHCCL& self) {
-  return self.submitter().stream_id(Kind::kAllReduce, -1);
+  return self.submitter()->stream_id(Kind::kAllReduce, -1);
 }
 
 void set_gloo_factory(const py::function& function) {
@@ -98,8 +111,21 @@ void bind_distributed(py::module_& module) {
       .def("_set_default_timeout", &Self::setTimeout, "timeout"_a, WithoutGil())
       .def(
           "_add_ephemeral_timeout",
-          [](Self& self, milliseconds extra) { self.submitter().extend_timeout(extra); },
+          [](Self& self, milliseconds extra) { self.submitter()->extend_timeout(extra); },
           "timeout"_a, WithoutGil())
+      .def("resume_hccl_comm", resume, "device_id"_a, WithoutGil())
+      .def(
+          "abort_hccl_comm",
+          [](Self& self, const std::string& reason) { self.slot().break_off(reason); },
+          "reason"_a = "abort_hccl_comm() was called", WithoutGil())
+      .def(
+          "_rebuild", [](Self& self) { self.slot().rebuild(); }, WithoutGil())
+      .def(
+          "clear_workmeta_list", [](Self& self) { self.submitter()->forget_operations(); },
+          WithoutGil())
+      .def("set_watchdog_status", set_watchdog_status, "status"_a, WithoutGil())
+      // Each meeting has its keys under a token of its own, so no old key is ever read.
+      .def("_delete_tcpstore_key", [](Self&) {})
       .def("get_error", &Self::getError, WithoutGil())
       // torch calls this on ranks that a new group leaves out. Our groups need nothing from them.
       .def("perform_nocolor_split", [](Self&, c10::Device) {});

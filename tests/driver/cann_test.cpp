@@ -7,6 +7,7 @@
 #include "check.h"
 #include "driver/cann/acl.h"
 #include "driver/cann/installation.h"
+#include "driver/host/device.h"
 #include "job.h"
 
 namespace npu::test {
@@ -25,13 +26,16 @@ TEST(device_nodes_are_counted_and_one_that_cannot_be_opened_is_named) {
 
 TEST(a_memory_error_stops_the_device_until_it_is_aborted_and_repaired) {
   const auto device = the_driver().open(0);
-  if (is_host()) return check(contains(error_of([&] { device->repair(); }), "not support"));
   const cann::Function<cann::Library::kRuntime, int(void*, size_t, int32_t, size_t, void*)> fill(
       "aclrtMemsetAsync");
   const auto stream = device->create_stream();
   const Buffer from(*device, {7}), to(*device, {0});
   const auto fault = [&] { return error_of([&] { device->fault().check(); }); };
-  fill(to.span().data, 4, 0, 4, stream->handle());
+  if (is_host()) {
+    static_cast<host::Device&>(*device).lose_memory({to.span().data, 4});
+  } else {
+    fill(to.span().data, 4, 0, 4, stream->handle());
+  }
   check(stream->synchronize(kLong) && contains(fault(), "UCE ERROR"));
   check(!device->bad_memory().empty());
   check(contains(error_of([&] { device->repair(); }), "must be aborted"));

@@ -39,6 +39,8 @@ const std::map<std::string_view, const char*>& advice() {
 
 // The rules, strongest first.
 MaybeFinding strongest(const Job& job) {
+  // Its groups fail and its peers wait by design, so only a rank's own word counts.
+  if (std::ranges::any_of(job.snapshot.ranks, &RankState::paused)) return find_reported_fault(job);
   MaybeFinding warning, early;
   for (const auto rule : {find_reported_fault, find_mismatch, find_dead, find_silent, find_stuck,
                           find_missing_evidence, find_straggler}) {

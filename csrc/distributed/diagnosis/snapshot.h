@@ -101,11 +101,12 @@ struct RankState {
   double node_silent = 0;  // Since its node last answered.
   bool blocked = false;    // Whether a thread is waiting for the device or for a group.
   bool waits_elsewhere = false;  // Whether that may be in another job of the process.
+  bool paused = false;           // Whether it has asked not to be judged, as during a recovery.
   int64_t memory = 0;            // Allocated bytes.
   std::string stack;             // Of its Python threads, if it was asked.
   std::vector<Membership> groups;
   NPU_FIELDS(rank, node, host, pid, state, ending, fault, detail, silent, node_silent, blocked,
-             waits_elsewhere, memory, stack, groups)
+             waits_elsewhere, paused, memory, stack, groups)
 };
 
 struct StoreState {

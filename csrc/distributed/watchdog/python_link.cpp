@@ -34,6 +34,11 @@ PythonHooks& python_hooks() {
   return hooks;
 }
 
+hccl::CallSite call_site() {
+  const auto find = python_hooks().call_site;
+  return find == nullptr ? hccl::CallSite() : find();
+}
+
 PythonLink::PythonLink(const std::string& board) {
   if (!python_hooks().start_service) return;
   int ends[2];

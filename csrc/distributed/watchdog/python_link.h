@@ -24,6 +24,8 @@ struct PythonHooks {
 };
 
 PythonHooks& python_hooks();
+// Of the calling thread; empty without Python.
+hccl::CallSite call_site();
 
 // Used only by the watchdog thread, once it is made.
 class PythonLink {

@@ -207,11 +207,11 @@ void Speaker::announce(const Incident& incident) {
   }
 }
 
-void Speaker::leave() {
+void Speaker::leave(bool process_goes_on) {
   if (!link_) return;
   std::vector<RankState> states = local_states();
   std::ranges::find(states, roster_.self.rank, &RankState::rank)->state = "exited";
-  link_->stop(std::move(states), roster_.hosts_store);
+  link_->stop(std::move(states), roster_.hosts_store && !process_goes_on);
 }
 
 }  // namespace npu::watchdog

@@ -19,7 +19,7 @@ class Speaker {
   // `warning` is the latest on the board. `cannot_wait` asks for a verdict on what there is.
   void tick(double elapsed, const std::optional<diagnosis::Incident>& warning, bool cannot_wait);
   // After this rank's last report.
-  void leave();
+  void leave(bool process_goes_on);
 
  private:
   bool is_speaker() const;

@@ -147,6 +147,22 @@ void Watchdog::set_fault(const std::string& fault, const std::string& detail) {
   self_.detail = detail.substr(0, kLongestDetail);
 }
 
+void Watchdog::set_paused(bool is_paused) {
+  std::unique_lock lock(mutex_);
+  own_state(0);  // For the last look at the device.
+  self_.paused = is_paused;
+  decided_.notify_all();
+  const bool has_fault = !self_.fault.empty();
+  lock.unlock();
+  if (!is_paused || is_closed_) return;
+  if (has_fault) await_verdict();
+  // The peers must learn of the pause before they see what follows it.
+  const std::unique_lock work(work_mutex_, kVerdictPatience);
+  if (!work || !board_) return;
+  lock.lock();
+  board_->publish(own_state(0), monotonic_now());
+}
+
 void Watchdog::refresh(Watched& group, double elapsed) {
   if (group.subject != nullptr) {
     Membership view = group.subject->describe();
@@ -172,7 +188,7 @@ RankState Watchdog::own_state(double elapsed) {
   if (!device) return state;
   state.memory = allocator().getDeviceStats(*device).allocated_bytes[0].current;
   if (const auto error = open_device(*device).fault().peek();
-      error && error->module() != Module::kDist) {
+      error && error->module() != Module::kDist && !self_.paused) {
     state.fault = self_.fault = "device_error";
     state.detail = self_.detail = error->message().substr(0, kLongestDetail);
   }
@@ -180,7 +196,8 @@ RankState Watchdog::own_state(double elapsed) {
 }
 
 bool Watchdog::has_failure() {
-  return !self_.fault.empty() || std::ranges::any_of(groups_, [](Watched& group) {
+  if (!self_.fault.empty()) return true;
+  return !self_.paused && std::ranges::any_of(groups_, [](Watched& group) {
     return group.subject != nullptr && !group.subject->describe().failure.empty();
   });
 }
@@ -198,7 +215,9 @@ std::optional<std::string> Watchdog::await_verdict() {
     wake();
     // Once is enough. If no verdict came then, none will.
     if (!patience_ends_) patience_ends_ = std::chrono::steady_clock::now() + kVerdictPatience;
-    decided_.wait_until(lock, *patience_ends_, [&] { return verdict_ || is_closed_; });
+    decided_.wait_until(lock, *patience_ends_, [&] {
+      return verdict_ || is_closed_ || (self_.paused && self_.fault.empty());
+    });
     return true;
   });
   return verdict();
@@ -281,7 +300,7 @@ bool Watchdog::tick(double elapsed) {
       is_signalled || (!fatal_ && concern == Concern::kFailed && since_failure_ < kTroubledTime);
   since_failure_ = concern == Concern::kFailed ? since_failure_ + elapsed : 0;
 
-  if (fatal_) since_verdict_ += elapsed;
+  if (fatal_ && (!state.paused || is_signalled)) since_verdict_ += elapsed;
   if (fatal_ && config_.grace && since_verdict_ > *config_.grace && !is_closed_) {
     say(concat("terminating rank ", roster_.self.rank,
                ", which has neither exited nor destroyed its ", "groups ", *config_.grace,
@@ -341,7 +360,7 @@ void Watchdog::leave() {
   lock.unlock();
   board_->publish(state, monotonic_now());
   reporter_->keep_up(state, verdict, 0, /*now=*/true);
-  speaker_->leave();
+  speaker_->leave(/*process_goes_on=*/state.paused);
   termination_.reset();
   speaker_.reset();
   board_.reset();

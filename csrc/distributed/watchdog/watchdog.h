@@ -48,6 +48,10 @@ class Watchdog {
   void set_ending(const std::string& ending, const std::string& detail);
   void set_fault(const std::string& fault, const std::string& detail);
 
+  // While any rank is paused, only a fault that a rank has reported gives a verdict. A paused rank
+  // reports no new one and is not terminated. If it has one, pausing waits for that verdict.
+  void set_paused(bool is_paused);
+
   // The fatal verdict as a message, if there is one. If a group has failed, waits a few seconds
   // for it.
   std::optional<std::string> await_verdict();

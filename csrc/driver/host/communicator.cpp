@@ -19,7 +19,10 @@ class Communicator final : public driver::Communicator {
       : is_strict_(wants_strict_mode()), rank_(spec.rank), group_(Group::join(spec)) {}
   ~Communicator() override { group_->close(); }
 
-  void bind(driver::Device& device) override { group_->bind(static_cast<Device&>(device)); }
+  void bind(driver::Device& device) override {
+    group_->bind(static_cast<Device&>(device));
+    group_->device().add_tenant(group_);
+  }
 
   bool can_reduce(const driver::DType& dtype, driver::Reduction reduction) const override {
     return host::can_reduce(dtype.arithmetic, reduction);

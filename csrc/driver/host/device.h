@@ -7,6 +7,8 @@
 
 namespace npu::host {
 
+class Group;
+
 class Device final : public driver::Device {
  public:
   Device(int physical_id, size_t capacity) : physical_id_(physical_id), arena_(capacity) {}
@@ -50,12 +52,27 @@ class Device final : public driver::Device {
     return host::import_event(handle, fault());
   }
 
+  // Recovery, in device_recovery.cpp.
+
+  std::vector<driver::MemoryRange> bad_memory() override;
+  void abort(const Error& reason) override;
+  void repair() override;
+  // An uncorrectable memory error: the bytes are lost, and the device fails until it is repaired.
+  void lose_memory(driver::MemoryRange range);
+  // An abort fails it.
+  void add_tenant(std::weak_ptr<Group> group);
+
   int physical_id() const { return physical_id_; }
   const Arena& arena() const { return arena_; }
 
  private:
   const int physical_id_;
   Arena arena_;
+
+  std::mutex recovery_mutex_;  // Guards the rest.
+  std::vector<std::weak_ptr<Group>> tenants_;
+  std::vector<driver::MemoryRange> bad_memory_;
+  bool needs_abort_ = false;
 };
 
 }  // namespace npu::host

@@ -3,8 +3,10 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/PhiloxRNGEngine.h>
 
+#include "core/allocator.h"
 #include "core/errors.h"
 #include "core/generator.h"
+#include "core/safety.h"
 
 namespace npu::ops {
 namespace {
@@ -34,9 +36,29 @@ at::Generator cpu_generator(RandomPosition position) {
   return generator;
 }
 
+bool is_overwritten(const c10::FunctionSchema& schema, size_t index) {
+  static constexpr std::string_view kOverwriteSelf[] = {
+      "aten::copy_",      "aten::fill_",          "aten::zero_",
+      "aten::normal_",    "aten::uniform_",       "aten::random_",
+      "aten::bernoulli_", "aten::_foreach_copy_", "aten::_foreach_zero_"};
+  return schema.arguments()[index].is_out() ||
+         (index == 0 && std::ranges::count(kOverwriteSelf, schema.name()) > 0);
+}
+
+void check_safety(const c10::FunctionSchema& schema, std::span<const IValue> values) {
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (is_overwritten(schema, i)) continue;
+    for_each_tensor(values[i], [&](const Tensor& each) { refuse_unsafe(each, schema.name()); });
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (is_overwritten(schema, i)) for_each_tensor(values[i], mark_safe);
+  }
+}
+
 }  // namespace
 
 Placement locate(const c10::FunctionSchema& schema, std::span<const IValue> values) {
+  if (allocator().has_unsafe_memory()) check_safety(schema, values);
   Placement placement;
   for (size_t i = 0; i < values.size(); ++i) {
     if (values[i].isDevice() && values[i].toDevice().type() == kNpu && !placement.device) {

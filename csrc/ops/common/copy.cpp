@@ -2,6 +2,7 @@
 // on one side.
 #include "core/allocator.h"
 #include "core/pinned_memory.h"
+#include "core/safety.h"
 #include "core/storage.h"
 #include "core/switches.h"
 #include "ops/registration.h"
@@ -67,6 +68,10 @@ void copy_across(const Tensor& destination, const Tensor& source, bool non_block
 
 Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_blocking) {
   check_not_forked();
+  if (allocator().has_unsafe_memory()) {
+    refuse_unsafe(source, "a copy");
+    mark_safe(destination);
+  }
   prepare_for_writing(destination.storage());
   copy_across(destination, source, non_blocking);
   return destination;

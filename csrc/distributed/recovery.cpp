@@ -1,0 +1,97 @@
+#include "distributed/recovery.h"
+
+#include <ranges>
+
+#include "core/errors.h"
+#include "distributed/monitor.h"
+#include "distributed/submitter.h"
+
+namespace npu::hccl {
+namespace {
+
+struct Recovery {
+  std::timed_mutex mutex;  // Held for a whole step.
+  bool is_stopped = false;
+  std::string earlier_error;  // The stop hides it.
+};
+
+Recovery& recovery_of(DeviceIndex index) {
+  static auto& all = *new std::array<Recovery, kMaxDevices>;
+  return all[index];
+}
+
+std::unique_lock<std::timed_mutex> take_turn(DeviceIndex index) {
+  open_device(index);
+  std::unique_lock turn(recovery_of(index).mutex, std::defer_lock);
+  wait_until([&](driver::Timeout slice) { return turn.try_lock_for(slice); });
+  return turn;
+}
+
+// A group without a device yet may be meant for this one.
+std::vector<std::shared_ptr<Submitter>> groups_on(DeviceIndex index) {
+  auto groups = open_groups();
+  std::erase_if(groups,
+                [&](const auto& group) { return group->device().value_or(index) != index; });
+  return groups;
+}
+
+std::optional<Error> present_error(DeviceIndex index) {
+  // A card tells of failed work only when it is asked.
+  driver_stream(default_stream(index)).query();
+  return open_device(index).fault().peek();
+}
+
+void stop_in_turn(DeviceIndex index) {
+  Recovery& recovery = recovery_of(index);
+  driver::Device& device = open_device(index);
+  const auto groups = groups_on(index);
+  const auto error = recovery.is_stopped ? std::nullopt : present_error(index);
+  for (const auto& group : groups) group->set_paused(true);
+  const std::string text =
+      concat("FORCE STOP. stop_device() was called for npu:", int{index},
+             ". On every rank, call stop_device(), restart_device() and reinit_process_group().");
+  if (!std::exchange(recovery.is_stopped, true)) {
+    recovery.earlier_error = error ? error->message() : "";
+    device.fault().supersede(framework_error(Code::kAcl, text), &recovery);
+  }
+  const Error reason = dist_error(Code::kHccl, text);
+  for (const auto& group : groups) group->stop(reason);
+  with_torch_errors([&] { device.abort(reason); });
+}
+
+}  // namespace
+
+void stop_device(DeviceIndex index) {
+  const auto turn = take_turn(index);
+  stop_in_turn(index);
+}
+
+void restart_device(DeviceIndex index) {
+  const auto turn = take_turn(index);
+  Recovery& recovery = recovery_of(index);
+  if (!recovery.is_stopped) {
+    if (!present_error(index)) return;
+    stop_in_turn(index);
+  }
+  // Newest first, so that the default group and its watchdog go last.
+  const auto groups = groups_on(index);
+  for (const auto& group : groups | std::views::reverse) group->abort("its device was restarted");
+  driver::Device& device = open_device(index);
+  with_torch_errors([&] { device.repair(); });
+  device.fault().clear();
+  recovery.is_stopped = false;
+  synchronize_device(index);
+}
+
+Damage find_damage(DeviceIndex index) {
+  const auto turn = take_turn(index);
+  const Recovery& recovery = recovery_of(index);
+  std::string text = recovery.earlier_error;
+  if (!recovery.is_stopped) {
+    const auto error = present_error(index);
+    text = error ? error->message() : "";
+  }
+  return {with_torch_errors([&] { return open_device(index).bad_memory(); }), text};
+}
+
+}  // namespace npu::hccl

@@ -1,0 +1,151 @@
+// How a group fails, is stopped and is left.
+#include <c10/util/ScopeExit.h>
+
+#include <thread>
+
+#include "core/errors.h"
+#include "core/wait.h"
+#include "distributed/submitter.h"
+
+namespace npu::hccl {
+namespace {
+
+// For cancelled operations to let go of their threads and of the group's memory.
+constexpr auto kCancelTime = std::chrono::seconds(2);
+
+void for_each_open_device(c10::function_ref<void(driver::Device&)> visit) {
+  for (DeviceIndex index = 0; index < kMaxDevices; ++index) {
+    if (is_open(index)) visit(open_device(index));
+  }
+}
+
+}  // namespace
+
+void Submitter::fail(const Error& error) {
+  if (const auto open = communicator()) open->fail(error);
+  // A group that has not been used has no device to pass the error on to.
+  if (device_ < 0)
+    for_each_open_device([&](driver::Device& device) { device.fault().set(error, this); });
+}
+
+void Submitter::retire_stray_faults() {
+  for_each_open_device([&](driver::Device& device) {
+    has_raised_ ? device.fault().withdraw(this) : device.fault().retire(this);
+  });
+}
+
+void Submitter::set_paused(bool is_paused) {
+  check_not_forked();
+  is_paused_ = is_paused;
+  if (enrolment_.watchdog) enrolment_.watchdog->set_paused(is_paused);
+}
+
+void Submitter::stop(const Error& reason) {
+  if (const auto open = communicator()) open->fail(reason);
+}
+
+void Submitter::forget_operations() {
+  if (failure()) return abort("its operations were dropped");
+  if (closed_ || flights_.unfinished().empty()) return;
+  raise(dist_error(Code::kParam, "Group '", group_->name, "' still has operations under way, ",
+                   "which would lose their deadlines. Wait for them, or stop the device first."));
+}
+
+void Submitter::let_finish(driver::Timeout patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  poll_until([&] {
+    return closed_ || failure() || std::chrono::steady_clock::now() >= deadline ||
+           std::ranges::none_of(flights_.unfinished(),
+                                [](const auto& flight) { return flight->is_awaited.load(); });
+  });
+}
+
+void Submitter::shut_down(std::chrono::steady_clock::time_point deadline) {
+  if (in_bad_fork()) return;
+  const auto leave = c10::make_scope_exit([&] { abort("it was destroyed"); });
+  for (const auto& flight : flights_.unfinished()) {
+    if (flight->kind == driver::Kind::kRecv && !flight->is_awaited) continue;
+    const bool was_given_up = flight->interruptions != interruption_count();
+    if (closed_ || was_given_up || open_device(device_).fault().peek()) return;
+    flight->is_awaited = true;
+    poll_until([&] { return flight->has_ended() || std::chrono::steady_clock::now() >= deadline; });
+    if (!flight->has_ended()) {
+      TORCH_WARN("The process is ending with a ", name_of(flight->kind), " unfinished. ",
+                 "To wait for it, call destroy_process_group() first.");
+      return;
+    }
+    if (flight->has_failed()) {
+      TORCH_WARN("An operation failed while its group was being destroyed: ", ending().message());
+      return;
+    }
+  }
+}
+
+void Submitter::abort(const std::string& reason) {
+  if (in_bad_fork()) return;
+  std::unique_lock lock(mutex_);
+  // Set before looking, and work objects do the reverse, so no waiter slips between the two.
+  if (closed_.exchange(true)) return;
+  // Before failing the group, or this rank would pass for a victim.
+  if (enrolment_.watchdog) enrolment_.watchdog->unwatch(*this);
+  const auto is_awaited = [](const auto& flight) { return flight->is_awaited.load(); };
+  if (std::ranges::any_of(flights_.unfinished(), is_awaited)) {
+    communicator_->fail(dist_error(Code::kHccl, "Group '", group_->name, "' was aborted on rank ",
+                                   group_->global_ranks[rank()],
+                                   " with operations unfinished: ", reason, "."));
+  }
+  std::shared_ptr<driver::Communicator> communicator;
+  {
+    std::lock_guard closing(closing_mutex_);
+    final_failure_ = communicator_->failure();
+    communicator = std::move(communicator_);
+  }
+  communicator->close();
+  retire_stray_faults();
+  streams_.clear();
+  last_collective_.reset();
+  lock.unlock();
+  if (enrolment_.is_founder) enrolment_.watchdog->close();
+  const auto deadline = std::chrono::steady_clock::now() + kCancelTime;
+  while (!flights_.unfinished().empty() && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+std::shared_ptr<driver::Communicator> Submitter::communicator() const {
+  std::lock_guard closing(closing_mutex_);
+  return communicator_;
+}
+
+void Submitter::inspect(driver::Timeout elapsed) {
+  const auto open = communicator();
+  if (!open || device_ < 0) return;
+  if (const auto error = flights_.inspect(*open, device_, is_paused_ ? driver::Timeout() : elapsed))
+    open->fail(*error);
+}
+
+void Submitter::time_out(const Flight& flight, driver::Timeout limit) {
+  if (const auto open = communicator()) open->fail(flights_.timed_out(flight, *open, limit));
+  raise_ending();
+}
+
+std::optional<Error> Submitter::failure() {
+  check_not_forked();
+  std::lock_guard closing(closing_mutex_);
+  return communicator_ ? communicator_->failure() : final_failure_;
+}
+
+Error Submitter::ending() {
+  return failure().value_or(dist_error(Code::kUnavailable, "Group '", group_->name,
+                                       "' has been destroyed or aborted. Create a new one."));
+}
+
+void Submitter::raise_ending() {
+  const Error error = ending();
+  // Thrown through the device, the error counts as reported.
+  if (device_ >= 0) check_fault(device_);
+  if (failure()) has_raised_ = true;
+  raise(error);
+}
+
+}  // namespace npu::hccl
