@@ -75,7 +75,10 @@ void restart_device(DeviceIndex index) {
   }
   // Newest first, so that the default group and its watchdog go last.
   const auto groups = groups_on(index);
-  for (const auto& group : groups | std::views::reverse) group->abort("its device was restarted");
+  for (const auto& group : groups | std::views::reverse) {
+    group->abort("its device was restarted");
+    group->forget_operations();
+  }
   driver::Device& device = open_device(index);
   with_torch_errors([&] { device.repair(); });
   device.fault().clear();

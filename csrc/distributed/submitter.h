@@ -44,8 +44,10 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   void set_paused(bool is_paused);
   // Ends all operations as failed.
   void stop(const Error& reason);
-  // Closes a group that has failed. Throws if a working one has operations under way.
+  // Closes a group that has failed, and waiting for its operations raises no more: the caller has
+  // given their outputs up. Throws if a working group has operations under way.
   void forget_operations();
+  bool is_forgotten() const { return is_forgotten_.load(); }
   // Waits at most so long for the operations that somebody awaits.
   void let_finish(driver::Timeout patience);
 
@@ -105,6 +107,7 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   std::atomic<DeviceIndex> device_{-1};
   std::atomic<bool> closed_{false};
   std::atomic<bool> is_paused_{false};
+  std::atomic<bool> is_forgotten_{false};
   std::atomic<bool> has_raised_{false};     // Its failure, and not through a device.
   std::atomic<bool> is_connecting_{false};  // A submission is waiting, without `mutex_`.
 

@@ -45,8 +45,12 @@ void Submitter::stop(const Error& reason) {
 }
 
 void Submitter::forget_operations() {
-  if (failure()) return abort("its operations were dropped");
-  if (closed_ || flights_.unfinished().empty()) return;
+  if (closed_ || failure()) {
+    abort("its operations were dropped");
+    is_forgotten_ = true;
+    return;
+  }
+  if (flights_.unfinished().empty()) return;
   raise(dist_error(Code::kParam, "Group '", group_->name, "' still has operations under way, ",
                    "which would lose their deadlines. Wait for them, or stop the device first."));
 }

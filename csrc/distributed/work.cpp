@@ -135,7 +135,7 @@ bool Work::has_failed() const {
 }
 
 void Work::raise_if_failed() const {
-  if (has_failed()) group_->raise_ending();
+  if (has_failed() && !group_->is_forgotten()) group_->raise_ending();
 }
 
 void Work::abort() {

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/device.h"
+#include "core/errors.h"
 #include "driver/host/faults.h"
 
 namespace npu::ops {
@@ -60,6 +61,21 @@ void flip_one_bit(const at::Tensor& tensor, uint64_t random) {
   element_at(tensor, random)[size - 1] ^= std::byte{0x40};
 }
 
+// The start of the first output. The gaps of a view may belong to other tensors.
+std::optional<driver::MemoryRange> page_of(std::span<const c10::IValue> outputs) {
+  constexpr size_t kPage = 4096;
+  std::optional<driver::MemoryRange> page;
+  for (const c10::IValue& output : outputs) {
+    for_each_tensor(output, [&](const at::Tensor& tensor) {
+      if (page || tensor.layout() != at::kStrided || tensor.numel() == 0) return;
+      const size_t bytes =
+          tensor.is_non_overlapping_and_dense() ? tensor.nbytes() : tensor.itemsize();
+      page = {tensor.data_ptr(), std::min(bytes, kPage)};
+    });
+  }
+  return page;
+}
+
 }  // namespace
 
 Injection::Injection(const c10::OperatorHandle& op, int device)
@@ -78,6 +94,10 @@ void Injection::finish(std::span<const c10::IValue> outputs) {
         flip_one_bit(product, flip->random);
       }
     }
+  }
+  if (const auto page = page_of(outputs); page && host::uce_strikes(id)) {
+    device_.lose_memory(*page);
+    with_torch_errors([&] { device_.fault().check(); });
   }
 }
 
