@@ -14,19 +14,22 @@ PACKAGE := $(VENV)/.package
 # Many tests wait for a deadline, so even two cores have room for three files at a time.
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 
-.PHONY: demo build prometheus test test-cann test-long cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
+.PHONY: demo build prometheus etcd test test-cann test-long cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
 
 build: $(PACKAGE)
 
-# Without it the tests that need it are skipped, except in CI.
+# Without these the tests that need them are skipped, except in CI.
 prometheus:
-	@test -x build/prometheus/prometheus || { command -v prometheus && command -v promtool; } >/dev/null \
-		|| tests/get_prometheus.sh build/prometheus || echo "Could not get Prometheus from apt."
+	@tests/get_from_debian.sh build/prometheus prometheus:prometheus promtool:promtool \
+		|| echo "Could not get Prometheus from apt."
 
-test: $(PACKAGE) prometheus test-driver
+etcd:
+	@tests/get_from_debian.sh build/etcd etcd:etcd-server || echo "Could not get etcd from apt."
+
+test: $(PACKAGE) prometheus etcd test-driver
 	$(PYTEST) $(PYTEST_ARGS)
 	$(if $(PYTEST_ARGS),,$(MAKE) test-cann)
 
@@ -38,7 +41,7 @@ cann-double: $(TOOLS)
 	$(BIN)/cmake -S tests/cann_double -B build/cann_double -G Ninja
 	$(BIN)/cmake --build build/cann_double -j $(JOBS)
 
-test-long: $(PACKAGE)
+test-long: $(PACKAGE) etcd
 	$(BIN)/pytest -m long $(PYTEST_ARGS)
 
 # Builds the driver's own tests in build/$(1) with the CMake options $(2), and runs them under $(3).

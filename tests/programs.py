@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 CHECKOUT = Path(__file__).parent.parent
 
@@ -25,6 +27,15 @@ class Outcome:
 
     def __str__(self):
         return f"exit status {self.status}\n--- stdout\n{self.stdout}\n--- stderr\n{self.stderr}"
+
+
+def debian_program(name, target=None):
+    """Finds a program that `make TARGET` unpacks."""
+    target = target or name
+    path = shutil.which(name, path=CHECKOUT / "build" / target) or shutil.which(name)
+    if path is None:
+        (pytest.fail if os.getenv("CI") else pytest.skip)(f"no {name}: run `make {target}`")
+    return path
 
 
 def free_port():

@@ -1,25 +1,19 @@
 """Reads metrics pages, and finds Prometheus's programs."""
 
-import os
-import shutil
 import subprocess
 import sys
 import time
 import urllib.request
 from contextlib import contextmanager
 
-import pytest
-from programs import CHECKOUT, Program, free_port
+from programs import Program, debian_program, free_port
 from prometheus_client.parser import text_string_to_metric_families
 
 TORCH_NPU = [sys.executable, "-m", "torch_npu.cli"]
 
 
 def prometheus_program(name):
-    path = shutil.which(name, path=CHECKOUT / "build/prometheus") or shutil.which(name)
-    if path is None:
-        (pytest.fail if os.getenv("CI") else pytest.skip)(f"no {name}: run `make prometheus`")
-    return path
+    return debian_program(name, "prometheus")
 
 
 def promtool(*arguments, page=None):
