@@ -1,0 +1,228 @@
+"""One node's place in a run: its lease, its view of the run, and all that it writes there."""
+
+import logging
+import threading
+import time
+
+from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStateError
+
+from torch_npu_launcher.etcd._client import Client, EtcdError, new_lease_id
+from torch_npu_launcher.etcd._messages import absent, delete, modified_at, one, put, read, under
+from torch_npu_launcher.etcd._state import (
+    Departure,
+    Node,
+    Outcome,
+    Round,
+    Run,
+    State,
+    decode,
+    encode,
+)
+
+log = logging.getLogger(__package__)
+
+# Changes that come in a burst are read together.
+_SETTLE = 0.02
+
+
+class Membership:
+    """Joins the run that has the id, or starts one.
+
+    A thread renews the leases and follows the run. From then on it alone assigns `state`,
+    `_renewed`, `_trouble` and `_fatal`. Nobody changes a `State` that it has published.
+    """
+
+    def __init__(self, client: Client, id_folder: str, name: str, terms: str) -> None:
+        self._client = client
+        self._settings = client.settings
+        self._id_folder = id_folder
+        self._name = name
+        self._lease = new_lease_id()
+        self.id = f"{self._lease:x}"
+        self._trouble: str | None = None
+        self._fatal: Exception | None = None
+        self._changed = threading.Condition()
+        self._stopped = threading.Event()
+        self.state = self._join(terms)
+        threading.Thread(target=self._follow, name="etcd-lease", daemon=True).start()
+
+    @property
+    def cut_off_at(self) -> float:
+        return self._renewed + self._settings.cut_off_after
+
+    @property
+    def expires_at(self) -> float:
+        """etcd keeps this node's key at least until then, unless it is known to be gone."""
+        return 0 if self._fatal else self._renewed + self._settings.lease_seconds
+
+    def store_folder(self, generation: int) -> str:
+        return f"{self._run_folder}stores/{generation}/"
+
+    def current(self) -> State:
+        """The latest view. It raises if that cannot be relied on, and never blocks."""
+        state = self.state
+        if state.outcome:
+            return state
+        if self._fatal:
+            raise self._fatal
+        if time.monotonic() >= self.cut_off_at:
+            raise EtcdError(
+                f"This node has been cut off from etcd for longer than ttl={self._settings.ttl:g} "
+                f"s, and must stop before another takes its place. {self._trouble or ''}"
+            )
+        return state
+
+    def await_change(self, seen: State, seconds: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self.state is not seen, seconds)
+
+    def give_up_round(self, seen: State) -> None:
+        key = f"nodes/{self.id}"
+        node = Node(self._name, done_with=seen.round.generation)
+        self._client.transact(
+            self.cut_off_at,
+            when=[modified_at(one(self._folder + key), seen.modified[key])],
+            then=[put(self._folder + key, encode(node), self._lease)],
+        )
+
+    def propose(self, seen: State, proposal: Round) -> None:
+        """Of all proposals to follow one round, the first wins."""
+        self._client.transact(
+            self.cut_off_at,
+            when=[
+                modified_at(one(self._folder + "round"), seen.modified.get("round", 0)),
+                absent(one(self._folder + "outcome")),
+            ],
+            then=[
+                put(self._folder + "round", encode(proposal), self.run_lease),
+                delete(under(self._run_folder + "stores/")),
+            ],
+        )
+
+    def finish(self, outcome: Outcome) -> Outcome:
+        """Returns the outcome that counts, which is the first."""
+        key = self._folder + "outcome"
+        reply = self._client.transact(
+            self.cut_off_at,
+            when=[absent(one(key))],
+            then=[put(key, encode(outcome), self.run_lease)],
+            otherwise=[read(one(key))],
+        )
+        return outcome if reply.succeeded else decode(Outcome, reply.entries[key])
+
+    def leave(self, reason: str, succeeded_in: int = 0) -> None:
+        self._stopped.set()
+        # A success that goes unrecorded makes the others restart. Anything else only delays them.
+        deadline = self.cut_off_at
+        if not succeeded_in:
+            patience = self._settings.request_timeout * len(self._settings.endpoints)
+            deadline = min(deadline, time.monotonic() + patience)
+        departure = encode(Departure(self._name, reason, succeeded_in))
+        try:
+            self._client.transact(
+                deadline, [put(f"{self._folder}left/{self.id}", departure, self.run_lease)]
+            )
+            self._client.revoke(self._lease, deadline)
+        except EtcdError as error:
+            log.warning("The others will miss this node only when its lease runs out. %s", error)
+
+    def _join(self, terms: str) -> State:
+        client, pointer = self._client, self._id_folder + "run"
+        deadline = time.monotonic() + self._settings.connect_timeout
+        client.transact(deadline, [read(one(pointer))])
+        # etcd is there, so from here on an outage is borne like any other.
+        self._renewed = time.monotonic()
+        deadline = self.cut_off_at
+        client.grant(self._lease, self._settings.lease_seconds, deadline)
+        while time.monotonic() < deadline:
+            entry = client.transact(deadline, [read(one(pointer))]).entries.get(pointer)
+            when, then = [modified_at(one(pointer), entry.modified if entry else 0)], []
+            state = State()
+            if entry:
+                run = decode(Run, entry)
+                self._choose_run(run.lease)
+                state = self._read(deadline)
+                if self.id in state.nodes:
+                    return state
+            if entry and state.nodes and not state.outcome:
+                if run.terms != terms:
+                    raise RendezvousStateError(
+                        f"This node has {terms}, but the run with its id has {run.terms}. Give all "
+                        "nodes the same, or another --rdzv-id, or let a dead run's leases expire."
+                    )
+                if not client.renew(run.lease, deadline):
+                    continue
+                when.append(absent(one(self._folder + "outcome")))
+            else:
+                if entry and not state.outcome:
+                    when.append(absent(under(self._folder + "nodes/")))
+                self._choose_run(new_lease_id())
+                # It outlasts the nodes' leases, which are renewed just before it.
+                client.grant(self.run_lease, self._settings.lease_seconds + 1, deadline)
+                then.append(put(pointer, encode(Run(self.run_lease, terms)), self.run_lease))
+            key = f"{self._folder}nodes/{self.id}"
+            then.append(put(key, encode(Node(self._name)), self._lease))
+            client.transact(deadline, then, when=[*when, absent(one(key))])
+            # This also tells if the reply was lost, and if the run has finished since.
+            if self.id in (state := self._read(deadline)).nodes:
+                return state
+        raise EtcdError(f"Could not join the run at etcd's key {pointer!r}, which keeps changing.")
+
+    def _choose_run(self, lease: int) -> None:
+        self.run_lease = lease
+        self._run_folder = f"{self._id_folder}{lease:x}/"
+        self._folder = self._run_folder + "state/"
+
+    def _read(self, deadline: float) -> State:
+        reply = self._client.transact(deadline, [read(under(self._folder))])
+        return State.parse(self._folder, reply)
+
+    def _follow(self) -> None:
+        try:
+            while not self._stopped.wait(_SETTLE) and not self.state.outcome:
+                try:
+                    self._refresh()
+                except EtcdError as error:
+                    if self._fatal:
+                        return
+                    if self._trouble is None:
+                        log.warning("%s. Trying on, for ttl=%g s.", error, self._settings.ttl)
+                    self._trouble = str(error)
+                    self._stopped.wait(0.1)
+                    continue
+                due = self._renewed + self._settings.renewal_interval - time.monotonic()
+                self._client.await_change(under(self._folder), self.state.revision, due)
+        except RendezvousError as error:
+            self._fatal = error
+        except Exception as error:
+            self._fatal = RendezvousStateError(f"Cannot follow the run in etcd: {error!r}")
+
+    def _refresh(self) -> None:
+        started = time.monotonic()
+        deadline = started + self._settings.request_timeout
+        renewed = (
+            started >= self._renewed + self._settings.renewal_interval
+            and self._client.renew(self._lease, deadline)
+            and self._client.renew(self.run_lease, deadline)
+        )
+        # A deposed leader may still confirm a renewal. This read needs a quorum.
+        state = self._read(deadline)
+        if self.id not in state.nodes and not state.outcome:
+            self._fatal = EtcdError("This node has lost its lease, and with it its place.")
+            raise self._fatal
+        if renewed:
+            self._renewed = started
+        if self._trouble:
+            log.warning("etcd is back, and this node has kept its lease.")
+            self._trouble = None
+        if not state.outcome:
+            self._log_departures(state)
+        with self._changed:
+            self.state = state
+            self._changed.notify_all()
+
+    def _log_departures(self, state: State) -> None:
+        for gone in self.state.nodes.keys() - state.nodes.keys():
+            name, departure = self.state.nodes[gone].name, state.departures.get(gone)
+            how = f"has left: {departure.reason}" if departure else "has lost its lease"
+            log.warning("Node %s %s", name, how)

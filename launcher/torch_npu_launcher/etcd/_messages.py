@@ -1,0 +1,74 @@
+"""The parts of etcd's transactions, as its JSON gateway spells them."""
+
+import base64
+from typing import Any, NamedTuple
+
+Message = dict[str, Any]
+
+
+class Entry(NamedTuple):
+    key: str
+    value: bytes
+    created: int
+    modified: int
+    version: int
+
+
+def _encode(data: str | bytes) -> str:
+    return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
+
+
+def one(key: str) -> Message:
+    return {"key": _encode(key)}
+
+
+def under(folder: str) -> Message:
+    """All keys that begin with `folder`, which ends in a slash."""
+    return {"key": _encode(folder), "range_end": _encode(folder[:-1] + chr(ord("/") + 1))}
+
+
+def read(keys: Message, keys_only: bool = False) -> Message:
+    return {"request_range": {**keys, "keys_only": keys_only}}
+
+
+def put(key: str, value: str | bytes, lease: int) -> Message:
+    return {"request_put": {**one(key), "value": _encode(value), "lease": str(lease)}}
+
+
+def delete(keys: Message) -> Message:
+    return {"request_delete_range": keys}
+
+
+def modified_at(keys: Message, revision: int) -> Message:
+    return {**keys, "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
+
+
+def absent(keys: Message) -> Message:
+    return modified_at(keys, 0)
+
+
+def has_version(key: str, version: int) -> Message:
+    return {**one(key), "target": "VERSION", "result": "EQUAL", "version": str(version)}
+
+
+class Reply(NamedTuple):
+    succeeded: bool
+    revision: int
+    entries: dict[str, Entry]
+
+    @classmethod
+    def parse(cls, reply: Message) -> "Reply":
+        # The gateway leaves out whatever is false, zero or empty.
+        entries = [
+            Entry(
+                base64.b64decode(pair["key"]).decode(errors="replace"),
+                base64.b64decode(pair.get("value", "")),
+                int(pair["create_revision"]),
+                int(pair["mod_revision"]),
+                int(pair["version"]),
+            )
+            for response in reply.get("responses", ())
+            for pair in response.get("response_range", {}).get("kvs", ())
+        ]
+        revision = int(reply["header"]["revision"])
+        return cls(bool(reply.get("succeeded")), revision, {entry.key: entry for entry in entries})

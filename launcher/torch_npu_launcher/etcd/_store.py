@@ -1,0 +1,259 @@
+"""`torch.distributed.Store` on etcd."""
+
+import contextlib
+import hashlib
+import math
+import random
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from torch.distributed import DistStoreError, Store
+
+from torch_npu_launcher.etcd._client import Client, EtcdError
+from torch_npu_launcher.etcd._messages import (
+    Entry,
+    Message,
+    delete,
+    has_version,
+    modified_at,
+    one,
+    put,
+    read,
+    under,
+)
+from torch_npu_launcher.etcd._settings import CONNECTION_OPTIONS, known_options, parse_settings
+
+# Unless told otherwise, etcd takes 128 operations and 1.5 MiB in a request.
+_BATCH = 100
+_MAX_BYTES = 1 << 20
+_SLICE = 0.5
+
+
+def _bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else bytes(memoryview(value))
+
+
+class LeasedStore(Store):
+    """The keys in a folder, on a lease that somebody else renews."""
+
+    def __init__(self, client: Client, folder: str, lease: int, timeout: timedelta) -> None:
+        super().__init__()
+        self._client = client
+        self._folder = folder
+        self._keys = folder + "keys/"
+        self._lease = lease
+        self._receipts: list[tuple[str, int]] = []
+        self.set_timeout(timeout)
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._write([self._put(key, _bytes(value))])
+
+    def multi_set(self, keys: Sequence[str], values: Sequence[str | bytes]) -> None:
+        pairs = dict(zip(keys, map(_bytes, values), strict=True))
+        puts = [self._put(key, value) for key, value in pairs.items()]
+        largest = max((len(key.encode()) + len(value) for key, value in pairs.items()), default=0)
+        batch = min(_BATCH, _MAX_BYTES // max(largest, 1))
+        for start in range(0, len(puts), batch):
+            self._write(puts[start : start + batch])
+
+    def get(self, key: str) -> bytes:
+        return self.multi_get([key])[0]
+
+    def multi_get(self, keys: Sequence[str]) -> list[bytes]:
+        found = self._await(keys, self.timeout)
+        return [found[key].value for key in keys]
+
+    def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
+        self._await(keys, self.timeout if timeout is None else timeout)
+
+    def check(self, keys: Sequence[str]) -> bool:
+        found, _ = self._read(keys, self._deadline(self.timeout))
+        return all(key in found for key in keys)
+
+    def add(self, key: str, value: int) -> int:
+        def added(old: bytes | None) -> bytes:
+            try:
+                return b"%d" % (int(b"0" if old is None else old) + value)
+            except ValueError:
+                raise DistStoreError(f"Cannot add to {key!r}, which holds no integer") from None
+
+        return int(added(self._update(key, added)))
+
+    def append(self, key: str, value: str | bytes) -> None:
+        self._update(key, lambda old: (old or b"") + _bytes(value))
+
+    def compare_set(
+        self, key: str, expected_value: str | bytes, desired_value: str | bytes
+    ) -> bytes:
+        expected, desired = _bytes(expected_value), _bytes(desired_value)
+
+        def swapped(old: bytes | None) -> bytes | None:
+            return desired if (old or b"") == expected else old
+
+        new = swapped(self._update(key, swapped))
+        # As with TCPStore, a key that stays absent gives the expected value.
+        return expected if new is None else new
+
+    def delete_key(self, key: str) -> bool:
+        return self._update(key, lambda old: None) is not None
+
+    def list_keys(self) -> list[str]:
+        request = [read(under(self._keys), keys_only=True)]
+        reply = self._client.transact(self._deadline(self.timeout), request)
+        return [key.removeprefix(self._keys) for key in reply.entries]
+
+    def num_keys(self) -> int:
+        return len(self.list_keys())
+
+    def has_extended_api(self) -> bool:
+        return True
+
+    def clone(self) -> "LeasedStore":
+        """No call holds up another thread's, so there is nothing to copy."""
+        return self
+
+    # The names under which C++, such as a PrefixStore, looks for these two.
+    deleteKey = delete_key
+    getNumKeys = num_keys
+
+    def _obstacle(self) -> Exception | None:
+        """Why a key that is missing now will never come."""
+        return None
+
+    def _deadline(self, timeout: timedelta) -> float:
+        """How long a request is tried. A short wait still gets one proper look."""
+        seconds = timeout.total_seconds() or math.inf  # Zero is torch's "no timeout".
+        return time.monotonic() + max(seconds, self._client.settings.request_timeout)
+
+    def _put(self, key: str, value: bytes) -> Message:
+        if (size := len(key.encode()) + len(value)) > _MAX_BYTES:
+            raise ValueError(f"{key[:100]!r} with its value has {size} bytes; the limit is 1 MiB")
+        return put(self._keys + key, value, self._lease)
+
+    def _read(self, keys: Sequence[str], deadline: float) -> tuple[dict[str, Entry], int]:
+        """Also returns a revision after which any change is news."""
+        found: dict[str, Entry] = {}
+        revision = 0
+        for start in range(0, len(keys), _BATCH):
+            request = [read(one(self._keys + key)) for key in keys[start : start + _BATCH]]
+            reply = self._client.transact(deadline, request)
+            found |= {key.removeprefix(self._keys): entry for key, entry in reply.entries.items()}
+            revision = revision or reply.revision
+        return found, revision
+
+    def _await(self, keys: Sequence[str], timeout: timedelta) -> dict[str, Entry]:
+        end = time.monotonic() + (timeout.total_seconds() or math.inf)
+        found: dict[str, Entry] = {}
+        missing = list(keys)
+        while True:
+            # Asked before the keys are read: a node may set its key and then leave.
+            obstacle = self._obstacle()
+            left = min(max(end - time.monotonic(), 0.001), timedelta.max.days)
+            news, revision = self._read(missing, self._deadline(timedelta(seconds=left)))
+            found |= news
+            if not (missing := [key for key in missing if key not in found]):
+                return found
+            if obstacle:
+                raise obstacle
+            if (left := end - time.monotonic()) <= 0:
+                raise DistStoreError(
+                    f"Timed out after {timeout.total_seconds():g} s waiting for {len(missing)} "
+                    f"key(s) in etcd, among them {missing[:5]}"
+                )
+            self._client.await_change(one(self._keys + missing[-1]), revision, min(left, _SLICE))
+
+    def _update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        """Applies `change` atomically, with None for an absent key. Returns the old value."""
+        deadline, where = self._deadline(self.timeout), one(self._keys + key)
+        pause = 0.002
+        while True:
+            entry = self._read([key], deadline)[0].get(key)
+            old = entry.value if entry else None
+            if (new := change(old)) == old:
+                return old
+            operation = delete(where) if new is None else self._put(key, new)
+            if self._write([operation], [modified_at(where, entry.modified if entry else 0)]):
+                return old
+            if time.monotonic() > deadline:
+                raise DistStoreError(f"Timed out changing {key!r}, which others keep changing")
+            time.sleep(random.SystemRandom().uniform(0, pause))
+            pause = min(2 * pause, _SLICE)
+
+    def _write(self, operations: Sequence[Message], when: Sequence[Message] = ()) -> bool:
+        """Applies the operations once, however often the request has to be sent.
+
+        Each write also touches a receipt, whose version so counts the writes that were applied.
+        A receipt serves one write at a time, and is dropped if that ends in doubt.
+        """
+        try:
+            receipt, count = self._receipts.pop()
+        except IndexError:
+            receipt, count = f"{self._folder}receipts/{uuid.uuid4().hex}", 0
+        reply = self._client.transact(
+            self._deadline(self.timeout),
+            when=[has_version(receipt, count), *when],
+            then=[*operations, put(receipt, b"", self._lease)],
+            otherwise=[read(one(receipt))],
+        )
+        version = reply.entries[receipt].version if reply.entries else 0
+        if not reply.succeeded and version < count:
+            raise DistStoreError(
+                f"The keys in etcd's {self._folder!r} have expired or been deleted"
+            )
+        applied = reply.succeeded or version > count
+        self._receipts.append((receipt, count + applied))
+        return applied
+
+
+class EtcdStore(LeasedStore):
+    """A store that all processes with the same `prefix` share.
+
+    Its keys expire once nobody has had it open for the length of a lease. `endpoints` and
+    `options` are those of the `etcd-v3` rendezvous.
+    """
+
+    def __init__(
+        self,
+        endpoints: str,
+        prefix: str,
+        timeout: timedelta = timedelta(seconds=300),
+        **options: Any,
+    ) -> None:
+        settings = parse_settings(endpoints, known_options(options, CONNECTION_OPTIONS))
+        if not prefix.strip("/ "):
+            raise ValueError("EtcdStore needs a prefix that no other job uses")
+        folder = prefix.rstrip("/") + "/"
+        # All find the same lease, so a key outlives the process that wrote it.
+        lease = (int.from_bytes(hashlib.sha256(folder.encode()).digest()[:8], "big") >> 2) + 1
+        client = Client(settings)
+        deadline = time.monotonic() + settings.connect_timeout
+        client.transact(deadline, [read(one(folder))])  # A refused login shows here.
+        while not client.renew(lease, deadline):
+            client.grant(lease, settings.lease_seconds, deadline)
+            if time.monotonic() > deadline + settings.lease_seconds:
+                raise EtcdError("etcd does not keep the lease that it grants")
+        super().__init__(client, folder, lease, timeout)
+        self._closed = threading.Event()
+        weakref.finalize(self, self._closed.set)
+        arguments = (client, lease, self._closed)
+        threading.Thread(target=_renew, args=arguments, name="etcd-lease", daemon=True).start()
+
+    def close(self) -> None:
+        """Stops keeping the keys alive."""
+        self._closed.set()
+
+    def _deadline(self, timeout: timedelta) -> float:
+        if self._closed.is_set():
+            raise DistStoreError("This EtcdStore is closed")
+        return super()._deadline(timeout)
+
+
+def _renew(client: Client, lease: int, closed: threading.Event) -> None:
+    while not closed.wait(client.settings.renewal_interval):
+        with contextlib.suppress(EtcdError):
+            client.renew(lease, time.monotonic() + client.settings.request_timeout)

@@ -1,0 +1,20 @@
+import pytest
+
+from launcher.etcd_nodes import Run
+from launcher.etcd_server import Etcd
+
+
+@pytest.fixture(scope="module")
+def etcd():
+    """One server for a file's tests, which keep apart by `new_run_id()`."""
+    with Etcd() as server:
+        yield server
+
+
+@pytest.fixture
+def run(etcd):
+    run = Run(etcd)
+    yield run
+    for node in run.nodes:
+        node.leave("the test is over")
+    run.pool.shutdown()
