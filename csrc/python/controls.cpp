@@ -2,6 +2,7 @@
 #include "core/errors.h"
 #include "core/switches.h"
 #include "driver/settings.h"
+#include "ops/host/generated.h"
 #include "ops/host/strict.h"
 #include "ops/registration.h"
 #include "python/bindings.h"
@@ -24,6 +25,9 @@ void bind_controls(py::module_& module) {
   module.def("component_version",
              [](const std::string& component) { return chosen_driver().version(component); });
   module.def("is_strict", ops::is_strict);
+  module.def("define_generated_kernel", [](const std::string& name, uintptr_t address) {
+    ops::define_generated_kernel(name, reinterpret_cast<ops::GeneratedKernel>(address));
+  });
   module.def("native_operators", ops::native_operators);
   module.def("cpu_fallback_counts", ops::cpu_fallback_counts);
   module.def("allow_hf32_products", ops::allow_hf32_products);
