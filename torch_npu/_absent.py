@@ -1,7 +1,5 @@
 """Upstream names that this package lacks. They stay undefined, since programs probe for them."""
 
-import os
-
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _REASONS = {
@@ -22,15 +20,3 @@ def missing_attribute(module: str, name: str) -> AttributeError:
         if name in names.split():
             message += f": {reason}." + pta_error(ErrCode.NOT_SUPPORT)
     return AttributeError(message)
-
-
-def refuse_settings() -> None:
-    """A job that asks for protection must not run without it."""
-    level = os.environ.get("NPU_ASD_ENABLE", "").strip()
-    options = "".join(os.environ.get("NPU_ASD_CONFIG", "").lower().split()).split(",")
-    if level not in ("", "0") or "enable:true" in options:
-        name = "NPU_ASD_CONFIG" if "enable:true" in options else "NPU_ASD_ENABLE"
-        raise NotImplementedError(
-            f"{name}={os.environ[name]!r} asks for a check for silent corruption, which this "
-            "release does not have. Unset it." + pta_error(ErrCode.NOT_SUPPORT)
-        )

@@ -41,19 +41,23 @@ std::optional<Error> present_error(DeviceIndex index) {
   return open_device(index).fault().peek();
 }
 
+// A group's error may quote that of another rank's device.
+std::string own_error(DeviceIndex index) {
+  const auto error = present_error(index);
+  return error && error->module() != Module::kDist ? error->message() : "";
+}
+
 void stop_in_turn(DeviceIndex index) {
   Recovery& recovery = recovery_of(index);
   driver::Device& device = open_device(index);
   const auto groups = groups_on(index);
-  const auto error = recovery.is_stopped ? std::nullopt : present_error(index);
+  if (!recovery.is_stopped) recovery.earlier_error = own_error(index);
   for (const auto& group : groups) group->set_paused(true);
   const std::string text =
       concat("FORCE STOP. stop_device() was called for npu:", int{index},
              ". On every rank, call stop_device(), restart_device() and reinit_process_group().");
-  if (!std::exchange(recovery.is_stopped, true)) {
-    recovery.earlier_error = error ? error->message() : "";
+  if (!std::exchange(recovery.is_stopped, true))
     device.fault().supersede(framework_error(Code::kAcl, text), &recovery);
-  }
   const Error reason = dist_error(Code::kHccl, text);
   for (const auto& group : groups) group->stop(reason);
   with_torch_errors([&] { device.abort(reason); });
@@ -83,17 +87,15 @@ void restart_device(DeviceIndex index) {
   with_torch_errors([&] { device.repair(); });
   device.fault().clear();
   recovery.is_stopped = false;
+  // For a watchdog that lives on, with a default group on another device.
+  for (const auto& group : groups) group->set_paused(false);
   synchronize_device(index);
 }
 
 Damage find_damage(DeviceIndex index) {
   const auto turn = take_turn(index);
   const Recovery& recovery = recovery_of(index);
-  std::string text = recovery.earlier_error;
-  if (!recovery.is_stopped) {
-    const auto error = present_error(index);
-    text = error ? error->message() : "";
-  }
+  const std::string text = recovery.is_stopped ? recovery.earlier_error : own_error(index);
   return {with_torch_errors([&] { return open_device(index).bad_memory(); }), text};
 }
 

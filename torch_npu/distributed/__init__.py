@@ -9,8 +9,14 @@ from torch_npu.distributed.hccl._collectives import (
     all_gather_into_tensor_uneven,
     reduce_scatter_tensor_uneven,
 )
+from torch_npu.distributed.hccl._recovery import reinit_process_group
 
-__all__ = ["all_gather_into_tensor_uneven", "is_hccl_available", "reduce_scatter_tensor_uneven"]
+__all__ = [
+    "all_gather_into_tensor_uneven",
+    "is_hccl_available",
+    "reduce_scatter_tensor_uneven",
+    "reinit_process_group",
+]
 
 # Each takes far longer to import than this whole package may.
 _LAZY_MODULES = ("checkpoint", "fsdp", "tensor")

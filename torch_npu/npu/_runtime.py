@@ -1,12 +1,13 @@
 """Counting devices, starting the runtime, and reading a `device` argument."""
 
 import operator
+import os
 from collections.abc import Callable
 from typing import Protocol, SupportsIndex, TypeAlias, runtime_checkable
 
 import torch
 
-from torch_npu import _C, _absent, _driver
+from torch_npu import _C, _driver
 from torch_npu._warnings import warn
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -41,7 +42,10 @@ def is_available() -> bool:
 def init() -> None:
     """Starts the runtime. The first use of a device does it otherwise."""
     _driver.driver_name()
-    _absent.refuse_settings()
+    if os.environ.get("NPU_ASD_CONFIG") or os.environ.get("NPU_ASD_ENABLE"):
+        from torch_npu import _corruption
+
+        _corruption.start()
     _C.initialize()
 
 

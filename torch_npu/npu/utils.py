@@ -150,7 +150,13 @@ def is_bf16_supported(including_emulation: bool = False) -> bool:
     return True
 
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from torch_npu.npu._recovery import check_uce_in_memory as check_uce_in_memory
+else:
 
     def __getattr__(name):
+        if name in ("check_uce_in_memory", "_get_uce_addr"):
+            from torch_npu.npu import _recovery
+
+            return getattr(_recovery, name)
         raise missing_attribute(__name__, name)

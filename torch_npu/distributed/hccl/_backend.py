@@ -11,6 +11,7 @@ from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu.distributed.hccl._recovery import reinit_process_group
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 
@@ -21,6 +22,7 @@ def is_hccl_available() -> bool:
 def register() -> None:
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
     dist.is_hccl_available = is_hccl_available  # type: ignore[attr-defined]
+    dist.reinit_process_group = reinit_process_group  # type: ignore[attr-defined]
     _c10d._set_gloo_factory(_connect_gloo)
     _c10d._set_watchdog_service(_start_watchdog_service)
     atexit.register(_finish_groups)

@@ -1,0 +1,57 @@
+"""Checks for silent data corruption. Loaded only when one is asked for."""
+
+import functools
+import math
+
+import torch
+
+from torch_npu._corruption import _gradients, _settings
+from torch_npu._corruption._gradients import GradientWatch
+from torch_npu._corruption._rules import SpikeRule, Strikes, ThresholdRule
+from torch_npu.utils._error_code import ErrCode, pta_error
+
+
+@functools.cache
+def start() -> None:
+    """Turns on what the environment asks for."""
+    config, older = _settings.read_config(), _older_watch()
+    if older:
+        older.follow_modules()
+    if not config.enable:
+        return
+    checksums = None
+    if config.with_checksum:
+        from torch_npu._corruption._products import Checksums
+
+        checksums = Checksums(config.cooldown * 60, config.checksum_cooldown * 60)
+    strikes = Strikes(config, checksums.request if checksums else None)
+    GradientWatch(lambda: SpikeRule(config, strikes), config.grad_sample_interval).follow_modules()
+
+
+@functools.cache
+def _older_watch() -> GradientWatch | None:
+    limits = _settings.read_limits()
+    if limits is None:
+        return None
+    return GradientWatch(
+        lambda: ThresholdRule(limits), interval=3, waits=limits.raises, takes_scaled_half=True
+    )
+
+
+def set_loss_scale(scale: float) -> None:
+    if not 0 < float(scale) < math.inf:
+        raise ValueError(
+            f"The loss scale must be positive and finite, but is {scale}."
+            + pta_error(ErrCode.VALUE)
+        )
+    _gradients.loss_scale = float(scale)
+
+
+def watch_activation(activation: torch.Tensor, weight: torch.Tensor) -> None:
+    if not isinstance(activation, torch.Tensor) or not isinstance(weight, torch.Tensor):
+        raise TypeError(
+            f"Expected two tensors, but got {type(activation)} and {type(weight)}."
+            + pta_error(ErrCode.TYPE)
+        )
+    if watch := _older_watch():
+        watch.watch_activation(activation, weight)

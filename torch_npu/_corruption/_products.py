@@ -1,0 +1,121 @@
+"""Checks the matrix products of every rank's forward passes for a while, once any rank asks.
+
+Threads: in a distributed job, one reads a counter in the store every second, so that a slow or
+lost store never holds up training. It ends with the default group.
+"""
+
+import atexit
+import contextlib
+import math
+import threading
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_npu._corruption._checksum import DTYPES, repair_product
+from torch_npu._corruption._report import logger, this_rank
+
+_KEY = "torch_npu/silent_check/requests"
+_POLL_SECONDS = 1
+_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
+_SUMS_OF_PRODUCTS = (torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default)
+
+
+class _CheckProducts(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Or the first operator would import it, which takes seconds.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(hasattr(each, "to_local") for each in types):
+            return NotImplemented  # DTensor comes back with its local tensors.
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func not in _PRODUCTS and func not in _SUMS_OF_PRODUCTS:
+            return result
+        is_plain = all(type(each) is Tensor or type(each) is nn.Parameter for each in args)
+        is_plain = is_plain and all(each.layout == torch.strided for each in args)
+        if not is_plain or result.device.type != "npu" or result.dtype not in DTYPES:
+            return result
+        *addends, a, b = args
+        beta = kwargs.get("beta", 1)
+        addend = beta * addends[0].float() if addends and beta != 0 else None
+        alpha = kwargs.get("alpha", 1)
+        if repair_product(a, b, result, lambda: func(*args, **kwargs), addend, alpha):
+            logger.error(
+                "Silent data corruption on %s: %s of sizes %s and %s gave two different results. "
+                "Take that device out of the job.",
+                this_rank(result.device),
+                func,
+                list(a.shape),
+                list(b.shape),
+            )
+        return result
+
+
+class Checksums:
+    def __init__(self, seconds: float, pause: float) -> None:
+        """A round lasts `seconds`, and no other starts within `pause` of its start."""
+        self._seconds = seconds
+        self._pause = pause
+        self._started = -math.inf
+        self._is_unsent = False
+        self._listener: threading.Thread | None = None
+        self._is_ending = threading.Event()
+        self._scope = threading.local()  # The outermost module that is being checked, and its mode.
+        nn.modules.module.register_module_forward_pre_hook(self._enter)
+        nn.modules.module.register_module_forward_hook(self._leave, always_call=True)
+        atexit.register(self._stop_listening)
+
+    def request(self) -> None:
+        self._is_unsent |= self._start_round()
+
+    def _start_round(self) -> bool:
+        if time.monotonic() - self._started < self._pause:
+            return False
+        self._started = time.monotonic()
+        logger.warning("Checking matrix products for %g minutes.", self._seconds / 60)
+        return True
+
+    def _enter(self, module: nn.Module, _: object) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._listener is None and dist.is_initialized():
+            self._listener = threading.Thread(
+                target=self._listen, name="npu-silent-check", daemon=True
+            )
+            self._listener.start()
+        if time.monotonic() - self._started >= self._seconds:
+            return
+        # Inside another mode, as of selective checkpointing, added operators would be out of place.
+        if torch._C._len_torch_dispatch_stack() == 0:
+            self._scope.module, self._scope.mode = module, _CheckProducts().__enter__()  # type: ignore[no-untyped-call]
+
+    def _leave(self, module: nn.Module, *_: object) -> None:
+        if not torch.compiler.is_compiling() and getattr(self._scope, "module", None) is module:
+            self._scope.module = None
+            self._scope.mode.__exit__(None, None, None)
+
+    def _listen(self) -> None:
+        world = dist.group.WORLD
+        with contextlib.suppress(RuntimeError):  # Without the store, each rank decides for itself.
+            store = world.get_group_store().clone() if world else None  # type: ignore[attr-defined]
+            job, world = id(world), None  # The group must be free to go.
+            seen = store.add(_KEY, 0) if store else 0
+            while store and not self._is_ending.wait(_POLL_SECONDS):
+                if id(dist.group.WORLD) != job:
+                    self._listener = None
+                    return
+                is_unsent, self._is_unsent = self._is_unsent, False
+                seen, earlier = store.add(_KEY, int(is_unsent)), seen
+                if seen > earlier + is_unsent:
+                    self._start_round()
+
+    def _stop_listening(self) -> None:
+        self._is_ending.set()
+        if listener := self._listener:
+            listener.join(2)
