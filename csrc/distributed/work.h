@@ -40,6 +40,8 @@ class Work final : public c10d::Work {
   std::vector<at::Tensor> result() override { return unit_.outputs; }
   int sourceRank() const override;
   uint64_t getSequencenumber() const override;
+  // In milliseconds, without the time spent queued.
+  float getDuration() const override;
 
  private:
   void order_after(c10::Stream stream);

@@ -1,7 +1,44 @@
+#include "core/errors.h"
+#include "distributed/process_group.h"
+#include "driver/os.h"
 #include "python/bindings.h"
 
 namespace npu::python {
+namespace {
 
-void bind_health(py::module_&) {}
+template <typename Test>
+const char* run_vendors_test(uintptr_t address, size_t bytes, Test test) {
+  const driver::MemoryRange workspace{reinterpret_cast<void*>(address), bytes};
+  const driver::TestResult result = with_torch_errors([&] { return test(workspace); });
+  if (result == driver::TestResult::kNotRun) return "absent";
+  return result == driver::TestResult::kPassed ? "passed" : "faulty";
+}
+
+}  // namespace
+
+// The tests block for as long as they like, so torch_npu.health runs them where it can give up.
+void bind_health(py::module_& module) {
+  module.def(
+      "test_cores",
+      [](int64_t index, uintptr_t address, size_t bytes) {
+        return run_vendors_test(address, bytes, [&](driver::MemoryRange workspace) {
+          return open_device(checked_index(index)).test_cores(workspace);
+        });
+      },
+      WithoutGil());
+  module.def(
+      "test_links",
+      [](hccl::ProcessGroupHCCL& group, uintptr_t address, size_t bytes) {
+        group.communicator_handle();  // Connects the members.
+        const auto submitter = group.submitter();
+        const auto communicator = submitter->communicator();
+        if (!communicator) submitter->raise_ending();
+        return run_vendors_test(address, bytes, [&](driver::MemoryRange workspace) {
+          return communicator->test_links(workspace);
+        });
+      },
+      WithoutGil());
+  module.def("usable_memory", usable_memory);
+}
 
 }  // namespace npu::python

@@ -120,6 +120,7 @@ from torch_npu.npu.utils import (
     set_stream,
     set_sync_debug_mode,
     stream,
+    stress_detect,
     synchronize,
 )
 
@@ -236,6 +237,7 @@ __all__ = [
     "set_stream",
     "set_sync_debug_mode",
     "stream",
+    "stress_detect",
     "synchronize",
     "use_compatible_impl",
     "use_mem_pool",

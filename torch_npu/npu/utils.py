@@ -57,6 +57,7 @@ __all__ = [
     "set_stream",
     "set_sync_debug_mode",
     "stream",
+    "stress_detect",
     "synchronize",
 ]
 
@@ -160,3 +161,14 @@ else:
 
             return getattr(_recovery, name)
         raise missing_attribute(__name__, name)
+
+
+def stress_detect(detect_type: str = "aic") -> int:
+    """Tests the current device ("aic"), or on all ranks the links inside each node ("hccs").
+
+    Returns 0 if the test passed, 1 if it could not run or finish, and 2 if hardware is faulty. A
+    warning gives the reason.
+    """
+    from torch_npu.health import _stress
+
+    return _stress.stress_detect(detect_type)

@@ -1,0 +1,9 @@
+from typing import Literal
+
+from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+
+_Result = Literal["passed", "absent", "faulty"]
+
+def test_cores(index: int, address: int, size: int, /) -> _Result: ...
+def test_links(group: ProcessGroupHCCL, address: int, size: int, /) -> _Result: ...
+def usable_memory() -> int: ...

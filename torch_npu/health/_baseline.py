@@ -1,0 +1,84 @@
+"""A healthy node's report, as the standard for another node's speeds."""
+
+import json
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch_npu.health._links import PAYLOAD_BYTES, Pair
+from torch_npu.health._report import SCHEMA
+from torch_npu.health._timing import YARDSTICKS
+
+_LARGEST_FILE = 4 << 20
+
+
+@dataclass
+class Baseline:
+    names: set[str]
+    sizes: dict[str, int]
+    speeds: dict[str, float]
+    bandwidths: dict[Pair, float]
+
+    def bandwidths_for(self, pairs: list[Pair]) -> dict[Pair, float]:
+        """A pair that it lacks is held to its typical link."""
+        if not self.bandwidths:
+            return {}
+        typical = statistics.median_low(self.bandwidths.values())
+        return {pair: self.bandwidths.get(pair, typical) for pair in pairs}
+
+
+def read_baseline(path: Path) -> Baseline:
+    """Raises ValueError with the reason."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    except OSError as error:
+        raise ValueError(f"it cannot be read: {error.strerror}") from None
+    if len(data) > _LARGEST_FILE:
+        raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB, which no report is")
+    try:
+        report = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({error}). Make it with --json") from None
+    if not isinstance(report, dict) or not {"schema", "verdict"} <= report.keys():
+        raise ValueError("it is not a report of `torch-npu preflight --json`")
+    if report["schema"] != SCHEMA:
+        raise ValueError(f"its schema is {report['schema']!r}, and this release reads {SCHEMA}")
+    if report["verdict"] != "healthy":
+        raise ValueError(f"its verdict is {report['verdict']!r}. Use a healthy node's report")
+    try:
+        return _parse(report)
+    except KeyError as error:
+        raise ValueError(f"it lacks the field {error}") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"its measurements are damaged: {error}") from None
+
+
+def _parse(report: dict[str, Any]) -> Baseline:
+    sizes, devices = report["sizes"], report["devices"]
+    known = {name: each.sizes for name, each in YARDSTICKS.items()} | {"link": [PAYLOAD_BYTES]}
+    for name, allowed in known.items():
+        if sizes[name] not in allowed:
+            raise ValueError(f"{sizes[name]!r} is no size of the {name} test")
+    return Baseline(
+        {str(device["name"]) for device in devices},
+        {name: int(sizes[name]) for name in YARDSTICKS},
+        {
+            name: statistics.median_low([_speed(device["speeds"][name]) for device in devices])
+            for name in YARDSTICKS
+        },
+        {_pair(*link["devices"]): _speed(link["bandwidth"]) for link in report["links"]},
+    )
+
+
+def _pair(one: Any, other: Any) -> Pair:
+    if not isinstance(one, int) or not isinstance(other, int):
+        raise ValueError(f"{one!r} and {other!r} are no pair of devices")
+    return min(one, other), max(one, other)
+
+
+def _speed(value: Any) -> float:
+    if not isinstance(value, int | float) or not 1 < value < 1e30:
+        raise ValueError(f"{value!r} is no speed")
+    return float(value)

@@ -1,0 +1,116 @@
+"""Patterned traffic between two ranks. Both call the same functions, each naming the other.
+
+What arrives is compared on the host, and transfers are timed by the driver, so a device that
+computes wrongly or slowly does not discredit its links.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from torch_npu import npu
+
+PAYLOAD_BYTES = 4 << 20
+_ROWS = 256
+_CHECKED_ROWS = 96  # One transfer each, both ways. One wrong in twenty escapes once in 19,000.
+_TIMED_TRANSFERS = 3
+
+Pair = tuple[int, int]
+Group = Any  # A process group, or its backend.
+
+
+@dataclass
+class Tally:
+    """Of what one end has received."""
+
+    transfers: int = 0
+    wrong: int = 0
+    bandwidth: float = 0
+    """The best, in bytes per second."""
+
+    def add(self, other: "Tally") -> None:
+        self.transfers += other.transfers
+        self.wrong += other.wrong
+        self.bandwidth = max(self.bandwidth, other.bandwidth)
+
+
+def rounds(members: Sequence[int]) -> Iterator[list[Pair]]:
+    """Every pair once, and nobody twice in a round."""
+    seats: list[int | None] = [*members, *[None] * (len(members) % 2)]
+    for _ in seats[1:]:
+        facing = zip(seats[: len(seats) // 2], reversed(seats), strict=False)
+        pairs = [(min(a, b), max(a, b)) for a, b in facing if a is not None and b is not None]
+        if pairs:
+            yield pairs
+        seats.insert(1, seats.pop())
+
+
+@functools.cache
+def _pattern() -> npt.NDArray[np.int32]:
+    words = PAYLOAD_BYTES // 4 // _ROWS
+    rows = np.random.default_rng(0).integers(0, 1 << 32, (_ROWS, words), dtype=np.uint32)
+    # Between the random rows: all lines switching at once, neighbours opposed, and one line alone.
+    rows[0::4] = np.resize([0, 0xFFFFFFFF], words)
+    rows[1::8] = np.resize([0x55555555, 0xAAAAAAAA], words)
+    rows[5::8] = 1 << np.arange(words) % 32
+    rows[:, 0] = np.arange(1, _ROWS + 1)
+    return rows.view(np.int32)
+
+
+class Traffic:
+    """The buffers of one rank, on its current device."""
+
+    def __init__(self) -> None:
+        self._outbox = torch.from_numpy(_pattern()).npu()
+        self._inbox = torch.empty_like(self._outbox)
+        self._token = self._outbox[0, :1].clone()
+        self._arrived = np.empty_like(_pattern())
+
+    def check(self, group: Group, peer: int) -> Tally:
+        """Many small transfers, both ways at once."""
+        inbox = self._inbox[:_CHECKED_ROWS].zero_()
+        works = []
+        for outgoing, incoming in zip(self._outbox[:_CHECKED_ROWS], inbox, strict=True):
+            works += [group.send([outgoing], peer, 0), group.recv([incoming], peer, 0)]
+        _finish(*works)
+        return Tally(_CHECKED_ROWS, self._count_wrong_rows(_CHECKED_ROWS))
+
+    def measure(self, group: Group, peer: int) -> Tally:
+        """A few large transfers, one way at a time. The last is checked."""
+        self._inbox.zero_()
+        best = math.inf
+        for sender in sorted((group.rank(), peer)):
+            for _ in range(_TIMED_TRANSFERS):
+                # The token passes only once the data is on offer, so no receive waits for its send.
+                if sender == peer:
+                    _finish(group.send([self._token], peer, 0))
+                    _finish(work := group.recv([self._inbox], peer, 0))
+                    best = min(best, max(work._get_duration(), 1e-6) / 1000)
+                else:
+                    offer = group.send([self._outbox], peer, 0)
+                    _finish(group.recv([self._token], peer, 0), offer)
+        return Tally(1, min(1, self._count_wrong_rows(_ROWS)), PAYLOAD_BYTES / best)
+
+    def _count_wrong_rows(self, rows: int) -> int:
+        torch.from_numpy(self._arrived[:rows]).copy_(self._inbox[:rows])
+        return int((self._arrived[:rows] != _pattern()[:rows]).any(axis=1).sum())
+
+
+def exchange(group: Group, peer: int) -> Tally:
+    """Checks and measures the link to `peer`, a rank of the group."""
+    traffic = Traffic()
+    tally = traffic.check(group, peer)
+    tally.add(traffic.measure(group, peer))
+    return tally
+
+
+def _finish(*works: Any) -> None:
+    for work in works:
+        work.wait()
+    npu.current_stream().synchronize()

@@ -1,0 +1,129 @@
+"""Tests the links between a job's ranks on one node."""
+
+import itertools
+import json
+import math
+import os
+import time
+import weakref
+from collections import defaultdict
+from dataclasses import astuple
+from datetime import timedelta
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+
+from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu.health import _speeds
+from torch_npu.health._links import Pair, Tally, Traffic
+
+_PATIENCE = 300.0  # Seconds, for a transfer or another rank's note.
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+# By default group. The node's group belongs to torch.distributed, and ends with that one.
+_joined: "weakref.WeakKeyDictionary[dist.ProcessGroup, NodeLinks]" = weakref.WeakKeyDictionary()
+
+
+class NodeLinks:
+    """Results travel through the store, since a bad link must not carry its own verdict."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.ref(group)
+        self._calls = self._notes = 0
+        self._posted: list[str] = []
+
+    @classmethod
+    def join(cls) -> "NodeLinks":
+        """The first time, every rank of the job must call this."""
+        if not dist.is_initialized():
+            raise RuntimeError("'hccs' needs torch.distributed.init_process_group() first")
+        world = cast(dist.ProcessGroup, dist.group.WORLD)
+        if world not in _joined:
+            timeout = timedelta(seconds=_PATIENCE)
+            group, _ = dist.new_subgroups(_ranks_per_node(), timeout=timeout, backend="hccl")
+            _joined[world] = cls(group)
+        return _joined[world]
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return cast(dist.ProcessGroup, self._group())
+
+    def backend(self) -> ProcessGroupHCCL:
+        return cast(ProcessGroupHCCL, self.group._get_backend(torch.device("npu")))
+
+    def test(self) -> tuple[list[str], list[str]]:
+        """Describes the links that corrupt data and those that are slow, alike on all ranks."""
+        self._calls, self._notes = self._calls + 1, 0
+        stale, self._posted = self._posted, []
+        traffic = self._prepare()
+        for key in stale:  # Everybody has left the call before.
+            self.group.get_group_store().delete_key(key)
+        ends: dict[Pair, list[Tally]] = defaultdict(lambda: [Tally(), Tally()])
+
+        def visit_pairs(transfer: Any) -> None:
+            me = self.group.rank()
+            for pair in itertools.combinations(range(self.group.size()), 2):
+                mine = astuple(transfer(self.group, sum(pair) - me)) if me in pair else None
+                for end, numbers in zip(ends[pair], self._share(pair, mine), strict=True):
+                    end.add(Tally(int(numbers[0]), int(numbers[1]), float(numbers[2])))
+
+        def speeds() -> dict[Pair, float]:
+            return {pair: min(end.bandwidth for end in both) for pair, both in ends.items()}
+
+        visit_pairs(traffic.check)
+        # No limit in seconds, which the ranks would reach at different passes.
+        _speeds.LINKS.sample(
+            lambda: visit_pairs(traffic.measure), lambda: _speeds.LINKS.slow(speeds()), math.inf
+        )
+        corrupt = [
+            f"{self._name(pair)} corrupted {wrong} of {a.transfers + b.transfers} transfers"
+            for pair, (a, b) in ends.items()
+            if (wrong := a.wrong + b.wrong)
+        ]
+        slow = [
+            f"{self._name(pair)} carries {speeds()[pair] / 1e9:.3g} GB/s, {factor:.1f} times less "
+            "than the others"
+            for pair, factor in _speeds.LINKS.slow(speeds()).items()
+        ]
+        return corrupt, slow
+
+    def _prepare(self) -> Traffic:
+        """No rank may start a transfer that another will not, since that would end the job."""
+        try:
+            traffic, has_room = Traffic(), True
+        except torch.OutOfMemoryError:
+            has_room = False
+        answers = self._share(tuple(range(self.group.size())), has_room)
+        if not all(answers):
+            rank = dist.get_global_rank(self.group, answers.index(False))
+            raise RuntimeError(f"rank {rank} has no memory left for the test's buffers")
+        return traffic
+
+    def _share(self, speakers: tuple[int, ...], mine: object) -> list[Any]:
+        self._notes += 1
+        store, prefix = self.group.get_group_store(), f"stress_detect/{self._calls}/{self._notes}/"
+        if self.group.rank() in speakers:
+            self._posted.append(f"{prefix}{self.group.rank()}")
+            store.set(self._posted[-1], json.dumps(mine))
+        keys = [f"{prefix}{rank}" for rank in speakers]
+        deadline, pause = time.monotonic() + _PATIENCE, 0.001
+        while not store.check(keys):  # The store's own wait is deaf to signals.
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"another rank of the node did not answer in {_PATIENCE:g} s")
+            time.sleep(pause := min(1.2 * pause, 0.05))
+        return [json.loads(note) for note in store.multi_get(keys)]
+
+    def _name(self, pair: Pair) -> str:
+        a, b = (dist.get_global_rank(self.group, rank) for rank in pair)
+        return f"the link between ranks {a} and {b}"
+
+
+def _ranks_per_node() -> int:
+    for name in _VARIABLES:
+        if not os.environ.get(name, "").strip().isdecimal():
+            raise ValueError(f"'hccs' needs a number in {name}, as torchrun sets it")
+    count = int(os.environ["LOCAL_WORLD_SIZE"])
+    if count == 0 or dist.get_world_size() % count:
+        raise ValueError(f"LOCAL_WORLD_SIZE={count} does not divide {dist.get_world_size()} ranks")
+    return count

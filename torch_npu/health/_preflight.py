@@ -1,0 +1,122 @@
+"""Tests a node: its host, each device, then each link."""
+
+import socket
+import time
+
+from torch_npu import _driver
+from torch_npu.health import _speeds
+from torch_npu.health._crew import SAMPLING_SECONDS, VENDOR_TIMEOUTS, Crew, Plan
+from torch_npu.health._failures import Failure
+from torch_npu.health._holders import find_holders
+from torch_npu.health._host import check_host
+from torch_npu.health._links import PAYLOAD_BYTES
+from torch_npu.health._preflight_links import LinkSurvey
+from torch_npu.health._report import Device, Report
+from torch_npu.health._timing import YARDSTICKS
+
+# Of the duration.
+_COMPUTE_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.6, 0.2, 0.2
+_LONGEST_STEP = 2.0  # Of computing, so that a hang shows soon however long the test is.
+_LONGEST_MEMORY_TEST = 20.0
+_MOST_USED_WHEN_IDLE = 0.2  # A card's firmware keeps some of its memory.
+
+
+def run_preflight(plan: Plan) -> Report:
+    start = time.monotonic()
+    report = Report(socket.gethostname(), _driver.chosen().name, time.time())
+    report.devices = [Device(each) for each in sorted(plan.indices)]
+    holders = find_holders(report.driver or "")
+    holders = {each: names for each, names in holders.items() if each in plan.indices}
+    report.host_checks = check_host(holders)
+    crew = Crew(plan, report.devices)
+    try:
+        _open(crew, holders)
+        _stress(crew)
+        _compare_speeds(crew, report)
+        _run_vendors_test(crew)
+        LinkSurvey(crew, report).run(_LINK_SHARE * plan.duration)
+    finally:
+        crew.workers.close()
+    report.seconds = time.monotonic() - start
+    return report
+
+
+def _open(crew: Crew, holders: dict[int, list[str]]) -> None:
+    for each, names in holders.items():
+        crew.dismiss(each, "busy", f"not tested, because it is in use by {', '.join(names)}")
+    crew.plan.progress("opening the devices")
+    for each, used in crew.start([each for each in crew.devices if each not in holders]).items():
+        # The job may be in another container, or another user's.
+        if used > _MOST_USED_WHEN_IDLE:
+            crew.dismiss(each, "busy", f"not tested, because {used:.0%} of its memory is in use")
+
+
+def _stress(crew: Crew) -> None:
+    left = total = _COMPUTE_SHARE * crew.plan.duration
+    while crew.present:
+        crew.plan.progress(f"matrix and vector work, {total - left:.0f} of {total:.3g} s")
+        step = min(left, _LONGEST_STEP)
+        for each, answer in crew.ask(crew.present, "stress", step, extra=step).items():
+            crew.devices[each].operations, problem = answer
+            if problem:
+                crew.devices[each].status, crew.devices[each].reason = "wrong", problem
+        if (left := left - step) <= 0:
+            break
+    crew.plan.progress("memory patterns")
+    seconds = min(_MEMORY_SHARE * crew.plan.duration, _LONGEST_MEMORY_TEST)
+    for each, result in crew.ask(crew.present, "check_memory", seconds, extra=2 * seconds).items():
+        crew.devices[each].memory_tested_bytes = result.tested_bytes
+        if result.problem:  # It would spoil whatever its links deliver.
+            crew.dismiss(each, "wrong", result.problem)
+
+
+def _compare_speeds(crew: Crew, report: Report) -> None:
+    crew.plan.progress("device speeds")
+    baseline = crew.plan.baseline
+    names = {crew.devices[each].name for each in crew.present}
+    if baseline and not names <= baseline.names:
+        ours, theirs = (", ".join(sorted(each)) for each in (names, baseline.names))
+        report.node.mark("not_run", f"the baseline is of {theirs}, and this node has {ours}")
+        baseline = crew.plan.baseline = None
+    # All do the same work, at the size that suits the fastest.
+    fits = [baseline.sizes] if baseline else list(crew.ask(crew.present, "fit").values())
+    if not crew.present:
+        return
+    sizes = {name: max(fit[name] for fit in fits) for name in YARDSTICKS}
+    report.sizes = sizes | {"link": PAYLOAD_BYTES}
+
+    def take_pass() -> None:
+        for each in crew.present:  # One at a time, since devices may share cores.
+            best = crew.devices[each].speeds
+            for name, speed in crew.ask([each], "measure", sizes).get(each, {}).items():
+                best[name] = max(speed, best.get(name, 0))
+
+    def find_slow() -> list[tuple[int, str]]:
+        found = []
+        for name in YARDSTICKS:
+            speeds = {each: crew.devices[each].speeds[name] for each in crew.present}
+            standard = dict.fromkeys(speeds, baseline.speeds[name]) if baseline else None
+            for each, factor in _speeds.DEVICES.slow(speeds, standard).items():
+                found.append((each, f"{name} work is {factor:.1f} times too slow"))
+        return found
+
+    _speeds.DEVICES.sample(take_pass, find_slow, SAMPLING_SECONDS)
+    for each, reason in find_slow():
+        crew.devices[each].mark("slow", reason)
+
+
+def _run_vendors_test(crew: Crew) -> None:
+    crew.plan.progress("the vendor's test, if there is one")
+    calls = dict.fromkeys(crew.present, ("vendor_cores",))
+    for each, answer in crew.workers.ask(calls, VENDOR_TIMEOUTS * crew.plan.timeout).items():
+        device = crew.devices[each]
+        if isinstance(answer, Failure):
+            # Nothing says how long it may take, so a late answer proves nothing.
+            status = "error" if answer.status == "error" else "not_run"
+            device.mark(status, f"the vendor's test: {answer.reason}")
+            if status == "error":
+                crew.workers.stop(each)
+            answer = "not_run"
+        elif answer == "faulty":
+            device.mark("wrong", "the vendor's test found wrong bits")
+        device.vendor_test = answer

@@ -1,0 +1,134 @@
+"""Tests every link of a node, and decides whether a link or a device is to blame."""
+
+import itertools
+import time
+
+from torch_npu.health import _speeds
+from torch_npu.health._crew import SAMPLING_SECONDS, VENDOR_TIMEOUTS, Crew
+from torch_npu.health._failures import Failure
+from torch_npu.health._links import Pair, Tally, rounds
+from torch_npu.health._report import Link, Report
+
+_TIME_TO_COMPLAIN = 3.0  # For a transfer's own timeout to reach us.
+
+
+class LinkSurvey:
+    def __init__(self, crew: Crew, report: Report) -> None:
+        self._crew, self._report = crew, report
+        self._links = {pair: Link(pair) for pair in itertools.combinations(crew.devices, 2)}
+        self._ends = {pair: (Tally(), Tally()) for pair in self._links}
+        self._failed: set[Pair] = set()
+
+    def run(self, seconds: float) -> None:
+        self._report.links = list(self._links.values())
+        deadline = time.monotonic() + seconds
+        schedule = list(rounds(self._crew.present))
+        while any(map(self._is_usable, self._links)):
+            for number, pairs in enumerate(schedule, 1):
+                self._crew.plan.progress(f"link patterns, round {number} of {len(schedule)}")
+                self._exchange(pairs, "check_link")
+            if time.monotonic() >= deadline:
+                break
+        self._crew.plan.progress("link speeds")
+        _speeds.LINKS.sample(self._take_pass, self._find_slow, SAMPLING_SECONDS)
+        self._judge_links()
+        self._blame_devices()
+        if self._report.verdict != "faulty" and not self._failed and len(self._crew.present) > 1:
+            self._run_vendors_test()
+
+    def _is_usable(self, pair: Pair) -> bool:
+        return pair not in self._failed and all(each in self._crew.workers for each in pair)
+
+    def _take_pass(self) -> None:
+        for pair in self._links:  # One at a time, since links may share a bus.
+            self._exchange([pair], "measure_link")
+
+    def _exchange(self, pairs: list[Pair], step: str) -> None:
+        crew = self._crew
+        pairs = list(filter(self._is_usable, pairs))
+        present, dismissed = crew.present, []
+        calls = {each: (step, pair, crew.ports[pair[0]]) for pair in pairs for each in pair}
+        answers = crew.workers.ask(calls, crew.plan.timeout + _TIME_TO_COMPLAIN)
+        for pair in pairs:
+            failures = {each: answers[each] for each in pair if isinstance(answers[each], Failure)}
+            if failures:
+                dismissed.append(self._place(pair, failures))
+                continue
+            for end, each in zip(self._ends[pair], pair, strict=True):
+                end.add(answers[each])
+        if any(isinstance(answer, Failure) for answer in answers.values()):
+            # A failed transfer leaves its device unusable for the process.
+            crew.start([each for each in present if each not in dismissed])
+
+    def _place(self, pair: Pair, failures: dict[int, Failure]) -> int | None:
+        """Marks the link, or marks and returns the device that is at fault.
+
+        A live device reports a dead link, so one that alone stays silent has hung itself.
+        """
+        self._failed.add(pair)
+        is_stuck = [failure.status for failure in failures.values()] == ["hung", "hung"]
+        own = {each: failure for each, failure in failures.items() if failure.status != "broken"}
+        if is_stuck or not own:
+            failure = next(iter(failures.values()))
+            self._links[pair].mark(failure.status, failure.reason)
+            return None
+        # The other end may only have been left waiting.
+        each = min(own, key=lambda each: (own[each].status != "error", each in self._crew.workers))
+        self._crew.dismiss(each, own[each].status, own[each].reason)
+        return each
+
+    def _bandwidths(self) -> dict[Pair, float]:
+        slower = {pair: min(a.bandwidth, b.bandwidth) for pair, (a, b) in self._ends.items()}
+        return {pair: speed for pair, speed in slower.items() if self._is_usable(pair)}
+
+    def _find_slow(self) -> dict[Pair, float]:
+        speeds, baseline = self._bandwidths(), self._crew.plan.baseline
+        return _speeds.LINKS.slow(
+            speeds, baseline.bandwidths_for(list(speeds)) if baseline else None
+        )
+
+    def _judge_links(self) -> None:
+        speeds, slow = self._bandwidths(), self._find_slow()
+        for pair, link in self._links.items():
+            link.transfers = sum(end.transfers for end in self._ends[pair])
+            link.wrong = sum(end.wrong for end in self._ends[pair])
+            link.bandwidth = speeds.get(pair)
+            if link.wrong:
+                link.mark("wrong", f"corrupted {link.wrong} of {link.transfers} transfers")
+            elif pair in slow:
+                link.mark("slow", f"transfers are {slow[pair]:.1f} times too slow")
+            elif pair not in speeds:
+                link.mark("skipped", "one of its devices was not available")
+
+    def _blame_devices(self) -> None:
+        """If all of a device's links fail while others work, the device is the common cause."""
+        tested = [link for link in self._links.values() if link.status != "skipped"]
+        if len(tested) > 1 and all(link.status == "broken" for link in tested):
+            for link in tested:  # Rather a setting, or the vendor's library.
+                link.status = "not_run"
+        if not any(link.status == "healthy" for link in tested):
+            return
+        faulty = {link.devices: link.status for link in tested if link.verdict == "faulty"}
+        for each, device in self._crew.devices.items():
+            own = [link for link in tested if each in link.devices]
+            if len(own) > 1 and all(link.devices in faulty for link in own):
+                device.mark(faulty[own[0].devices], f"all its {len(own)} links are faulty")
+                for link in own:
+                    link.status = "skipped"
+
+    def _run_vendors_test(self) -> None:
+        crew, report = self._crew, self._report
+        members = tuple(crew.present)
+        calls = dict.fromkeys(members, ("vendor_links", members, crew.ports[members[0]]))
+        answers = crew.workers.ask(calls, VENDOR_TIMEOUTS * crew.plan.timeout)
+        report.vendor_link_test = "not_run"
+        for each, answer in answers.items():
+            if isinstance(answer, Failure):
+                part = crew.devices[each] if answer.status == "error" else report.node
+                status = "error" if answer.status == "error" else "not_run"
+                part.mark(status, f"the vendor's link test: {answer.reason}")
+        if ends := [str(each) for each, answer in answers.items() if answer == "faulty"]:
+            report.vendor_link_test = "faulty"
+            report.node.mark("wrong", f"the vendor's link test failed on device {', '.join(ends)}")
+        elif not any(isinstance(answer, Failure) for answer in answers.values()):
+            report.vendor_link_test = answers[members[0]]

@@ -1,0 +1,104 @@
+"""What a pre-flight check has found. Its JSON form is a format that users keep."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from torch_npu.health._links import Pair
+
+SCHEMA = 1
+VERDICTS = ("healthy", "incomplete", "faulty")  # By exit status.
+
+_VERDICT_OF = {
+    "healthy": "healthy",
+    "skipped": "healthy",  # A link, whose device has the status that counts.
+    "busy": "incomplete",
+    "not_run": "incomplete",
+    **dict.fromkeys(("wrong", "slow", "hung", "error", "broken"), "faulty"),
+}
+
+
+@dataclass(kw_only=True)
+class Part:
+    status: str = "healthy"
+    reason: str = ""
+
+    @property
+    def verdict(self) -> str:
+        return _VERDICT_OF[self.status]
+
+    def mark(self, status: str, reason: str) -> None:
+        """The first of the gravest findings stands."""
+        is_graver = VERDICTS.index(_VERDICT_OF[status]) > VERDICTS.index(self.verdict)
+        if is_graver or self.status == "healthy":
+            self.status, self.reason = status, reason
+
+
+@dataclass
+class Device(Part):
+    id: int
+    name: str = ""
+    operations: int = 0
+    memory_tested_bytes: int = 0
+    speeds: dict[str, float] = field(default_factory=dict)
+    """By yardstick: operations or bytes per second."""
+    vendor_test: str | None = None
+
+
+@dataclass
+class Link(Part):
+    devices: Pair
+    transfers: int = 0
+    wrong: int = 0
+    bandwidth: float | None = None
+
+
+@dataclass
+class HostCheck:
+    name: str
+    ok: bool
+    detail: str
+
+
+@dataclass
+class Report:
+    host: str
+    driver: str | None
+    started_at: float
+    seconds: float = 0
+    sizes: dict[str, int] = field(default_factory=dict)
+    node: Part = field(default_factory=Part)
+    """Findings that belong to no one device or link."""
+    devices: list[Device] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    vendor_link_test: str | None = None
+    host_checks: list[HostCheck] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        parts = (self.node, *self.devices, *self.links)
+        return max((part.verdict for part in parts), key=VERDICTS.index)
+
+    def findings(self) -> list[str]:
+        """The faults first. Parts with the same reason share a line."""
+        named = [(self.node, "node", "")]
+        named += [(each, "device", str(each.id)) for each in self.devices]
+        named += [(each, "link", "{}-{}".format(*each.devices)) for each in self.links]
+        names = defaultdict(list)
+        for part, kind, name in sorted(named, key=lambda each: each[0].verdict != "faulty"):
+            if part.verdict != "healthy":
+                names[kind, part.reason].append(name)
+        return [
+            f"{kind}{'s' * (len(each) > 1)} {', '.join(each)}: {reason}" if each[0] else reason
+            for (kind, reason), each in names.items()
+        ]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "verdict": self.verdict,
+            "summary": "; ".join(self.findings()) or "no fault was found",
+            "faulty_devices": [each.id for each in self.devices if each.verdict == "faulty"],
+            "faulty_links": [list(each.devices) for each in self.links if each.verdict == "faulty"],
+            **asdict(self),
+        }

@@ -1,0 +1,52 @@
+"""Tells slow from starved.
+
+Load only ever adds time, so a speed is the best of many short samples, taken from all parts in
+turn. A starved part reaches its true speed sooner or later, and a slow one never does. So sampling
+goes on for as long as anything looks slow.
+"""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+SLOW = 2  # Times slower than the reference.
+_PAUSE = 0.03  # Lets a burst of load pass.
+
+_Part = TypeVar("_Part")
+
+
+@dataclass(frozen=True)
+class Rule:
+    reference: Callable[[Iterable[float]], float]
+    fewest_passes: int
+    most_passes: int
+
+    def slow(
+        self, speeds: Mapping[_Part, float], baseline: Mapping[_Part, float] | None = None
+    ) -> dict[_Part, float]:
+        """How many times slower each slow part is than the others, or than its baseline."""
+        scores = {part: each / (baseline[part] if baseline else 1) for part, each in speeds.items()}
+        if not scores:
+            return {}
+        reference = max(self.reference(scores.values()), 1 if baseline else 0)
+        return {part: reference / each for part, each in scores.items() if each * SLOW < reference}
+
+    def sample(
+        self, take_pass: Callable[[], None], has_suspects: Callable[[], object], seconds: float
+    ) -> None:
+        deadline = time.monotonic() + seconds
+        for done in range(1, self.most_passes + 1):
+            take_pass()
+            if time.monotonic() > deadline:
+                return
+            if done >= self.fewest_passes:
+                if not has_suspects():
+                    return
+                time.sleep(_PAUSE)
+
+
+# A node's devices are alike. Its links may be of several kinds, so the fastest sets no standard.
+DEVICES = Rule(max, fewest_passes=6, most_passes=40)
+LINKS = Rule(statistics.median_high, fewest_passes=2, most_passes=8)
