@@ -7,6 +7,7 @@
 #include "driver/absent.h"
 #include "driver/cann/driver.h"
 #include "driver/host/driver.h"
+#include "ops/cann/model_step.h"
 #include "ops/host/strict.h"
 #include "ops/registration.h"
 #include "profiler/trace.h"
@@ -22,6 +23,7 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
   register_hooks();
   register_allocator();
   register_pinned_allocator();
+  register_graph();
   ops::register_factories();
   ops::register_views();
   hccl::register_foreign_tensor_check();
@@ -41,6 +43,7 @@ void install_host_driver(const std::string& notice) {
 void install_cann_driver(const std::string& why_chosen) {
   install(cann::create_driver(why_chosen), "", ops::register_cann_operators);
   ops::register_cann_fallback();
+  ops::aclnn::register_capture_rules();
 }
 
 void install_without_driver(const std::string& reason) {

@@ -3,6 +3,7 @@
 #include <c10/core/AllocatorConfig.h>
 #include <pthread.h>
 
+#include "core/capture.h"
 #include "core/errors.h"
 #include "core/registration.h"
 
@@ -157,8 +158,7 @@ c10::DeleterFnPtr Allocator::raw_deleter() const {
 }
 
 void Allocator::copy_data(void* destination, const void* source, size_t bytes) const {
-  driver_stream(current_stream(-1))
-      .copy(destination, source, bytes, driver::CopyKind::kDeviceToDevice);
+  enqueue_copy(current_stream(-1), destination, source, bytes, driver::CopyKind::kDeviceToDevice);
 }
 
 std::optional<Allocator::Claim> Allocator::claim(const c10::DataPtr& data, c10::Stream stream) {
@@ -212,7 +212,10 @@ void Allocator::put_back(Block* block) {
 
 void Allocator::reclaim_freed() {
   std::erase_if(freed_in_use_, [&](Block* block) {
-    std::erase_if(block->uses, [](const Block::Use& use) { return use.reached->query(); });
+    // Within a capture nothing tells when the other stream is done, so the block waits for its end.
+    std::erase_if(block->uses, [](const Block::Use& use) {
+      return !use.reached->is_in_capture() && use.reached->query();
+    });
     if (!block->uses.empty()) return false;
     put_back(block);
     return true;

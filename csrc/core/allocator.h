@@ -63,6 +63,8 @@ class Allocator final : public c10::DeviceAllocator {
   uint64_t begin_routing(DeviceIndex device, std::shared_ptr<MemoryPool> pool,
                          std::function<bool(c10::Stream)> applies);
   void end_routing(uint64_t route);
+  // Whether an allocation was made in the route's pool since the route began.
+  bool was_routed(const void* data, uint64_t route);
   // Sends every ordinary request to the source, uncached. Only before the first allocation.
   void replace_source(MemorySource source);
   bool has_replaced_source();

@@ -6,6 +6,8 @@ namespace npu {
 namespace {
 
 std::atomic<c10::CaptureId_t> pools_created{0};
+std::mutex living_pools_mutex;
+auto& living_pools = *new std::map<c10::MempoolId_t, std::weak_ptr<MemoryPool>>;
 
 // A private pool keeps what it has for as long as it exists.
 bool may_shrink(const BlockCache& cache) {
@@ -14,11 +16,37 @@ bool may_shrink(const BlockCache& cache) {
 
 }  // namespace
 
-MemoryPool::MemoryPool(std::optional<MemorySource> source, bool use_on_oom, bool no_split)
-    : options_{.id = {0, ++pools_created},
-               .source = source,
-               .use_on_oom = use_on_oom,
-               .no_split = no_split} {}
+c10::MempoolId_t MemoryPool::new_id() {
+  return {0, ++pools_created};
+}
+
+std::shared_ptr<MemoryPool> MemoryPool::create(std::optional<MemorySource> source, bool use_on_oom,
+                                               bool no_split) {
+  return find_or_create(
+      {.id = new_id(), .source = source, .use_on_oom = use_on_oom, .no_split = no_split});
+}
+
+std::shared_ptr<MemoryPool> MemoryPool::for_graph(c10::MempoolId_t id) {
+  if (id.first != 0 || id.second > pools_created) {
+    raise(framework_error(Code::kValue, "(", id.first, ", ", id.second, ") is not a memory pool. ",
+                          "Pass graph_pool_handle(), another graph's pool() or a MemPool's id."));
+  }
+  auto pool = find_or_create({.id = id.second == 0 ? new_id() : id});
+  if (pool->options().use_on_oom) {
+    raise(framework_error(Code::kValue,
+                          "A graph cannot use a MemPool with use_on_oom, which would ",
+                          "lend out memory that replays write to."));
+  }
+  return pool;
+}
+
+std::shared_ptr<MemoryPool> MemoryPool::find_or_create(const PoolOptions& options) {
+  std::lock_guard lock(living_pools_mutex);
+  std::erase_if(living_pools, [](const auto& each) { return each.second.expired(); });
+  std::shared_ptr<MemoryPool> pool = living_pools[options.id].lock();
+  if (!pool) living_pools[options.id] = pool = std::shared_ptr<MemoryPool>(new MemoryPool(options));
+  return pool;
+}
 
 MemoryPool::~MemoryPool() {
   try {
@@ -43,6 +71,10 @@ void Allocator::abandon(c10::MempoolId_t pool) {
 uint64_t Allocator::begin_routing(DeviceIndex device, std::shared_ptr<MemoryPool> pool,
                                   std::function<bool(c10::Stream)> applies) {
   std::lock_guard lock(mutex_);
+  // Graphs may take up an id again, whose last tensors are still alive.
+  if (const auto& memory = devices_[device]; memory && memory->pools.contains(pool->options().id)) {
+    memory->pools.at(pool->options().id).is_abandoned = false;
+  }
   routes_.insert(routes_.begin(), {++serial_, device, std::move(pool), std::move(applies)});
   return serial_;
 }
@@ -54,6 +86,14 @@ void Allocator::end_routing(uint64_t route) {
   if (found == routes_.end()) return;
   pool = std::move(found->pool);
   routes_.erase(found);
+}
+
+bool Allocator::was_routed(const void* data, uint64_t route) {
+  std::lock_guard lock(mutex_);
+  const Block* block = find(data);
+  const auto found = std::ranges::find(routes_, route, &Route::serial);
+  return block != nullptr && found != routes_.end() && block->serial > route &&
+         block->segment->cache->options.id == found->pool->options().id;
 }
 
 BlockCache& Allocator::cache_for(const BlockRequest& request) {

@@ -1,9 +1,18 @@
 #include "core/event.h"
 
+#include "core/capture.h"
 #include "core/errors.h"
 #include "core/wait.h"
 
 namespace npu {
+namespace {
+
+[[noreturn]] void refuse_captured_time() {
+  raise(graph_error(Code::kNotSupported, "An event that was recorded in a capture has no time. ",
+                    "Record the events before and after replay() instead."));
+}
+
+}  // namespace
 
 Event::Event(c10::Stream stream, bool timing)
     : device_(stream.device_index()), event_(open_device(device_).create_event(timing)) {
@@ -17,10 +26,21 @@ void Event::record(c10::Stream stream) {
                           ". Create one event for each device."));
   }
   event_->record(driver_stream(stream));
+  // Not written outside captures, where threads may share an event.
+  if (auto mark = Capture::mark(stream); mark || mark_) mark_ = std::move(mark);
 }
 
 void Event::block(c10::Stream stream) const {
   driver_stream(stream).wait(*event_);
+  if (mark_) Capture::wait(*mark_, stream);
+}
+
+std::shared_ptr<Capture> Event::capture() const {
+  return mark_ ? mark_->capture.lock() : nullptr;
+}
+
+bool Event::is_in_capture() const {
+  return mark_ && !mark_->capture.expired();
 }
 
 bool Event::query() const {
@@ -29,6 +49,7 @@ bool Event::query() const {
 }
 
 void Event::synchronize() const {
+  if (const auto open = capture()) open->refuse("Synchronizing with an event of the capture");
   if (!query()) {
     wait_until([&](driver::Timeout slice) {
       check_fault(device_);
@@ -40,7 +61,13 @@ void Event::synchronize() const {
 
 double Event::milliseconds_until(const Event& end) const {
   check_not_forked();
+  if (mark_ || end.mark_) refuse_captured_time();
   return event_->milliseconds_until(*end.event_);
+}
+
+std::chrono::microseconds Event::timestamp() const {
+  if (mark_) refuse_captured_time();
+  return event_->timestamp();
 }
 
 void Event::share() {

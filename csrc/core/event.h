@@ -4,7 +4,11 @@
 
 namespace npu {
 
-// A driver event that knows its device. It is recorded from the start.
+class Capture;
+struct CaptureMark;
+
+// A driver event that knows its device. It is recorded from the start. On a captured stream it also
+// marks a place in the graph, and a stream that waits for it becomes part of that capture.
 class Event {
  public:
   explicit Event(c10::Stream stream, bool timing = false);
@@ -17,7 +21,7 @@ class Event {
   // Throws the device's asynchronous error, also while it waits.
   void synchronize() const;
   double milliseconds_until(const Event& end) const;
-  std::chrono::microseconds timestamp() const { return event_->timestamp(); }
+  std::chrono::microseconds timestamp() const;
 
   // Makes this an event that other processes can import. It then counts as reached.
   void share();
@@ -25,11 +29,17 @@ class Event {
   // Makes this the event that another process has exported.
   void import_handle(const std::string& handle);
 
+  // The capture in which it was last recorded, while that goes on.
+  std::shared_ptr<Capture> capture() const;
+  bool is_in_capture() const;
+  void set_capture_mark(std::shared_ptr<const CaptureMark> mark) { mark_ = std::move(mark); }
+
   DeviceIndex device() const { return device_; }
 
  private:
   DeviceIndex device_;
   std::unique_ptr<driver::Event> event_;
+  std::shared_ptr<const CaptureMark> mark_;
 };
 
 }  // namespace npu

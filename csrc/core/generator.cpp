@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "core/capture.h"
 #include "core/errors.h"
 
 namespace npu {
@@ -16,24 +17,21 @@ class GeneratorImpl final : public c10::GeneratorImpl {
       : c10::GeneratorImpl({kNpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
   uint64_t current_seed() const override { return position_.seed; }
-  void set_current_seed(uint64_t seed) override { position_ = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override {
+    if (const auto open = capture()) open->refuse("Seeding a generator");
+    position_ = {seed, 0};
+  }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
     return position_.seed;
   }
 
-  uint64_t get_offset() const override { return position_.offset; }
-  void set_offset(uint64_t offset) override {
-    if (offset % kOffsetStep != 0) {
-      raise(framework_error(Code::kValue, "The offset of an NPU generator must be a multiple of ",
-                            kOffsetStep, ", but got ", offset, "."));
-    }
-    position_.offset = offset;
-  }
+  uint64_t get_offset() const override { return position().offset; }
+  void set_offset(uint64_t offset) override { move_to({position_.seed, offset}); }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase state = at::detail::empty_cpu({sizeof(position_)}, at::kByte);
-    std::memcpy(state.mutable_data_ptr(), &position_, sizeof(position_));
+    std::memcpy(state.mutable_data_ptr(), &position(), sizeof(position_));
     return state.getIntrusivePtr();
   }
 
@@ -46,12 +44,35 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     }
     RandomPosition restored{};
     std::memcpy(&restored, state.data(), sizeof(restored));
-    set_offset(restored.offset);
-    position_.seed = restored.seed;
+    move_to(restored);
   }
 
  private:
+  std::shared_ptr<Capture> capture() const { return current_capture(device().index()); }
+
+  // In a capture, that of the stand-in.
+  RandomPosition& position() const {
+    auto& self = const_cast<GeneratorImpl&>(*this);
+    const auto open = capture();
+    return open ? open->stand_in_for(self, position_.seed) : self.position_;
+  }
+
+  void move_to(RandomPosition target) {
+    if (target.offset % kOffsetStep != 0) {
+      raise(framework_error(Code::kValue, "The offset of an NPU generator must be a multiple of ",
+                            kOffsetStep, ", but got ", target.offset, "."));
+    }
+    RandomPosition& now = position();
+    const auto open = capture();
+    if (open && (target.seed != now.seed || !GraphDraws::are_related(target.offset, now.offset))) {
+      open->refuse("Giving a generator a state from outside the capture",
+                   "Set it before the replay instead.");
+    }
+    now = target;
+  }
+
   GeneratorImpl* clone_impl() const override {
+    if (const auto open = capture()) open->refuse("Cloning a generator");
     auto* copy = new GeneratorImpl(device().index());
     copy->position_ = position_;
     return copy;
@@ -59,6 +80,23 @@ class GeneratorImpl final : public c10::GeneratorImpl {
 
   RandomPosition position_{c10::default_rng_seed_val, 0};
 };
+
+RandomPosition take_position(const std::optional<at::Generator>& given, DeviceIndex index,
+                             uint64_t step) {
+  at::Generator generator = given && given->defined() ? *given : default_generator(index);
+  if (generator.device().type() != kNpu) {
+    raise(ops_error(Code::kParam, "Expected a 'npu' device type for generator but found '",
+                    generator.device(), "'. Create it with torch.Generator('npu')."));
+  }
+  if (const auto open = current_capture(index);
+      open && open != current_capture(generator.device().index())) {
+    open->refuse("Drawing from another device's generator", "A graph uses one device.");
+  }
+  std::lock_guard lock(generator.mutex());
+  const RandomPosition position{generator.current_seed(), generator.get_offset()};
+  generator.set_offset(position.offset + step);
+  return position;
+}
 
 }  // namespace
 
@@ -78,15 +116,11 @@ const at::Generator& default_generator(DeviceIndex index) {
 }
 
 RandomPosition draw_position(const std::optional<at::Generator>& given, DeviceIndex index) {
-  at::Generator generator = given && given->defined() ? *given : default_generator(index);
-  if (generator.device().type() != kNpu) {
-    raise(ops_error(Code::kParam, "Expected a 'npu' device type for generator but found '",
-                    generator.device(), "'. Create it with torch.Generator('npu')."));
-  }
-  std::lock_guard lock(generator.mutex());
-  const RandomPosition position{generator.current_seed(), generator.get_offset()};
-  generator.set_offset(position.offset + kOffsetStep);
-  return position;
+  return take_position(given, index, kOffsetStep);
+}
+
+RandomPosition next_position(const std::optional<at::Generator>& given, DeviceIndex index) {
+  return take_position(given, index, 0);
 }
 
 }  // namespace npu

@@ -18,5 +18,7 @@ struct RandomPosition {
 
 // Takes the position for one operator from a generator, or from the device's default one.
 RandomPosition draw_position(const std::optional<at::Generator>& generator, DeviceIndex index);
+// What that would return, without taking it.
+RandomPosition next_position(const std::optional<at::Generator>& generator, DeviceIndex index);
 
 }  // namespace npu

@@ -2,6 +2,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "core/allocator.h"
+#include "core/capture.h"
 #include "core/event.h"
 #include "core/registration.h"
 #include "core/switches.h"
@@ -60,16 +61,27 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   Stream getNewStream(Device device, int) const override { return pool_stream(device.index()); }
   Stream exchangeStream(Stream stream) const override { return exchange_stream(stream); }
   void* getStreamNativeHandle(const Stream stream) const override {
-    return driver_stream(stream).handle();
+    const auto captured_handle = capture_rules().native_handle;
+    return captured_handle ? captured_handle(stream) : driver_stream(stream).handle();
+  }
+  bool isStreamCapturing(const Stream& stream) const override {
+    return capture_of(stream) != nullptr;
   }
   bool queryStream(const Stream& stream) const override {
+    refuse_waiting_in_capture(stream, "Querying the stream");
     return vouch_for(driver_stream(stream).query(), stream.device_index());
   }
   void synchronizeStream(const Stream& stream) const override {
+    refuse_waiting_in_capture(stream, "Synchronizing the stream");
     note_synchronization();
     synchronize(stream);
   }
-  void synchronizeDevice(const DeviceIndex index) const override { synchronize_device(index); }
+  void synchronizeDevice(const DeviceIndex index) const override {
+    if (const auto capture = Capture::barring_synchronization(checked_index(index))) {
+      capture->refuse("Synchronizing the device");
+    }
+    synchronize_device(index);
+  }
 
   void record(void** event, const Stream& stream, const DeviceIndex,
               const c10::EventFlag flag) const override {
@@ -83,7 +95,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event != nullptr) as_event(event).block(stream);
   }
   bool queryEvent(void* event) const override {
-    return event == nullptr || vouch_for(as_event(event).query(), as_event(event).device());
+    if (event == nullptr) return true;
+    if (const auto open = as_event(event).capture())
+      open->refuse("Querying an event of the capture");
+    return vouch_for(as_event(event).query(), as_event(event).device());
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) as_event(event).synchronize();

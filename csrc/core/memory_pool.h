@@ -24,7 +24,13 @@ struct PoolOptions {
 // so addresses that a captured graph has recorded stay valid.
 class MemoryPool {
  public:
-  MemoryPool(std::optional<MemorySource> source, bool use_on_oom, bool no_split);
+  static std::shared_ptr<MemoryPool> create(std::optional<MemorySource> source, bool use_on_oom,
+                                            bool no_split);
+  // An id for graphs to share. Its pool exists while one of them does.
+  static c10::MempoolId_t new_id();
+  // The pool with this id, or a new one for zero.
+  static std::shared_ptr<MemoryPool> for_graph(c10::MempoolId_t id);
+
   MemoryPool(const MemoryPool&) = delete;
   MemoryPool& operator=(const MemoryPool&) = delete;
   // Never blocks. What is still in use goes back at a later emptying of the cache.
@@ -33,6 +39,9 @@ class MemoryPool {
   const PoolOptions& options() const { return options_; }
 
  private:
+  explicit MemoryPool(const PoolOptions& options) : options_(options) {}
+  static std::shared_ptr<MemoryPool> find_or_create(const PoolOptions& options);
+
   const PoolOptions options_;
 };
 

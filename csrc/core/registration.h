@@ -7,5 +7,6 @@ void register_guard();
 void register_hooks();
 void register_allocator();
 void register_pinned_allocator();
+void register_graph();
 
 }  // namespace npu

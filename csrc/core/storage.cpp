@@ -4,6 +4,7 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "core/allocator.h"
+#include "core/capture.h"
 #include "core/errors.h"
 
 namespace npu {
@@ -15,8 +16,12 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
   const c10::Stream stream = current_stream(storage.device().index());
   c10::DataPtr resized = allocator().allocate(bytes, stream);
   if (const size_t kept = std::min(bytes, storage.nbytes()); kept > 0 && storage.data()) {
-    driver_stream(stream).copy(resized.get(), storage.data(), kept,
-                               driver::CopyKind::kDeviceToDevice);
+    // Its memory is about to be freed, and each replay would copy from there.
+    if (const auto capture = capture_of(stream);
+        capture && !capture->has_allocated(storage.data())) {
+      capture->refuse("Resizing the storage of an older tensor");
+    }
+    enqueue_copy(stream, resized.get(), storage.data(), kept, driver::CopyKind::kDeviceToDevice);
     allocator().recordStream(storage.data_ptr(), stream);
   }
   storage.clear_materializer();  // A lazy clone now has memory of its own.

@@ -4,6 +4,7 @@
 
 #include <array>
 
+#include "core/capture.h"
 #include "core/errors.h"
 #include "core/switches.h"
 #include "core/wait.h"
@@ -146,6 +147,7 @@ StreamLease::StreamLease(DeviceIndex index) : stream_(lease(checked_index(index)
 
 StreamLease::~StreamLease() {
   if (in_bad_fork()) return;
+  Capture::leave(stream_);
   std::lock_guard lock(mutex);
   tables[stream_.device_index()].leased[stream_.id()] = false;
 }

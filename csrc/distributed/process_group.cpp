@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "core/errors.h"
+#include "distributed/operation_step.h"
 #include "driver/settings.h"
 
 namespace npu::hccl {
@@ -118,7 +119,7 @@ WorkPtr ProcessGroupHCCL::run(const Submitter::Manner& manner, Build build) {
     std::ranges::move(as_span(*built), std::back_inserter(batch->requests));
     return nullptr;
   }
-  return slot_->ready()->submit(as_span(*built), manner);
+  return submit_or_capture(slot_, as_span(*built), manner);
 }
 
 WorkPtr ProcessGroupHCCL::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
@@ -303,7 +304,7 @@ WorkPtr ProcessGroupHCCL::endCoalescing() {
   lock.unlock();
   if (!batch) raise(dist_error(Code::kParam, "No coalescing block has been started."));
   if (batch.mapped().error) std::rethrow_exception(batch.mapped().error);
-  return slot_->ready()->submit(batch.mapped().requests, {.async = true, .is_batch = true});
+  return submit_or_capture(slot_, batch.mapped().requests, {.async = true, .is_batch = true});
 }
 
 c10::intrusive_ptr<c10d::Backend> ProcessGroupHCCL::split(

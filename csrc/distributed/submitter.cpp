@@ -65,6 +65,11 @@ void Submitter::fail_for_nan(const Request& request) {
   raise_ending();
 }
 
+void Submitter::check_only(std::span<Request> requests, const Manner& manner) {
+  const std::lock_guard lock(mutex_);
+  check(requests, manner);
+}
+
 void Submitter::check(std::span<Request> requests, const Manner& manner) {
   check_usable();
   const DeviceIndex device = requests.front().device;

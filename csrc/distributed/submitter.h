@@ -29,6 +29,9 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   // the caller's stream.
   c10::intrusive_ptr<Work> submit(std::span<Request> requests, const Manner& manner);
 
+  // Makes the checks of submit(), and launches nothing.
+  void check_only(std::span<Request> requests, const Manner& manner);
+
   // Ties the group to a device for good. The first operation does it otherwise.
   void bind(DeviceIndex device);
   std::optional<DeviceIndex> device() const override;

@@ -4,6 +4,7 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include "core/capture.h"
 #include "core/errors.h"
 #include "core/wait.h"
 #include "distributed/submitter.h"
@@ -50,7 +51,9 @@ Work::Work(std::shared_ptr<Submitter> group, Unit unit)
 
 bool Work::wait(std::chrono::milliseconds timeout) {
   synchronize();
-  if (timeout != kNoTimeout || opType_ == OpType::BARRIER || group_->settings().blocking_wait) {
+  const bool is_captured = std::ranges::any_of(unit_.ends, &Event::is_in_capture);
+  const bool always_blocks = group_->settings().blocking_wait && !is_captured;
+  if (timeout != kNoTimeout || opType_ == OpType::BARRIER || always_blocks) {
     block_caller(timeout);
   }
   return true;
@@ -114,6 +117,11 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
 }
 
 bool Work::isCompleted() {
+  for (const Event& end : unit_.ends) {
+    if (const auto capture = end.capture()) {
+      capture->refuse("Asking whether an operation has completed", "Call wait() with no timeout.");
+    }
+  }
   if (!std::ranges::all_of(unit_.flights, &Flight::has_ended)) return false;
   return !unit_.has_detour || has_failed() || std::ranges::all_of(unit_.ends, &Event::query);
 }

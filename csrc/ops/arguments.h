@@ -5,6 +5,8 @@
 
 #include <span>
 
+#include "core/generator.h"
+
 namespace npu::ops {
 
 inline std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op,
@@ -14,6 +16,16 @@ inline std::span<c10::IValue> arguments_of(const c10::OperatorHandle& op,
 
 inline bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
+}
+
+// Batch norm's schemas do not say that it updates its statistics.
+inline bool is_updated(const c10::Argument& argument) {
+  return is_written(argument) || argument.name() == "running_mean" ||
+         argument.name() == "running_var";
+}
+
+inline bool is_generator(const c10::IValue& value, const c10::Argument& argument) {
+  return value.isGenerator() || (value.isNone() && argument.name() == "generator");
 }
 
 inline bool is_tensor_list(const c10::IValue& value) {
@@ -55,6 +67,8 @@ Placement locate(const c10::FunctionSchema& schema, std::span<const c10::IValue>
 // Throws unless there is one.
 c10::Device common_device(const c10::OperatorHandle& op, std::span<const c10::IValue> values);
 
+// For a CPU kernel that draws at this position.
+at::Generator cpu_generator(RandomPosition position);
 // Replaces a device or a generator by the CPU's, for a CPU kernel. False for other arguments.
 bool redirect_to_cpu(c10::IValue& value, const c10::Argument& argument, c10::DeviceIndex device);
 

@@ -48,7 +48,11 @@ void bind_device(py::module_& module) {
     });
   });
   module.def(
-      "synchronize", [](int64_t index) { synchronize_device(checked_index(index)); }, WithoutGil());
+      "synchronize",
+      [](int64_t index) {
+        c10::impl::getDeviceGuardImpl(kNpu)->synchronizeDevice(checked_index(index));
+      },
+      WithoutGil());
 
   // Streams cross as (id, device index), which is cheaper than an object.
   const auto unpack = [](c10::Stream stream) {

@@ -87,7 +87,7 @@ void bind_pools(py::module_& module) {
   py::class_<PoolHandle>(module, "Pool")
       .def(py::init([](std::optional<FunctionAddresses> functions, bool use_on_oom, bool no_split) {
         const auto source = functions ? std::optional(source_at(*functions)) : std::nullopt;
-        return PoolHandle{std::make_shared<MemoryPool>(source, use_on_oom, no_split)};
+        return PoolHandle{MemoryPool::create(source, use_on_oom, no_split)};
       }))
       .def("id", [](const PoolHandle& self) { return self.pool->options().id; })
       .def("use_count", [](const PoolHandle& self) { return self.pool.use_count(); })

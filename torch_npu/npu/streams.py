@@ -66,8 +66,8 @@ class ExternalStream(Stream):
 
 
 def is_current_stream_capturing() -> bool:
-    """Never, since there is no graph capture. Optimizers ask."""
-    return False
+    """Whether work on the current stream goes into a graph. It does not start the device."""
+    return _C.is_initialized() and torch.accelerator.current_stream().is_capturing()
 
 
 class Event(torch.Event):

@@ -1,6 +1,7 @@
 // npu_fusion_attention and scaled_dot_product_attention on the vendor's kernels.
 #include <ATen/ExpandUtils.h>
 
+#include "core/capture.h"
 #include "ops/cann/flash.h"
 #include "ops/cann/kernels.h"
 
@@ -114,7 +115,14 @@ bool can_sdpa(const Call& call) {
 Results sdpa(const Call& call) {
   Sdpa sdpa(call);
   Flash& flash = sdpa.flash;
-  if (flash.keep < 1) flash.dropout = draw_position(std::nullopt, flash.query.device().index());
+  if (flash.keep < 1) {
+    const DeviceIndex device = flash.query.device().index();
+    if (const auto capture = current_capture(device)) {
+      capture->refuse("Dropout in the vendor's attention",
+                      "Its seed passes through the host, so every replay would use one mask.");
+    }
+    flash.dropout = draw_position(std::nullopt, device);
+  }
   const auto [out, max, sum] = flash.forward();
   const auto [batch, heads, queries, keys] = flash.scores_sizes();
   const auto on_host = [](uint64_t value) {

@@ -11,6 +11,7 @@
 #include "core/switches.h"
 #include "ops/cann/fallback.h"
 #include "ops/cann/kernels.h"
+#include "ops/cann/model_step.h"
 #include "ops/registration.h"
 
 namespace npu::ops::aclnn {
@@ -31,8 +32,10 @@ void copy_bytes(const Tensor& destination, const Tensor& source) {
   if (destination.const_data_ptr() == source.const_data_ptr()) return;
   const c10::Stream stream = current_stream(destination.device().index());
   check_fault(stream.device_index());
-  driver_stream(stream).copy(destination.mutable_data_ptr(), source.const_data_ptr(),
-                             source.nbytes(), driver::CopyKind::kDeviceToDevice);
+  void* to = destination.mutable_data_ptr();
+  enqueue_on(stream, [&](driver::Stream& target) {
+    target.copy(to, source.const_data_ptr(), source.nbytes(), driver::CopyKind::kDeviceToDevice);
+  });
   check_fault(stream.device_index());
   if (switches().launch_blocking) synchronize(stream);
 }

@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 
+#include "core/capture.h"
 #include "core/errors.h"
 #include "core/generator.h"
 #include "core/storage.h"
@@ -51,12 +52,6 @@ Tensor download(const Tensor& tensor) {
   return copy;
 }
 
-// Batch norm's schemas do not say that it updates its statistics.
-bool is_updated(const c10::Argument& argument) {
-  return is_written(argument) || argument.name() == "running_mean" ||
-         argument.name() == "running_var";
-}
-
 struct Mirror {
   Tensor on_device;
   Tensor on_cpu;
@@ -84,6 +79,12 @@ void write_back(const Mirror& mirror) {
 }  // namespace
 
 void note_fallback(const Call& call, bool is_rehearsal) {
+  const Tensor first = call.first();
+  const bool has_device = first.defined() && first.is_privateuseone();
+  if (const auto capture = current_capture(has_device ? first.device().index() : -1)) {
+    capture->refuse(concat("Falling back to the CPU for ", describe(call)),
+                    "It has no kernel on a card, so keep it out of the graph.");
+  }
   if (settings::flag("TORCH_NPU_FALLBACK_CPU_DISABLE").value_or(false)) {
     raise(ops_error(Code::kNotSupported, "The operator ", describe(call),
                     " has no kernel on a card, and TORCH_NPU_FALLBACK_CPU_DISABLE forbids running ",

@@ -7,6 +7,7 @@
 #include "core/switches.h"
 #include "driver/cann/installation.h"
 #include "driver/cann/stream.h"
+#include "ops/cann/model_step.h"
 #include "profiler/trace.h"
 
 namespace npu::ops::aclnn {
@@ -163,7 +164,11 @@ void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner 
   device.bind();  // An allocation that is short of memory visits other devices.
   {
     const trace::Scope traced(trace::Work::kKernel, execute.name(), current);
-    check(execute, enqueue(workspace.get(), bytes, executor, stream.handle()));
+    int code = 0;
+    enqueue_on(current, [&](driver::Stream& target) {
+      code = enqueue(workspace.get(), bytes, executor, target.handle());
+    });
+    check(execute, code);
   }
   if (switches().launch_blocking) synchronize(current);
 }

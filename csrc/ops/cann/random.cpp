@@ -2,23 +2,27 @@
 
 #include <cfloat>
 
-#include "core/generator.h"
 #include "ops/cann/kernels.h"
+#include "ops/cann/model_step.h"
 
 namespace npu::ops::aclnn {
 namespace {
 
-RandomPosition position_for(const Call& call) {
+std::optional<at::Generator> generator_for(const Call& call) {
   if (call.is_in_place()) at::assert_no_internal_overlap(call.self());
-  return draw_position(call["generator"].toOptional<at::Generator>(),
-                       call.first().device().index());
+  return call["generator"].toOptional<at::Generator>();
+}
+
+void fill_uniformly(const Call& call, const Tensor& numbers, double from, double to) {
+  fill_randomly(numbers, generator_for(call), [=](const Tensor& target, RandomPosition position) {
+    InplaceUniform(target, from, to, position.seed, position.offset);
+  });
 }
 
 // True with this probability. The numbers are fp32, since half precision has too few.
 Tensor coin_tosses(const Call& call, double probability) {
   const Tensor like = call.first(), numbers = fresh(like, like.sizes(), at::kFloat);
-  const auto [seed, offset] = position_for(call);
-  InplaceUniform(numbers, 0, 1, seed, offset);
+  fill_uniformly(call, numbers, 0, 1);
   return numbers.lt(probability == 1 ? INFINITY : probability);
 }
 
@@ -31,14 +35,16 @@ bool has_valid_distribution(const Call& call) {
 }
 
 Results normal(const Call& call) {
-  const auto [seed, offset] = position_for(call);
-  InplaceNormal(call.self(), call.real("mean"), call.real("std"), seed, offset);
+  const double mean = call.real("mean"), deviation = call.real("std");
+  fill_randomly(call.self(), generator_for(call),
+                [=](const Tensor& target, RandomPosition position) {
+                  InplaceNormal(target, mean, deviation, position.seed, position.offset);
+                });
   return {call.self()};
 }
 
 Results uniform(const Call& call) {
-  const auto [seed, offset] = position_for(call);
-  InplaceUniform(call.self(), call.real("from"), call.real("to"), seed, offset);
+  fill_uniformly(call, call.self(), call.real("from"), call.real("to"));
   return {call.self()};
 }
 

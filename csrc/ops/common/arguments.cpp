@@ -23,19 +23,6 @@ bool may_be_on_cpu(const Tensor& tensor, const Argument& argument, const IValue&
          name.ends_with("lengths");
 }
 
-// The CPU's kernels draw from a Mersenne Twister. Seeding it would use only 32 bits, and a long
-// run would repeat dropout masks, so Philox fills its whole state.
-at::Generator cpu_generator(RandomPosition position) {
-  at::Philox4_32 philox(position.seed, /*subsequence=*/position.offset);
-  at::mt19937 engine;
-  at::mt19937_data_pod data = engine.data();
-  for (uint32_t& word : data.state_) word = philox();
-  engine.set_data(data);
-  at::Generator generator = at::detail::createCPUGenerator();
-  generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
-  return generator;
-}
-
 bool is_overwritten(const c10::FunctionSchema& schema, size_t index) {
   static constexpr std::string_view kOverwriteSelf[] = {
       "aten::copy_",      "aten::fill_",          "aten::zero_",
@@ -86,10 +73,23 @@ c10::Device common_device(const c10::OperatorHandle& op, std::span<const IValue>
   return *device;
 }
 
+// The CPU's kernels draw from a Mersenne Twister. Seeding it would use only 32 bits, and a long
+// run would repeat dropout masks, so Philox fills its whole state.
+at::Generator cpu_generator(RandomPosition position) {
+  at::Philox4_32 philox(position.seed, /*subsequence=*/position.offset);
+  at::mt19937 engine;
+  at::mt19937_data_pod data = engine.data();
+  for (uint32_t& word : data.state_) word = philox();
+  engine.set_data(data);
+  at::Generator generator = at::detail::createCPUGenerator();
+  generator.get<at::CPUGeneratorImpl>()->set_engine(engine);
+  return generator;
+}
+
 bool redirect_to_cpu(IValue& value, const Argument& argument, c10::DeviceIndex device) {
   if (value.isDevice()) {
     value = c10::Device(c10::kCPU);
-  } else if (value.isGenerator() || (value.isNone() && argument.name() == "generator")) {
+  } else if (is_generator(value, argument)) {
     value = cpu_generator(draw_position(value.toOptional<at::Generator>(), device));
   } else {
     return false;

@@ -1,6 +1,7 @@
 // Copies to, from and between devices. Only plain bytes cross; layouts and dtypes are converted
 // on one side.
 #include "core/allocator.h"
+#include "core/capture.h"
 #include "core/pinned_memory.h"
 #include "core/safety.h"
 #include "core/storage.h"
@@ -18,6 +19,11 @@ DeviceCopy copy_on_device = nullptr;
 void copy_between_devices(const Tensor& destination, const Tensor& source) {
   const c10::Stream from = current_stream(source.device().index());
   const c10::Stream to = current_stream(destination.device().index());
+  for (const c10::Stream stream : {from, to}) {
+    if (const auto capture = capture_of(stream)) {
+      capture->refuse("Copying between devices", "A graph uses one device.");
+    }
+  }
   check_fault(from.device_index());
   Event(from).block(to);
   driver_stream(to).copy(destination.mutable_data_ptr(), source.const_data_ptr(), source.nbytes(),
@@ -32,6 +38,15 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
   const c10::Stream stream = current_stream((upload ? destination : source).device().index());
   const c10::DataPtr& host = (upload ? source : destination).storage().data_ptr();
   void* to = destination.mutable_data_ptr();
+  if (const auto capture = capture_of(stream)) {
+    if (!non_blocking || !record_pinned_use(host, stream)) {
+      capture->refuse(upload ? "A blocking copy to the device" : "A blocking copy to the host",
+                      "Do it outside the capture, or use pinned memory with non_blocking=True.");
+    }
+    capture->keep_pinned((upload ? source : destination).storage());
+    if (upload) capture->will_write(destination);
+    return enqueue_copy(stream, to, source.const_data_ptr(), source.nbytes(), kind);
+  }
   if (!non_blocking) note_synchronization();
   if (non_blocking && !switches().launch_blocking && record_pinned_use(host, stream)) {
     check_fault(stream.device_index());

@@ -8,6 +8,7 @@
 #include "ops/arguments.h"
 #include "ops/host/cpu_views.h"
 #include "ops/host/inspection.h"
+#include "ops/host/kernel_step.h"
 #include "ops/host/strict.h"
 
 namespace npu::ops {
@@ -16,8 +17,6 @@ namespace {
 using at::Tensor;
 using c10::Argument;
 using c10::IValue;
-
-constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
 
 // Whether a card would wait for its stream, to learn a value or the size of a result.
 bool reads_back(const c10::OperatorHandle& op, std::span<const IValue> values) {
@@ -33,8 +32,8 @@ bool reads_back(const c10::OperatorHandle& op, std::span<const IValue> values) {
   return has_mask;
 }
 
-void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
-            c10::DispatchKeySet keys = kCpuKeys) {
+void run_now(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+             c10::DispatchKeySet keys) {
   if (is_strict()) check_card_limits(op, arguments_of(op, stack));
   if (sync_debug_mode() != SyncDebugMode::kOff && reads_back(op, arguments_of(op, stack))) {
     note_synchronization();
@@ -62,20 +61,35 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
       });
     }
   }
-  if (Inspection::is_wanted()) {
-    Inspection inspection(op, device, arguments_of(op, stack));
-    op.redispatchBoxed(keys, &stack);
-    inspection.finish(std::span(stack).subspan(base));
-  } else {
-    op.redispatchBoxed(keys, &stack);
-  }
+  call_cpu_kernel(device, op, stack, keys);
   views.write_back();
   for (size_t i = base; i < stack.size(); ++i) {
     convert_tensors(stack[i], [&](Tensor result) { return views.adopt(std::move(result)); });
   }
 }
 
+void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+            c10::DispatchKeySet keys = kCpuKeys) {
+  const auto capture = current_capture(device);
+  // What a kernel launches from inside, it launches again when it is replayed.
+  if (!capture || Launch::is_running()) return run_now(device, op, stack, keys);
+  if (reads_back(op, arguments_of(op, stack))) {
+    capture->refuse(concat("Reading a value or a size back from the device, as ",
+                           op.operator_name(), " does,"));
+  }
+  capture_kernel(*capture, device, op, stack, [&] { run_now(device, op, stack, keys); });
+}
+
 }  // namespace
+
+void call_cpu_kernel(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                     c10::DispatchKeySet keys) {
+  if (!Inspection::is_wanted()) return op.redispatchBoxed(keys, &stack);
+  const size_t base = stack.size() - op.schema().arguments().size();
+  Inspection inspection(op, device, arguments_of(op, stack));
+  op.redispatchBoxed(keys, &stack);
+  inspection.finish(std::span(stack).subspan(base));
+}
 
 void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   run_cpu_kernel_for(c10::DispatchKey::CPU, op, stack);
@@ -92,7 +106,7 @@ void run_cpu_kernel_for(c10::DispatchKey key, const c10::OperatorHandle& op,
 }
 
 void copy_on_host(const Tensor& destination, const Tensor& source) {
-  if (is_strict() || Inspection::is_wanted()) {
+  if (is_strict() || Inspection::is_wanted() || current_capture(destination.device().index())) {
     static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
     torch::jit::Stack stack{destination, source, false};
     return run_on(destination.device().index(), copy, stack);

@@ -4,6 +4,13 @@
 
 namespace npu::ops {
 
+inline constexpr c10::DispatchKeySet kCpuKeys(c10::DispatchKey::CPU);
+
+// Inside a Launch, with the CPU's views on the stack: the kernel itself, under the operator
+// controls.
+void call_cpu_kernel(c10::DeviceIndex device, const c10::OperatorHandle& op,
+                     torch::jit::Stack& stack, c10::DispatchKeySet keys = kCpuKeys);
+
 // Runs any operator's CPU kernel on device memory.
 void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 

@@ -13,6 +13,8 @@ namespace npu::ops {
 class CpuViews {
  public:
   explicit CpuViews(const Launch& launch) : stream_(launch.stream()) {}
+  // Outside a launch, only view() may be called.
+  explicit CpuViews(c10::Stream stream) : stream_(stream) {}
 
   // Call prepare_for_writing() on all that will be written before the first view is taken.
   at::Tensor view(const at::Tensor& original, bool is_written);

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "core/allocator.h"
+#include "ops/host/landing.h"
 
 namespace npu::ops {
 namespace {
@@ -19,6 +20,7 @@ class KernelAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (running == nullptr || bytes == 0) return ordinary_->allocate(bytes);
+    if (Landing* landing = Landing::active()) return landing->allocate(bytes, *ordinary_);
     const c10::Stream stream = running->stream();
     // Signal handlers may run while this waits, and their tensors are not the kernel's.
     const auto resume =
@@ -39,6 +41,7 @@ class KernelAllocator final : public c10::Allocator {
 
  private:
   static void release(void* data) {
+    if (const Landing* landing = Landing::active(); landing && landing->has_lent(data)) return;
     if (!allocator().free(data)) ordinary_->raw_deallocate(data);
   }
 
@@ -65,6 +68,10 @@ Launch::Launch(DeviceIndex device, std::string_view name)
                       c10::autocast_dispatch_keyset),
       outer_(std::exchange(running, this)),
       traced_(trace::Work::kHostKernel, name, stream_) {}
+
+bool Launch::is_running() {
+  return running != nullptr;
+}
 
 Launch::~Launch() {
   running = outer_;

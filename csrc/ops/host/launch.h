@@ -19,6 +19,8 @@ class Launch {
   ~Launch();
 
   c10::Stream stream() const { return stream_; }
+  // Whether this thread is inside one.
+  static bool is_running();
 
  private:
   const c10::Stream stream_;

@@ -4,6 +4,7 @@
 #include <ATen/NativeFunctions.h>
 #include <ATen/native/transformers/attention.h>
 
+#include "core/capture.h"
 #include "ops/host/cpu_kernel.h"
 #include "ops/host/strict.h"
 
@@ -87,6 +88,7 @@ void register_sparse(DispatchKey key, const std::vector<c10::OperatorHandle>& co
 }  // namespace
 
 void register_host_operators() {
+  capture_rules().runs_work = true;
   register_copy(copy_on_host);
   register_recurrent_cells();
   register_sync_batch_norm();

@@ -1,0 +1,33 @@
+#include "core/graph_steps.h"
+
+#include <c10/core/InferenceMode.h>
+
+namespace npu {
+
+std::unique_ptr<Step> make_step(std::string name, std::function<void(const GraphDraws&)> launch) {
+  struct Call final : Step {
+    std::string name() const override { return text; }
+    void launch(const GraphDraws& draws) override { function(draws); }
+
+    std::string text;
+    std::function<void(const GraphDraws&)> function;
+  };
+  auto call = std::make_unique<Call>();
+  call->text = std::move(name);
+  call->function = std::move(launch);
+  return call;
+}
+
+at::Tensor borrow(const at::Tensor& tensor) {
+  const c10::InferenceMode usable_anywhere(false);
+  const c10::Storage& storage = tensor.storage();
+  c10::Storage memory(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                      c10::DataPtr(const_cast<void*>(storage.data()), tensor.device()));
+  at::Tensor twin = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(memory), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), tensor.dtype());
+  twin.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                    tensor.storage_offset());
+  return twin;
+}
+
+}  // namespace npu

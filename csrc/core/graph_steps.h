@@ -1,0 +1,55 @@
+// What a graph is made of: steps, each on a stream and after some earlier ones.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "core/graph_draws.h"
+
+namespace npu {
+
+template <typename... Parts>
+Error graph_error(Code code, const Parts&... parts) {
+  return {Module::kGraph, code, concat(parts...)};
+}
+
+// Steps know addresses and own no device memory, so a graph's pool can reuse what a program frees.
+class Step {
+ public:
+  virtual ~Step() = default;
+
+  virtual std::string name() const = 0;
+  // Once, when the capture has gone on to the next step or has ended.
+  virtual void seal() {}
+  // At each replay, on the current stream.
+  virtual void launch(const GraphDraws& draws) = 0;
+  // For a detached step, whose work goes on beside its stream: the current stream waits for it.
+  virtual void join() {}
+};
+
+// `launch` is called as Step::launch is.
+std::unique_ptr<Step> make_step(std::string name, std::function<void(const GraphDraws&)> launch);
+
+// The same device memory, as a tensor that does not keep it allocated.
+at::Tensor borrow(const at::Tensor& tensor);
+
+struct Dependency {
+  size_t node;
+  c10::StreamId stream;      // The node's.
+  bool is_detached = false;  // On the work beside that stream.
+};
+
+struct GraphNode {
+  std::unique_ptr<Step> step;
+  c10::StreamId stream;
+  std::vector<Dependency> after;
+  bool is_detached = false;
+};
+
+// The result of a capture. The first node does nothing, and is on the stream that began it.
+struct Recording {
+  std::vector<GraphNode> nodes;
+  GraphDraws draws;
+  std::vector<c10::Storage> pinned;  // That copies read or write.
+};
+
+}  // namespace npu

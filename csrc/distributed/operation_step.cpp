@@ -1,0 +1,99 @@
+#include "distributed/operation_step.h"
+
+#include "core/capture.h"
+#include "core/errors.h"
+
+namespace npu::hccl {
+namespace {
+
+class OperationStep final : public Step {
+ public:
+  OperationStep(std::weak_ptr<GroupSlot> group, std::span<const Request> requests,
+                const Submitter::Manner& manner)
+      : group_(std::move(group)), requests_(requests.begin(), requests.end()), manner_(manner) {
+    for (Request& request : requests_) {
+      for (auto* tensors : {&request.inputs, &request.outputs, &request.originals}) {
+        for (at::Tensor& tensor : *tensors) tensor = borrow(tensor);
+      }
+    }
+  }
+
+  std::string name() const override {
+    const auto first = name_of(requests_.front().operation.kind);
+    return requests_.size() == 1 ? concat(first)
+                                 : concat(first, " and ", requests_.size() - 1, " more");
+  }
+
+  void launch(const GraphDraws&) override {
+    work_.reset();
+    const std::shared_ptr<GroupSlot> group = group_.lock();
+    if (!group) {
+      raise(dist_error(Code::kUnavailable, "The group of a captured ", name(),
+                       " has been destroyed. Create a new one, and capture again."));
+    }
+    std::vector<Request> requests = requests_;  // A submission uses them up.
+    work_ = group->ready()->submit(requests, manner_);
+  }
+
+  void join() override {
+    if (work_) work_->synchronize();
+  }
+
+ private:
+  const std::weak_ptr<GroupSlot> group_;
+  std::vector<Request> requests_;
+  const Submitter::Manner manner_;
+  c10::intrusive_ptr<Work> work_;  // Of the latest replay.
+};
+
+// Kernels that run during a capture may take what was "received" for indices. Zero is a valid one.
+void clear_received(Capture& capture, const Request& request) {
+  if (request.operation.kind == driver::Kind::kBroadcast) return;
+  for (const at::Tensor& output : request.outputs) {
+    const auto is_in_place = [&](const at::Tensor& input) { return input.is_alias_of(output); };
+    if (output.numel() == 0 || std::ranges::any_of(request.inputs, is_in_place) ||
+        std::ranges::any_of(request.originals, is_in_place)) {
+      continue;
+    }
+    capture.will_write(output);
+    const std::vector<std::byte> zeros(output.nbytes());
+    open_device(request.device)
+        .copy(output.mutable_data_ptr(), zeros.data(), zeros.size(),
+              driver::CopyKind::kHostToDevice);
+  }
+}
+
+}  // namespace
+
+c10::intrusive_ptr<Work> submit_or_capture(const std::shared_ptr<GroupSlot>& group,
+                                           std::span<Request> requests,
+                                           const Submitter::Manner& manner) {
+  const std::shared_ptr<Submitter> submitter = group->ready();
+  const auto capture = requests.empty() ? nullptr : current_capture(requests.front().device);
+  if (!capture) return submitter->submit(requests, manner);
+
+  Work::Unit unit;
+  std::vector<c10::Storage> in_use;
+  submitter->check_only(requests, manner);
+  for (const Request& request : requests) {
+    if (request.operation.kind == driver::Kind::kBarrier) {
+      capture->refuse("A barrier, which makes the program wait,");
+    }
+    if (capture_rules().runs_work) clear_received(*capture, request);
+    unit.outputs.insert(unit.outputs.end(), request.outputs.begin(), request.outputs.end());
+    for (const auto* tensors : {&request.inputs, &request.outputs, &request.originals}) {
+      for (const at::Tensor& tensor : *tensors) in_use.push_back(tensor.storage());
+    }
+  }
+  const c10::Stream stream = current_stream(requests.front().device);
+  auto step = std::make_unique<OperationStep>(group, requests, manner);
+  if (!manner.async) {
+    capture->add(stream, std::move(step));
+    return nullptr;
+  }
+  unit.ends.emplace_back(stream).set_capture_mark(
+      capture->add_detached(stream, std::move(step), std::move(in_use)));
+  return c10::make_intrusive<Work>(submitter, std::move(unit));
+}
+
+}  // namespace npu::hccl
