@@ -60,6 +60,10 @@ class Etcd:
         assert response.ok, response.text
         return response.json()
 
+    def log_in(self, user, password):
+        reply = self.post("auth/authenticate", {"name": user, "password": password})
+        self._session.headers["Authorization"] = reply["token"]
+
     def keys(self, containing="", member=0):
         everything = {"key": "AA==", "range_end": "AA==", "keys_only": True}
         pairs = self.post("kv/range", everything, member).get("kvs", ())

@@ -4,6 +4,7 @@ import json
 import pickle
 import random
 import time
+from datetime import timedelta
 
 import pytest
 from torch.distributed import DistStoreError
@@ -257,3 +258,24 @@ def test_state_that_is_not_on_the_allow_list_is_refused(run, key, value):
     run.etcd.put(run.living()[0].split("nodes/")[0] + key, value)
     with pytest.raises(RendezvousStateError, match=f"state/{key}' was not written by"):
         wait_until(node.num_nodes_waiting)
+
+
+def test_a_short_wait_in_an_outage_is_only_a_timeout(run):
+    with Relay(run.etcd.ports[0]) as relay:
+        (info,) = run.meet(node := run.node(1, endpoint=relay.endpoint, ttl=10))
+        relay.cut()
+        with pytest.raises(DistStoreError, match=r"Timed out .* Could not reach etcd"):
+            info.store.wait(["key"], timedelta(seconds=0.1))
+        relay.restore()
+        assert node.num_nodes_waiting() == 0
+        node.shutdown()
+
+
+def test_a_spare_that_leaves_stops_waiting_and_disturbs_nobody(run):
+    run.meet(member := run.node(1))
+    spare, asked = spare_of(run, 1)
+    wait_until(lambda: spare.lease_remaining())
+    spare.leave("not needed")
+    assert isinstance(asked.exception(120), RendezvousClosedError)
+    wait_until(lambda: member._membership.state.departures)
+    assert member.num_nodes_waiting() == 0

@@ -21,6 +21,11 @@ _PAUSE = 0.1
 # gRPC's invalid argument, not found, permission denied, failed precondition and unimplemented.
 _FINAL_CODES = (3, 5, 7, 9, 12)
 _STALE_LOGIN = re.compile("invalid auth token|revision of auth store is old|user name is empty")
+_SERVER_ERRORS = (
+    exceptions.InternalServerError,
+    exceptions.ConnectionFailedError,
+    exceptions.ConnectionTimeoutError,
+)
 _TLS_FAULTS = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted (check ca_cert and the host name)",
     r"ALERT_(BAD_CERT|CERTIFICATE|UNKNOWN_CA|HANDSHAKE)": (
@@ -35,11 +40,15 @@ class EtcdError(RendezvousConnectionError, DistNetworkError):
 
 
 class _Failure(Exception):
-    """One request to one endpoint has failed. `final` if asking again would not help."""
+    """One request has failed. The next may not."""
 
-    def __init__(self, text: str, final: bool = False) -> None:
-        super().__init__(text)
-        self.final = final
+
+class _Unusable(_Failure):
+    """This endpoint is not one that these settings can use."""
+
+
+class _Refusal(_Failure):
+    """etcd says no, and all its members would."""
 
 
 def printable(text: str, limit: int = 2000) -> str:
@@ -90,8 +99,6 @@ class Client:
 
         It is only a hint: a watch on a member that has lost its cluster stays silent.
         """
-        if seconds <= 0:
-            return
         gateway = self._gateway(self.settings.endpoints[self._preferred])
         request = {"create_request": {**keys, "start_revision": str(revision + 1)}}
         started = time.monotonic()
@@ -127,10 +134,12 @@ class Client:
             except _Failure as failure:
                 if harmless and harmless in str(failure):
                     return {}
+                if isinstance(failure, _Refusal):
+                    raise EtcdError(f"etcd at {endpoints[index]} refuses: {failure}") from None
                 failures[endpoints[index]] = failure
             self._preferred = index = (index + 1) % len(endpoints)
             causes = "; ".join(f"{endpoint}: {failure}" for endpoint, failure in failures.items())
-            if sum(failure.final for failure in failures.values()) == len(endpoints):
+            if sum(isinstance(each, _Unusable) for each in failures.values()) == len(endpoints):
                 raise EtcdError(f"Cannot use etcd. {causes}")
             if (now := time.monotonic()) >= deadline:
                 raise EtcdError(f"Could not reach etcd for {now - started:.0f} s. {causes}")
@@ -143,17 +152,15 @@ class Client:
             login = {"name": user, "password": self.settings.password}
             try:
                 self._token = str(_post(gateway, "auth/authenticate", login, {}).get("token"))
-            except _Failure as failure:
-                if not failure.final:
-                    raise
-                raise _Failure(f"cannot log in as {user!r}: {failure}", final=True) from None
+            except _Refusal as refusal:
+                raise _Refusal(f"no login as {user!r}: {refusal}") from None
         try:
             return _post(gateway, path, request, self._headers())
         except _Failure as failure:
             if not _STALE_LOGIN.search(str(failure)):
                 raise
             if not user:
-                raise _Failure("it needs a login: give user and password_file", True) from None
+                raise _Refusal("it needs a login, so give user and password_file") from None
             self._token = None
             raise _Failure(str(failure)) from None
 
@@ -179,40 +186,44 @@ def _post(gateway: Etcd3Client, path: str, request: Message, headers: dict[str, 
         reply = gateway.post(url, json=request, headers=headers, allow_redirects=False)
     except exceptions.Etcd3Exception as error:
         if isinstance(error.__context__, requests.RequestException):
-            raise _network_failure(error.__context__) from None
-        passing = (exceptions.ConnectionFailedError, exceptions.ConnectionTimeoutError)
-        final = not isinstance(error, passing) and "Bad Gateway" not in error.args
-        raise _refusal(error.detail_text or "", final) from None
+            raise _network_failure(gateway, error.__context__) from None
+        # A load balancer in front of a member that is down answers so.
+        passing = isinstance(error, _SERVER_ERRORS) or "Bad Gateway" in error.args
+        raise _failure_in(error.detail_text or "", passing) from None
     except requests.JSONDecodeError:
         raise _Failure("its reply is not etcd's") from None
     except OSError as error:
-        raise _network_failure(error) from None
+        raise _network_failure(gateway, error) from None
     # Renewals are a stream, whose messages and errors come wrapped.
     content = reply.get("result", reply) if isinstance(reply, dict) else None
     if not isinstance(content, dict) or "header" not in content:
-        raise _refusal(json.dumps(reply), final=True)
+        raise _failure_in(json.dumps(reply), passing=False)
     return content
 
 
-def _refusal(body: str, final: bool) -> _Failure:
+def _failure_in(body: str, passing: bool) -> _Failure:
     try:
         error = json.loads(body)
         if isinstance(error.get("error"), dict):
             error = error["error"]
-        code = error.get("grpc_code", error.get("code"))
-        return _Failure(printable(error["message"], 300), code in _FINAL_CODES)
+        is_final = error.get("grpc_code", error.get("code")) in _FINAL_CODES
+        return (_Refusal if is_final else _Failure)(printable(error["message"], 300))
     except (ValueError, AttributeError, KeyError, TypeError):
-        said = printable(body, 300)
-        return _Failure(f"not a reply of the v3 API of etcd 3.4 or later: {said!r}", final)
+        text = f"not a reply of the v3 API of etcd 3.4 or later: {printable(body, 300)!r}"
+        return _Failure(text) if passing else _Unusable(text)
 
 
-def _network_failure(error: OSError) -> _Failure:
+def _network_failure(gateway: Etcd3Client, error: OSError) -> _Failure:
     text = str(error)
     for sign, meaning in _TLS_FAULTS.items():
         if re.search(sign, text):
             detail = re.search(r"\[SSL: \w+\] (.*?) \(_ssl", text)
-            return _Failure(f"{meaning}: {detail[1]}" if detail else meaning, final=True)
+            return _Unusable(f"{meaning}: {detail[1]}" if detail else meaning)
     if isinstance(error, requests.Timeout):
         return _Failure("no reply in time")
+    if re.search("Connection aborted|SSLEOFError|SSLZeroReturnError", text):
+        # etcd also hangs up without a word on a client that has the wrong protocol.
+        other = "http" if gateway.protocol == "https" else "https"
+        return _Failure(f"it closed the connection (is it down, or does it expect {other}?)")
     cause = re.search(r"\[Errno -?\d+\] ([\w ]+)", text)
     return _Failure(cause[1] if cause else printable(text, 300))

@@ -23,7 +23,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from torch_npu_launcher.etcd._client import Client, printable
+from torch_npu_launcher.etcd._client import Client, EtcdError, printable
 from torch_npu_launcher.etcd._membership import Membership, log
 from torch_npu_launcher.etcd._settings import (
     CONNECTION_OPTIONS,
@@ -66,8 +66,8 @@ class _RoundStore(LeasedStore):
         reason = "a later one has begun" if superseded else state.why_broken()
         return RoundOverError(f"Round {self._generation} is over: {reason}") if reason else None
 
-    def _deadline(self, timeout: timedelta) -> float:
-        return min(super()._deadline(timeout), self._membership.cut_off_at)
+    def _deadline(self) -> float:
+        return self._membership.cut_off_at
 
 
 class EtcdHandler(RendezvousHandler):
@@ -251,6 +251,8 @@ class EtcdHandler(RendezvousHandler):
         try:
             if store.add(counter, 0) >= len(self._round.members):
                 self.finish(True, "all workers have succeeded")
+        except EtcdError as error:  # The work is done all the same.
+            log.warning("Could not record that the workers have succeeded. %s", error)
         finally:
             self._leave("its workers have succeeded", succeeded_in=self.generation)
 

@@ -3,11 +3,26 @@
 import logging
 import threading
 import time
+from dataclasses import replace
 
-from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousStateError
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousError,
+    RendezvousStateError,
+)
 
 from torch_npu_launcher.etcd._client import Client, EtcdError, new_lease_id
-from torch_npu_launcher.etcd._messages import absent, delete, modified_at, one, put, read, under
+from torch_npu_launcher.etcd._messages import (
+    absent,
+    count,
+    delete,
+    modified_at,
+    one,
+    put,
+    read,
+    under,
+    unmodified_since,
+)
 from torch_npu_launcher.etcd._state import (
     Departure,
     Node,
@@ -63,6 +78,8 @@ class Membership:
         state = self.state
         if state.outcome:
             return state
+        if self._stopped.is_set():
+            raise RendezvousClosedError("This node has left the run.")
         if self._fatal:
             raise self._fatal
         if time.monotonic() >= self.cut_off_at:
@@ -177,6 +194,21 @@ class Membership:
         reply = self._client.transact(deadline, [read(under(self._folder))])
         return State.parse(self._folder, reply)
 
+    def _reread(self, deadline: float) -> State:
+        """Every node does this at every renewal, so an unchanged state is not sent again."""
+        keys, known = under(self._folder), self.state
+        reply = self._client.transact(
+            deadline,
+            when=[unmodified_since(keys, known.revision)],
+            then=[count(keys)],
+            otherwise=[read(keys)],
+        )
+        if not reply.succeeded:
+            return State.parse(self._folder, reply)
+        if reply.counted < len(known.modified):  # A deletion modifies no key that is left.
+            return self._read(deadline)
+        return replace(known, revision=reply.revision)
+
     def _follow(self) -> None:
         try:
             while not self._stopped.wait(_SETTLE) and not self.state.outcome:
@@ -186,12 +218,12 @@ class Membership:
                     if self._fatal:
                         return
                     if self._trouble is None:
-                        log.warning("%s. Trying on, for ttl=%g s.", error, self._settings.ttl)
+                        log.warning("%s. This node bears that for %g s.", error, self._settings.ttl)
                     self._trouble = str(error)
                     self._stopped.wait(0.1)
                     continue
                 due = self._renewed + self._settings.renewal_interval - time.monotonic()
-                self._client.await_change(under(self._folder), self.state.revision, due)
+                self._client.await_change(under(self._folder), self.state.revision, max(due, 0.05))
         except RendezvousError as error:
             self._fatal = error
         except Exception as error:
@@ -206,7 +238,7 @@ class Membership:
             and self._client.renew(self.run_lease, deadline)
         )
         # A deposed leader may still confirm a renewal. This read needs a quorum.
-        state = self._read(deadline)
+        state = self._reread(deadline)
         if self.id not in state.nodes and not state.outcome:
             self._fatal = EtcdError("This node has lost its lease, and with it its place.")
             raise self._fatal

@@ -31,6 +31,10 @@ def read(keys: Message, keys_only: bool = False) -> Message:
     return {"request_range": {**keys, "keys_only": keys_only}}
 
 
+def count(keys: Message) -> Message:
+    return {"request_range": {**keys, "count_only": True}}
+
+
 def put(key: str, value: str | bytes, lease: int) -> Message:
     return {"request_put": {**one(key), "value": _encode(value), "lease": str(lease)}}
 
@@ -41,6 +45,10 @@ def delete(keys: Message) -> Message:
 
 def modified_at(keys: Message, revision: int) -> Message:
     return {**keys, "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
+
+
+def unmodified_since(keys: Message, revision: int) -> Message:
+    return {**keys, "target": "MOD", "result": "LESS", "mod_revision": str(revision + 1)}
 
 
 def absent(keys: Message) -> Message:
@@ -55,10 +63,12 @@ class Reply(NamedTuple):
     succeeded: bool
     revision: int
     entries: dict[str, Entry]
+    counted: int
 
     @classmethod
     def parse(cls, reply: Message) -> "Reply":
         # The gateway leaves out whatever is false, zero or empty.
+        ranges = [response.get("response_range", {}) for response in reply.get("responses", ())]
         entries = [
             Entry(
                 base64.b64decode(pair["key"]).decode(errors="replace"),
@@ -67,8 +77,12 @@ class Reply(NamedTuple):
                 int(pair["mod_revision"]),
                 int(pair["version"]),
             )
-            for response in reply.get("responses", ())
-            for pair in response.get("response_range", {}).get("kvs", ())
+            for found in ranges
+            for pair in found.get("kvs", ())
         ]
-        revision = int(reply["header"]["revision"])
-        return cls(bool(reply.get("succeeded")), revision, {entry.key: entry for entry in entries})
+        return cls(
+            succeeded=bool(reply.get("succeeded")),
+            revision=int(reply["header"]["revision"]),
+            entries={entry.key: entry for entry in entries},
+            counted=sum(int(found.get("count", 0)) for found in ranges),
+        )

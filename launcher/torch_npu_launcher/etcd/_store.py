@@ -38,6 +38,10 @@ def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(memoryview(value))
 
 
+def _end_of(timeout: timedelta) -> float:
+    return time.monotonic() + (timeout.total_seconds() or math.inf)  # Zero is torch's "never".
+
+
 class LeasedStore(Store):
     """The keys in a folder, on a lease that somebody else renews."""
 
@@ -72,7 +76,7 @@ class LeasedStore(Store):
         self._await(keys, self.timeout if timeout is None else timeout)
 
     def check(self, keys: Sequence[str]) -> bool:
-        found, _ = self._read(keys, self._deadline(self.timeout))
+        found, _ = self._read(keys, self._deadline())
         return all(key in found for key in keys)
 
     def add(self, key: str, value: int) -> int:
@@ -104,7 +108,7 @@ class LeasedStore(Store):
 
     def list_keys(self) -> list[str]:
         request = [read(under(self._keys), keys_only=True)]
-        reply = self._client.transact(self._deadline(self.timeout), request)
+        reply = self._client.transact(self._deadline(), request)
         return [key.removeprefix(self._keys) for key in reply.entries]
 
     def num_keys(self) -> int:
@@ -125,10 +129,12 @@ class LeasedStore(Store):
         """Why a key that is missing now will never come."""
         return None
 
-    def _deadline(self, timeout: timedelta) -> float:
-        """How long a request is tried. A short wait still gets one proper look."""
-        seconds = timeout.total_seconds() or math.inf  # Zero is torch's "no timeout".
-        return time.monotonic() + max(seconds, self._client.settings.request_timeout)
+    def _deadline(self) -> float:
+        """How long a request is tried."""
+        return max(_end_of(self.timeout), self._after_one_request())
+
+    def _after_one_request(self) -> float:
+        return time.monotonic() + self._client.settings.request_timeout
 
     def _put(self, key: str, value: bytes) -> Message:
         if (size := len(key.encode()) + len(value)) > _MAX_BYTES:
@@ -147,39 +153,43 @@ class LeasedStore(Store):
         return found, revision
 
     def _await(self, keys: Sequence[str], timeout: timedelta) -> dict[str, Entry]:
-        end = time.monotonic() + (timeout.total_seconds() or math.inf)
+        end = _end_of(timeout)
+        timed_out = f"Timed out after {timeout.total_seconds():g} s waiting for keys in etcd"
         found: dict[str, Entry] = {}
         missing = list(keys)
         while True:
             # Asked before the keys are read: a node may set its key and then leave.
             obstacle = self._obstacle()
-            left = min(max(end - time.monotonic(), 0.001), timedelta.max.days)
-            news, revision = self._read(missing, self._deadline(timedelta(seconds=left)))
+            try:
+                # Even the shortest wait gets one proper look.
+                deadline = min(self._deadline(), max(end, self._after_one_request()))
+                news, revision = self._read(missing, deadline)
+            except EtcdError as error:
+                if time.monotonic() < end:
+                    raise
+                raise DistStoreError(f"{timed_out}. {error}") from None
             found |= news
             if not (missing := [key for key in missing if key not in found]):
                 return found
             if obstacle:
                 raise obstacle
             if (left := end - time.monotonic()) <= 0:
-                raise DistStoreError(
-                    f"Timed out after {timeout.total_seconds():g} s waiting for {len(missing)} "
-                    f"key(s) in etcd, among them {missing[:5]}"
-                )
+                raise DistStoreError(f"{timed_out}. {len(missing)} missing, such as {missing[:5]}")
             self._client.await_change(one(self._keys + missing[-1]), revision, min(left, _SLICE))
 
     def _update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
         """Applies `change` atomically, with None for an absent key. Returns the old value."""
-        deadline, where = self._deadline(self.timeout), one(self._keys + key)
+        end, where = _end_of(self.timeout), one(self._keys + key)
         pause = 0.002
         while True:
-            entry = self._read([key], deadline)[0].get(key)
+            entry = self._read([key], self._deadline())[0].get(key)
             old = entry.value if entry else None
             if (new := change(old)) == old:
                 return old
             operation = delete(where) if new is None else self._put(key, new)
             if self._write([operation], [modified_at(where, entry.modified if entry else 0)]):
                 return old
-            if time.monotonic() > deadline:
+            if time.monotonic() > end:
                 raise DistStoreError(f"Timed out changing {key!r}, which others keep changing")
             time.sleep(random.SystemRandom().uniform(0, pause))
             pause = min(2 * pause, _SLICE)
@@ -195,7 +205,7 @@ class LeasedStore(Store):
         except IndexError:
             receipt, count = f"{self._folder}receipts/{uuid.uuid4().hex}", 0
         reply = self._client.transact(
-            self._deadline(self.timeout),
+            self._deadline(),
             when=[has_version(receipt, count), *when],
             then=[*operations, put(receipt, b"", self._lease)],
             otherwise=[read(one(receipt))],
@@ -233,10 +243,8 @@ class EtcdStore(LeasedStore):
         client = Client(settings)
         deadline = time.monotonic() + settings.connect_timeout
         client.transact(deadline, [read(one(folder))])  # A refused login shows here.
-        while not client.renew(lease, deadline):
+        if not client.renew(lease, deadline):
             client.grant(lease, settings.lease_seconds, deadline)
-            if time.monotonic() > deadline + settings.lease_seconds:
-                raise EtcdError("etcd does not keep the lease that it grants")
         super().__init__(client, folder, lease, timeout)
         self._closed = threading.Event()
         weakref.finalize(self, self._closed.set)
@@ -247,10 +255,10 @@ class EtcdStore(LeasedStore):
         """Stops keeping the keys alive."""
         self._closed.set()
 
-    def _deadline(self, timeout: timedelta) -> float:
+    def _deadline(self) -> float:
         if self._closed.is_set():
             raise DistStoreError("This EtcdStore is closed")
-        return super()._deadline(timeout)
+        return super()._deadline()
 
 
 def _renew(client: Client, lease: int, closed: threading.Event) -> None:
