@@ -159,14 +159,12 @@ def test_the_split_libraries_work_and_a_missing_operator_is_named():
     def body():
         x = torch.ones(2, 2, device="npu")
         assert (x @ x + 1).sum().item() == 12
-        try:
-            return F.gelu(x).cpu()
-        except RuntimeError as error:
-            return str(error)
+        assert_close(F.gelu(x).cpu(), F.gelu(x.cpu()))
+        return list(torch.npu.cpu_fallback_counts())
 
     split, old = (str(cann_double.home().with_name(name)) for name in ("split-cann", "old-cann"))
-    assert_close(in_a_process(body, ASCEND_HOME_PATH=split), F.gelu(torch.ones(2, 2)))
-    assert f"{old}/lib64 lacks aclnnGeluV2" in in_a_process(body, ASCEND_HOME_PATH=old)
+    assert in_a_process(body, ASCEND_HOME_PATH=split) == []
+    assert in_a_process(body, ASCEND_HOME_PATH=old) == ["aten::gelu"]  # It lacks aclnnGeluV2.
 
 
 def test_no_object_of_the_vendor_leaks():

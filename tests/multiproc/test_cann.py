@@ -7,6 +7,7 @@ import re
 import signal
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -116,7 +117,13 @@ def test_a_kernel_that_never_ends(env):
 
 def test_the_users_timeout_governs_connecting(env):
     def body(me):
-        for call in assert_group_works, lambda: dist.broadcast(ones(), 0):
+        large = torch.ones(1 << 16, device="npu")  # For which HCCL takes another algorithm.
+        calls = (
+            assert_group_works,
+            partial(dist.broadcast, ones(), 0),
+            partial(dist.all_reduce, large),
+        )
+        for call in calls:
             time.sleep(1.5 * me.rank)
             call()
         set_timeout(1)
@@ -128,6 +135,43 @@ def test_the_users_timeout_governs_connecting(env):
 
     env["CANN_DOUBLE_CONNECT_TIMEOUT"] = "1"
     assert run_ranks(body, 2, env=env)[0] == ("stalled", [1])
+
+
+def test_an_all_to_all_that_blocks_its_caller_has_a_deadline(env):
+    def body(me):
+        dist.all_to_all_single(ones(), ones())
+        set_timeout(1)
+        if me.rank == 1:
+            return me.wait_for("told")
+        error = error_of(lambda: dist.all_to_all_single(ones(), ones()))
+        me.announce("told")
+        return gist(error)
+
+    assert run_ranks(body, 2, env={**env, "CANN_DOUBLE_STAGED": 1})[0] == ("stalled", [1])
+
+
+def test_an_old_hccl_is_given_every_setting(env):
+    def body(me):
+        assert_group_works()
+        return vendor_log()
+
+    env.update(CANN_DOUBLE_HCCL_CAPABILITY=4, HCCL_BUFFSIZE=64, HCCL_DETERMINISTIC="true")
+    log = run_ranks(body, 2, env=env)[0]
+    assert "buffer=64" in log and "deterministic=1" in log
+
+
+def test_a_batch_is_enqueued_stream_by_stream_in_turn(env):
+    def body(me):
+        for _ in range(2):  # The first connects.
+            transfers = [
+                dist.P2POp(op, ones(), 1 - me.rank) for op in [dist.isend] * 3 + [dist.irecv] * 3
+            ]
+            for work in dist.batch_isend_irecv(transfers):
+                work.wait()
+        torch.npu.synchronize()
+        return re.findall("Hccl(Send|Recv)", vendor_log())[-6:]
+
+    assert run_ranks(body, 2, env=env) == [["Send", "Recv"] * 3] * 2
 
 
 @pytest.mark.parametrize("way", ["Ctrl-C", "abort"])

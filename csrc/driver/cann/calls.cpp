@@ -1,6 +1,7 @@
 #include "driver/cann/calls.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "driver/cann/hccl.h"
 
@@ -105,9 +106,16 @@ bool can_reduce(const std::string& chip, Arithmetic arithmetic, Reduction reduct
 }
 
 std::string route_of(const driver::Operation& operation) {
-  const bool has_two_forms =
-      operation.kind == Kind::kAllGather || operation.kind == Kind::kReduceScatter;
-  return concat(name_of(operation.kind), has_two_forms && !even_count(operation) ? "-uneven" : "");
+  // The sizes of these differ from rank to rank, and they connect all pairs at once.
+  if (may_block(operation.kind)) return name_of(operation.kind);
+  uint64_t largest = 0;
+  for (const auto* spans : {&operation.inputs, &operation.outputs}) {
+    for (const Span& span : *spans) largest = std::max(largest, span.count);
+  }
+  std::string route = std::string(name_of(operation.kind)) + "/" + operation.dtype.name + "/" +
+                      name_of(operation.reduction) + "/" + std::to_string(operation.peer) + "/" +
+                      std::to_string(std::bit_width(largest));
+  return even_count(operation) ? route : route + "/uneven";
 }
 
 void enqueue(const driver::Operation& operation, const Endpoint& endpoint, Stream& stream) {

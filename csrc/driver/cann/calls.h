@@ -9,8 +9,14 @@ namespace npu::cann {
 bool can_reduce(const std::string& chip, driver::Arithmetic arithmetic,
                 driver::Reduction reduction);
 
-// Equal on all ranks for operations that become the same calls. HCCL connects at the first of each.
+// HCCL connects at the first use of each algorithm. This names what it chooses one by, and is equal
+// on all ranks.
 std::string route_of(const driver::Operation& operation);
+
+// Across servers, some algorithms wait for the peers on the calling thread at every call.
+inline bool may_block(driver::Kind kind) {
+  return kind == driver::Kind::kAllToAll || kind == driver::Kind::kGather;
+}
 
 struct Endpoint {
   Handle communicator;

@@ -1,6 +1,6 @@
-// Threads: a launch that must connect first gets a detached one, since HCCL may hold it for
-// minutes; it shares only the links and the receipts. A failure gets one for the abort, which
-// close() joins.
+// Threads: a launch that must connect first, or may block, gets a detached one, since HCCL may hold
+// it for minutes; it shares only the links and the receipts. A failure gets one for the abort,
+// which close() joins.
 #include "driver/cann/communicator.h"
 
 #include <pthread.h>
@@ -53,10 +53,23 @@ void copy_to_self(std::span<const Launch> unit, const Receipts& receipts, int ra
   }
 }
 
+// A stream's queue is bounded, and holds the caller when it is full. If all of one stream's
+// transfers went first, they could wait for transfers that never get enqueued.
+std::vector<size_t> round_robin(std::span<const Launch> unit) {
+  std::map<const driver::Stream*, size_t> lengths;
+  std::vector<size_t> order, places;
+  for (const Launch& launch : unit) {
+    order.push_back(order.size());
+    places.push_back(lengths[launch.stream]++);
+  }
+  std::ranges::stable_sort(order, {}, [&](size_t i) { return places[i]; });
+  return order;
+}
+
 // In a turn.
 void enqueue_unit(Links& links, std::span<const Launch> unit, const Receipts& receipts, int rank) {
   copy_to_self(unit, receipts, rank);
-  for (size_t i = 0; i < unit.size(); ++i) {
+  for (const size_t i : round_robin(unit)) {
     const Operation& operation = unit[i].operation;
     if (is_transfer(operation.kind) && operation.peer == rank) continue;
     receipts[i]->enclose(
@@ -115,7 +128,7 @@ class Communicator final : public driver::Communicator, private Tenant {
     if (failure_ || is_closed_) {
       for (const auto& receipt : receipts) receipt->give_up();
     } else if (turn && std::ranges::all_of(unit, [&](const Launch& each) {
-                 return links->is_connected(each.operation);
+                 return !may_block(each.operation.kind) && links->is_connected(each.operation);
                })) {
       lock.unlock();
       failing_on_error([&] { enqueue_unit(*links, unit, receipts, spec_.rank); });

@@ -36,6 +36,11 @@ HcclConfig make_config(const driver::Config& given) {
   HcclConfig config;
   // Deadlines are kept above the driver, where they can be changed and know what is awaited.
   if (has(kTimeout) && !settings::text("HCCL_EXEC_TIMEOUT")) config.execution_seconds = 0;
+  if (!has(kJobId)) {
+    // An HCCL this old takes "unset" for a number.
+    config.buffer_megabytes = settings::integer("HCCL_BUFFSIZE", 1, INT32_MAX).value_or(200);
+    config.deterministic = settings::flag("HCCL_DETERMINISTIC").value_or(false);
+  }
   const auto take = [&]<typename Field>(const std::string& key, Field& field,
                                         Capability capability) {
     const auto entry = given.find(key);

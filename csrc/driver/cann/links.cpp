@@ -14,6 +14,7 @@ using driver::Operation;
 constexpr size_t kScratchBytes = 512;
 constexpr auto kPollSlice = std::chrono::milliseconds(50);
 constexpr int kRemarkShift = 32;
+constexpr uint32_t kVectorCores = 3;
 
 // The link that was made from the rank table, by device.
 std::shared_ptr<Link> world_link(int device, const std::shared_ptr<Link>& made = nullptr) {
@@ -86,10 +87,14 @@ void Links::connect(const Operation& operation) {
   }
 }
 
+void Links::check_not_cancelled() const {
+  if (is_cancelled_) throw dist_error(Code::kUnavailable, "Group '", spec_.name, "' has ended.");
+}
+
 void Links::poll(const std::function<bool()>& is_done) const {
   for (driver::Timeout pause = std::chrono::microseconds(200);;
        pause = std::min<driver::Timeout>(2 * pause, kPollSlice)) {
-    if (is_cancelled_) throw dist_error(Code::kUnavailable, "Group '", spec_.name, "' has ended.");
+    check_not_cancelled();
     if (is_done()) return;
     std::this_thread::sleep_for(pause);
   }
@@ -122,6 +127,8 @@ void Links::make_link(Ends ends) {
   if (is_pair) {
     config.buffer_megabytes = pair_megabytes_;
     config.name[0] = config.buffer_name[0] = '\0';
+    // Communicators that run side by side cannot plan on the vector cores.
+    if (config.expansion_mode == kVectorCores) config.expansion_mode = 0;
   }
 
   const std::string place = concat(key, "/", node_identity(), "/", physical_id(device_.index()));
@@ -180,7 +187,7 @@ void Links::try_link(Ends ends) {
 
 Endpoint Links::endpoint_for(const Operation& operation) {
   const std::lock_guard lock(mutex_);
-  if (is_cancelled_) throw dist_error(Code::kUnavailable, "Group '", spec_.name, "' has ended.");
+  check_not_cancelled();
   const Handle link = links_.at(ends_of(operation))->handle();
   if (is_transfer(operation.kind)) return {link, operation.kind == Kind::kRecv, 2, scratch_};
   return {link, spec_.rank, static_cast<int>(spec_.global_ranks.size()), scratch_};

@@ -43,6 +43,7 @@ class Links {
   int64_t meet(const std::string& key, int size, int64_t remark = 0);
   void make_link(Ends ends);
   void try_link(Ends ends);
+  void check_not_cancelled() const;
   void poll(const std::function<bool()>& is_done) const;
 
   Device& device_;

@@ -1,6 +1,7 @@
 #include "driver/cann/stream.h"
 
 #include <algorithm>
+#include <thread>
 
 namespace npu::cann {
 namespace {
@@ -8,14 +9,32 @@ namespace {
 constexpr uint32_t kFastLaunchAndSync = 3;
 constexpr uint64_t kStopOnFailure = 1;
 
+// The runtime logs every wait that expires as an error. So after one, a thread polls for a while.
+// It still synchronises now and then, since nothing else reports a failed task.
+constexpr auto kQuietTime = std::chrono::seconds(1);
+constexpr auto kQuietPoll = std::chrono::microseconds(100);
+thread_local std::chrono::steady_clock::time_point quiet_until;
+
 template <typename Call>
-bool await(Device& device, const Call& call, Handle what, driver::Timeout timeout) {
+bool await(Device& device, const Call& call, Handle what, driver::Timeout timeout,
+           const auto& is_pending) {
+  const auto start = std::chrono::steady_clock::now();
+  if (timeout > driver::Timeout() && start < quiet_until) {
+    for (auto pause = kQuietPoll; is_pending(); pause = std::min(2 * pause, 10 * kQuietPoll)) {
+      const auto now = std::chrono::steady_clock::now();
+      if (now - start >= timeout) return false;
+      if (now >= quiet_until || device.is_stopped()) break;
+      std::this_thread::sleep_for(pause);
+    }
+    if (device.is_stopped()) return true;
+  }
   const int64_t milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
   device.bind();
   const int code =
       call.unchecked(what, static_cast<int32_t>(std::clamp<int64_t>(milliseconds, 1, INT32_MAX)));
   if (code == kStreamWaitExpired || code == kEventWaitExpired) {
     aclGetRecentErrMsg.unchecked();  // Or it would turn up in a later error.
+    quiet_until = std::chrono::steady_clock::now() + kQuietTime;
     return false;
   }
   device.check(Library::kRuntime, call.name(), code);
@@ -56,8 +75,12 @@ bool Stream::query() {
 }
 
 bool Stream::synchronize(driver::Timeout timeout) {
+  const auto is_pending = [&] {
+    int32_t status = 0;
+    return device_.run(aclrtStreamQuery, handle_, &status) && status != 0;
+  };
   return device_.is_stopped() ||
-         await(device_, aclrtSynchronizeStreamWithTimeout, handle_, timeout);
+         await(device_, aclrtSynchronizeStreamWithTimeout, handle_, timeout, is_pending);
 }
 
 void Stream::abort() {
@@ -106,8 +129,9 @@ bool Event::has_happened() const {
 }
 
 bool Event::synchronize(driver::Timeout timeout) const {
+  const auto is_pending = [&] { return !is_void() && !has_happened(); };
   return is_void() || device_.is_stopped() ||
-         await(device_, aclrtSynchronizeEventWithTimeout, handle_, timeout);
+         await(device_, aclrtSynchronizeEventWithTimeout, handle_, timeout, is_pending);
 }
 
 double Event::milliseconds_until(const driver::Event& end) const {

@@ -68,7 +68,15 @@ void dispatch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   with_torch_errors([&] {
     if (native == nullptr) return run_on_cpu(device, op, *stack);
-    Results results = native->run(call);
+    Results results;
+    try {
+      results = native->run(call);
+    } catch (const Error& error) {
+      // This CANN lacks a symbol. An operator that writes to its arguments may be half done.
+      if (error.code() != Code::kNotFound || op.schema().is_mutable() || !is_cpu_operator(op))
+        throw;
+      return run_on_cpu(device, op, *stack);
+    }
     deliver(call, results);
     torch::jit::drop(*stack, call.values.size());
     std::ranges::move(results, std::back_inserter(*stack));

@@ -50,6 +50,8 @@ const char* open_letter(Communicator& communicator, const Letter& letter,
   return letter.text.data() + signature.size() + 1;
 }
 
+constexpr u64 kLargeAlgorithm = 64 << 10;
+
 class Collective {
  public:
   Collective(Handle communicator, Handle stream, int type_code, int op = kNoOp)
@@ -119,6 +121,7 @@ class Collective {
 
   void launch(u64 count) {
     agree_on("count", count);
+    if (count * size_of(type_) >= kLargeAlgorithm) algorithm_ += " large";
     if (count) return launch();
     note(arguments_);
   }
@@ -136,7 +139,7 @@ class Collective {
             {peer, Lane::kLink,
              format("%s %s bytes=%zu/%zu", self().symbol, arguments_.c_str(), up.size, down.size)});
     }
-    if (!communicator_->links.count(self().symbol)) link(signatures);
+    if (always_meets || !communicator_->links.count(algorithm_)) link(signatures);
     task_.run = [=, communicator = communicator_, to = to, from = from, type = type_,
                  op = op_](Stream& stream) {
       std::vector<Letter> out, in;
@@ -165,6 +168,7 @@ class Collective {
   }
 
   std::vector<Piece> to, from;  // By peer.
+  bool always_meets = false;
 
  private:
   void link(const std::vector<Letter>& mine) {
@@ -174,7 +178,7 @@ class Collective {
               "rank %u has [%s] and rank %u has [%s]", rank(), mine[i].text.c_str(), mine[i].peer,
               theirs[i].text.c_str());
     }
-    communicator_->links.insert(self().symbol);
+    communicator_->links.insert(algorithm_);
   }
 
   std::shared_ptr<Communicator> communicator_;
@@ -183,6 +187,7 @@ class Collective {
   Type type_;
   int op_;
   std::string arguments_;
+  std::string algorithm_ = self().symbol;
   Task task_;
 };
 
@@ -374,6 +379,7 @@ API HcclAlltoAllV(void* send, const u64* counts, const u64* offsets, int type, v
     REQUIRE(type == receive_type, kHcclParameter, "the two data types differ");
     call.to = call.uneven(send, counts, offsets);
     call.from = call.uneven(receive, receive_counts, receive_offsets);
+    call.always_meets = number_setting("CANN_DOUBLE_STAGED", 0) != 0;
     call.forbid_aliasing(send, receive);
     call.launch();
   });

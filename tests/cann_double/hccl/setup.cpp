@@ -78,6 +78,9 @@ Config read_config(const char* bytes) {
     }
   }
   auto number = [&](const char* name) { return config.count(name) ? std::stoul(config[name]) : 1; };
+  REQUIRE(number_setting("CANN_DOUBLE_HCCL_CAPABILITY", 12) > 6 ||
+              (config.count("buffer") && config.count("deterministic")),
+          kHcclParameter, "this release needs a buffer size and a value for deterministic");
   REQUIRE(number("buffer") > 0, kHcclParameter, "the buffer size is 0");
   REQUIRE(number("deterministic") <= 2, kHcclParameter, "deterministic is not 0, 1 or 2");
   return config;
@@ -298,7 +301,7 @@ API HcclGetCommAsyncError(Handle communicator, int* result) {
 }
 
 extern "C" u32 HcclGetCommConfigCapability() {
-  return 12;
+  return number_setting("CANN_DOUBLE_HCCL_CAPABILITY", 12);
 }
 
 extern "C" const char* HcclGetErrorString(int code) {
