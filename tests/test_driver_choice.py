@@ -1,8 +1,17 @@
+import os
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 from programs import run_python
 
-from torch_npu._driver import choose
+from torch_npu import _driver
+
+
+def choose(environment, root):
+    with mock.patch.dict(os.environ, environment, clear=True):
+        return _driver.choose(root)
 
 
 @pytest.fixture
@@ -60,11 +69,10 @@ def test_a_graphics_node_counts_only_if_torch_could_use_it(machine, monkeypatch,
 
 
 def test_the_notice_comes_once_at_first_use_on_local_rank_0():
+    if choose({}, Path("/")).name != "host":
+        pytest.skip("This machine has a card.")
     program = """
         import os, sys, torch
-        from pathlib import Path
-        # The machine that runs this test may have a card.
-        Path.glob = lambda *_: iter(())
         import torch_npu
         torch.npu.is_available()
         for rank in ("1", "0", ""):

@@ -1,18 +1,14 @@
-"""Chooses the driver. A job that was meant for a card must never end up on the CPU."""
+"""The extension's choice of a driver, and whether another package or card should have the way."""
 
 import functools
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from torch_npu import _C
 from torch_npu.utils._error_code import ErrCode, pta_error
-
-_ASCEND_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_VISIBLE_DEVICES", "RANK_TABLE_FILE")
-_ASCEND_PATHS = ("dev/davinci*", "usr/local/Ascend/cann*", "usr/local/Ascend/ascend-toolkit")
-_USE_HOST = "Set TORCH_NPU_DRIVER=host to run on this machine's CPU instead."
 
 
 @dataclass(frozen=True)
@@ -26,35 +22,23 @@ class Choice:
     registers: bool = True
 
 
-def choose(environment: Mapping[str, str], root: Path = Path("/")) -> Choice:
-    setting = environment.get("TORCH_NPU_DRIVER", "").strip()
-    wanted = setting.lower() or "auto"
-    if wanted not in ("auto", "cann", "host"):
-        problem = f"TORCH_NPU_DRIVER={setting!r} is not valid. Set it to auto, cann or host."
-        return Choice(None, problem, is_malformed=True)
+def choose(root: Path = Path("/")) -> Choice:
+    name, encoded = _C.choose_driver(os.fsencode(root))
+    remark = encoded.decode(errors="backslashreplace")
+    if not name:
+        return Choice(None, remark, is_malformed=True)
     if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
         problem = f"PyTorch has room for one added device type, and {taken!r} has taken it."
         return Choice(None, problem, registers=False)
-    if wanted == "host":
-        return Choice("host")
-    if sign := "TORCH_NPU_DRIVER is cann" if wanted == "cann" else _ascend_sign(environment, root):
-        return Choice("cann", f"The cann driver was chosen because {sign}. {_USE_HOST}")
-    if accelerator := _other_accelerator(root):
-        problem = f"torch_npu stays out of the way of another accelerator ({accelerator})."
-        return Choice(None, f"{problem} {_USE_HOST}", registers=False)
-    notice = (
-        "torch_npu: no Ascend card was found, so `npu` runs on this machine's CPU (the host "
-        "driver). Set TORCH_NPU_DRIVER=host to hide this line.\n"
-    )
-    return Choice("host", notice=notice)
-
-
-def _ascend_sign(environment: Mapping[str, str], root: Path) -> str | None:
-    for name in _ASCEND_VARIABLES:
-        if environment.get(name, "").strip():
-            return f"{name} is set"
-    path = _first_existing(root, _ASCEND_PATHS)
-    return f"{path} exists" if path else None
+    if name == "cann":
+        return Choice(name, remark)
+    if remark and (accelerator := _other_accelerator(root)):
+        problem = (
+            f"torch_npu stays out of the way of another accelerator ({accelerator}). "
+            "Set TORCH_NPU_DRIVER=host to run on this machine's CPU instead."
+        )
+        return Choice(None, problem, registers=False)
+    return Choice(name, notice=remark)
 
 
 def _other_accelerator(root: Path) -> Path | None:
@@ -66,16 +50,12 @@ def _other_accelerator(root: Path) -> Path | None:
         patterns.append("dev/kfd")
     if torch.version.xpu:
         patterns.append("dev/dri/renderD*")
-    return _first_existing(root, tuple(patterns))
-
-
-def _first_existing(root: Path, patterns: tuple[str, ...]) -> Path | None:
     return next((path for pattern in patterns for path in root.glob(pattern)), None)
 
 
 @functools.cache
 def chosen() -> Choice:
-    return choose(os.environ)
+    return choose()
 
 
 def driver_name() -> str:

@@ -1,9 +1,19 @@
+#include "driver/choice.h"
 #include "driver/error.h"
 #include "install.h"
 #include "python/bindings.h"
 
 PYBIND11_MODULE(_C, module) {
   npu::python::connect_interpreter();
+  // For a malformed setting: no name, and the error.
+  module.def("choose_driver", [](const std::string& root) -> std::pair<std::string, py::bytes> {
+    try {
+      const auto [name, remark] = npu::driver::choose(root);
+      return {name, remark};
+    } catch (const npu::Error& error) {
+      return {"", error.message()};
+    }
+  });
   module.def("install_host_driver", npu::install_host_driver);
   module.def("install_cann_driver", npu::install_cann_driver);
   module.def("install_without_driver", npu::install_without_driver);

@@ -155,7 +155,7 @@ def test_launch_blocking_raises_at_the_call():
     in_a_process(body, ASCEND_LAUNCH_BLOCKING="1", CANN_DOUBLE_INJECT="task:aclnnNeg=507015")
 
 
-def test_the_split_libraries_work_and_a_missing_operator_is_named():
+def test_the_split_libraries_work_and_a_missing_operator_falls_back():
     def body():
         x = torch.ones(2, 2, device="npu")
         assert (x @ x + 1).sum().item() == 12
@@ -164,7 +164,10 @@ def test_the_split_libraries_work_and_a_missing_operator_is_named():
 
     split, old = (str(cann_double.home().with_name(name)) for name in ("split-cann", "old-cann"))
     assert in_a_process(body, ASCEND_HOME_PATH=split) == []
-    assert in_a_process(body, ASCEND_HOME_PATH=old) == ["aten::gelu"]  # It lacks aclnnGeluV2.
+    # This one lacks aclnnGeluV2.
+    assert in_a_process(body, ASCEND_HOME_PATH=old, TORCH_NPU_FALLBACK_CPU_DISABLE=0) == [
+        "aten::gelu"
+    ]
 
 
 def test_no_object_of_the_vendor_leaks():
