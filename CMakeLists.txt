@@ -7,7 +7,7 @@ include(cmake/torch.cmake)
 add_subdirectory(csrc/driver)
 
 # Everything but the bindings, so that a C++ program can use it without Python.
-add_library(torch_npu SHARED csrc/install.cpp)
+add_library(torch_npu SHARED csrc/install.cpp csrc/api/api.cpp)
 # Torch's headers cost seconds per file even when precompiled, so each folder compiles as one file.
 set_target_properties(torch_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(folder core profiler ops/common ops/host ops/cann
@@ -34,3 +34,5 @@ target_compile_options(_C PRIVATE -O1)
 
 install(TARGETS torch_npu LIBRARY DESTINATION torch_npu/lib)
 install(TARGETS _C LIBRARY DESTINATION torch_npu)
+install(DIRECTORY csrc/api/torch_npu DESTINATION torch_npu/include)
+install(FILES cmake/TorchNpuConfig.cmake DESTINATION torch_npu/share/cmake/TorchNpu)

@@ -200,6 +200,7 @@ def test_groups_come_and_go_in_any_order_without_a_leak(nodes):
         return works
 
     def body(me):
+        torch.npu.set_device(me.rank)
         kept = cycle(me, 0)  # Work objects must not keep a destroyed group's resources either.
         # Counted between groups. A living one has a connection more on a rank that has once
         # spoken for its node, which depends on timing.

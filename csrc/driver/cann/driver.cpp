@@ -117,4 +117,8 @@ std::unique_ptr<driver::Driver> create_driver(std::string advice) {
   return std::make_unique<Driver>(std::move(advice));
 }
 
+bool is_cann(const driver::Driver& driver) {
+  return dynamic_cast<const Driver*>(&driver) != nullptr;
+}
+
 }  // namespace npu::cann

@@ -1,0 +1,92 @@
+// What the installed headers declare. They are a promise, so they show none of our types.
+#include "api/torch_npu/hccl.h"
+#include "core/errors.h"
+#include "core/stream.h"
+#include "distributed/monitor.h"
+#include "distributed/process_group.h"
+#include "driver/absent.h"
+#include "driver/cann/driver.h"
+#include "driver/cann/stream.h"
+#include "driver/choice.h"
+#include "install.h"
+
+namespace torch_npu {
+namespace {
+
+using npu::Code;
+
+void install_once() {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (c10::is_privateuse1_backend_registered() && c10::get_privateuse1_backend() == "npu") return;
+  const auto [name, remark] = npu::driver::choose();
+  name == "host" ? npu::install_host_driver(remark) : npu::install_cann_driver(remark);
+  std::atexit(finalize_npu);
+}
+
+}  // namespace
+
+void init_npu(c10::DeviceIndex index) {
+  install_once();
+  npu::check_not_forked();
+  npu::select_device(index);
+  npu::set_suffix_device(npu::current_device());
+}
+
+void init_npu(const std::string& device) {
+  install_once();  // Until then PyTorch does not know the name.
+  init_npu(c10::Device(device));
+}
+
+void init_npu(c10::Device device) {
+  if (!device.is_privateuseone())
+    npu::raise(npu::framework_error(Code::kValue, "Expected an npu device, but got ", device, "."));
+  init_npu(device.index());
+}
+
+void finalize_npu() {
+  npu::hccl::finish_all_groups(/*drain=*/true);
+}
+
+std::string driver_name() {
+  const npu::driver::Driver& driver = npu::chosen_driver();
+  if (dynamic_cast<const npu::driver::AbsentDriver*>(&driver) != nullptr)
+    npu::raise(npu::framework_error(Code::kUnavailable, driver.inventory().problem));
+  return npu::cann::is_cann(driver) ? "cann" : "host";
+}
+
+c10::DeviceIndex device_count() {
+  driver_name();
+  return static_cast<c10::DeviceIndex>(std::min<int>(npu::inventory().count, npu::kMaxDevices));
+}
+
+void synchronize(c10::DeviceIndex index) {
+  npu::synchronize_device(npu::checked_index(index));
+}
+
+c10::Stream current_stream(c10::DeviceIndex index) {
+  return npu::current_stream(npu::checked_index(index));
+}
+
+void* acl_stream(c10::Stream stream) {
+  if (stream.device_type() != npu::kNpu)
+    npu::raise(npu::framework_error(Code::kValue, "Expected an npu stream, but got ", stream, "."));
+  auto* found = dynamic_cast<npu::cann::Stream*>(&npu::driver_stream(stream));
+  if (found == nullptr) {
+    npu::raise(npu::framework_error(Code::kNotSupported, "The host driver has no aclrtStream. ",
+                                    "Register a CPU kernel, which it runs on device memory."));
+  }
+  found->device().bind();
+  return found->handle();
+}
+
+c10::intrusive_ptr<c10d::Backend> create_hccl_group(const c10::intrusive_ptr<c10d::Store>& store,
+                                                    int rank, int size,
+                                                    std::chrono::milliseconds timeout) {
+  npu::initialize();
+  npu::hccl::Options options;
+  options.timeout = timeout;
+  return c10::make_intrusive<npu::hccl::ProcessGroupHCCL>(store, rank, size, options);
+}
+
+}  // namespace torch_npu
