@@ -71,7 +71,7 @@ def test_bad_settings_are_refused_before_anything_connects(endpoint, options, me
     assert message in str(caught.value) and "s3cret" not in str(caught.value)
 
 
-@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n", "\ufeff{}\r\n\r\n"])
+@pytest.mark.parametrize("form", ["{}", "{}\n", "{}\r\n", "\n{}\n  \n", "\ufeff{}\r\n\r\n"])
 def test_a_password_file_as_editors_save_it(tmp_path, form):
     (path := tmp_path / "password").write_bytes(form.format(PASSWORD).encode())
     settings = parse_settings("a", {"user": "me", "password_file": path})
@@ -130,6 +130,7 @@ def secure(tmp_path_factory):
     issue("named", "/CN=jobs", *leaf)
     (folder / "password").write_text(PASSWORD + "\n")
     (folder / "wrong").write_text("s3cret too")
+    (folder / "spaced").write_text(PASSWORD + " ")
 
     with Etcd(tls=folder, flags=["--bcrypt-cost=4"]) as server:
         for name in ("root", "jobs"):
@@ -172,6 +173,7 @@ def test_a_run_over_tls_with_a_login_that_etcd_forgets(secure, caplog, monkeypat
         ({"ssl_cert": "stranger.pem", "ssl_cert_key": "stranger.key"}, "does not accept this"),
         ({"ssl_cert": "named.pem", "ssl_cert_key": "named.key"}, "CommonName"),
         ({"password_file": "wrong"}, "no login as 'jobs': etcdserver: authentication failed"),
+        ({"password_file": "spaced"}, "spaces in password_file count"),
         ({"user": None, "password_file": None}, "needs a login"),
     ],
 )

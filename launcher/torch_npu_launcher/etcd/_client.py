@@ -153,7 +153,9 @@ class Client:
             try:
                 self._token = str(_post(gateway, "auth/authenticate", login, {}).get("token"))
             except _Refusal as refusal:
-                raise _Refusal(f"no login as {user!r}: {refusal}") from None
+                password = self.settings.password or ""
+                hint = "" if password == password.strip() else " (spaces in password_file count)"
+                raise _Refusal(f"no login as {user!r}: {refusal}{hint}") from None
         try:
             return _post(gateway, path, request, self._headers())
         except _Failure as failure:

@@ -36,8 +36,8 @@ from torch_npu_launcher.etcd._state import (
 
 log = logging.getLogger(__package__)
 
-# Changes that come in a burst are read together.
-_SETTLE = 0.02
+# Every node reads every change. So that a burst is read together, they share this rate.
+_READS_PER_SECOND = 100
 
 
 class Membership:
@@ -211,7 +211,7 @@ class Membership:
 
     def _follow(self) -> None:
         try:
-            while not self._stopped.wait(_SETTLE) and not self.state.outcome:
+            while not self._stopped.is_set() and not self.state.outcome:
                 try:
                     self._refresh()
                 except EtcdError as error:
@@ -222,12 +222,18 @@ class Membership:
                     self._trouble = str(error)
                     self._stopped.wait(0.1)
                     continue
-                due = self._renewed + self._settings.renewal_interval - time.monotonic()
-                self._client.await_change(under(self._folder), self.state.revision, max(due, 0.05))
+                self._await_news()
         except RendezvousError as error:
             self._fatal = error
         except Exception as error:
             self._fatal = RendezvousStateError(f"Cannot follow the run in etcd: {error!r}")
+
+    def _await_news(self) -> None:
+        """Returns when the state may have changed, or a renewal is due."""
+        due = self._renewed + self._settings.renewal_interval
+        pause = min(len(self.state.nodes) / _READS_PER_SECOND, due - time.monotonic())
+        if not self._stopped.wait(max(pause, 0.02)) and (left := due - time.monotonic()) > 0:
+            self._client.await_change(under(self._folder), self.state.revision, left)
 
     def _refresh(self) -> None:
         started = time.monotonic()

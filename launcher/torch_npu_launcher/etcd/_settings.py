@@ -1,6 +1,7 @@
 """What users say about their etcd, checked before anything connects."""
 
 import math
+import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -139,16 +140,18 @@ def _password(path: str) -> str:
     try:
         with open(path, "rb") as file:
             content = file.read(_MAX_PASSWORD + 1)
-        lines = content.decode("utf-8-sig").rstrip("\r\n")
+        text = content.decode("utf-8-sig")
     except OSError as error:
         raise ValueError(f"etcd-v3: cannot read password_file {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ValueError(f"etcd-v3: password_file {path} is not UTF-8 text") from None
-    if not lines or "\n" in lines or "\0" in lines or len(content) > _MAX_PASSWORD:
+    # Spaces beside other characters may be part of a password.
+    lines = [line for line in re.split("[\r\n]", text) if line.strip()]
+    if len(lines) != 1 or "\0" in text or len(content) > _MAX_PASSWORD:
         raise ValueError(
             f"etcd-v3: password_file {path} must hold one line of at most {_MAX_PASSWORD} bytes"
         )
-    return lines
+    return lines[0]
 
 
 def _check_certificates(

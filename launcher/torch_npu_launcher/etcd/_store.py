@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from torch.distributed import DistStoreError, Store
+from torch._C._distributed_c10d import Store
+from torch.distributed import DistStoreError
 
 from torch_npu_launcher.etcd._client import Client, EtcdError
 from torch_npu_launcher.etcd._messages import (
@@ -44,6 +45,8 @@ def _end_of(timeout: timedelta) -> float:
 
 class LeasedStore(Store):
     """The keys in a folder, on a lease that somebody else renews."""
+
+    timeout: timedelta  # Store's own property, which its stub leaves out.
 
     def __init__(self, client: Client, folder: str, lease: int, timeout: timedelta) -> None:
         super().__init__()
