@@ -12,6 +12,7 @@ import multiprocessing
 import os
 import random
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -77,8 +78,8 @@ def is_judged_right(case: Case) -> bool:
     report = json.loads(output.getvalue())
     found = (status, report["faulty_devices"], report["faulty_links"])
     is_right = found == (2 if case.setting else 0, case.devices, case.links)
-    if not is_right:
-        print(f"wrong for {case.setting or 'no fault'}: {report['summary']}", flush=True)
+    outcome = f"{'right' if is_right else 'WRONG'} in {report['seconds']:.1f} s"
+    print(f"{outcome}: {case.setting or 'no fault'}: {report['summary']}", file=sys.stderr)
     return is_right
 
 

@@ -202,9 +202,8 @@ def test_a_device_in_use_on_this_node_is_left_alone():
 
 
 def test_a_card_counts_as_held_by_its_device_node_or_by_its_memory():
-    assert _holders.held_device(b"/dev/davinci12", "cann", b"") == 12
-    assert _holders.held_device(b"/dev/davinci12", "host", b"") is None
-    assert _holders.held_device(b"/dev/davinci_manager", "cann", b"") is None
+    assert _holders.held_device(b"/dev/davinci12", "cann", b"", [4, 12]) == 1
+    assert _holders.held_device(b"/dev/davinci_manager", "cann", b"", [4, 12]) is None
     report = preflight("0", before=lambda: setattr(torch.npu, "mem_get_info", lambda: (40, 100)))
     assert statuses(report["devices"]) == ["busy"] and "60% of its memory" in report["summary"]
 
@@ -248,6 +247,13 @@ def test_a_bad_option_never_gives_the_status_of_faulty_hardware(options, capsys)
     with pytest.raises(SystemExit) as caught:
         cli.main(["preflight", options])
     assert caught.value.code == 1 and options.partition("=")[0] in capsys.readouterr().err
+
+
+def test_metrics_never_replace_what_is_no_file(tmp_path, capsys):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(SystemExit):
+        cli.main(["preflight", f"--prometheus={tmp_path / 'pipe'}"])
+    assert "is not a regular file" in capsys.readouterr().err
 
 
 def test_the_sample_serves_as_a_baseline_however_it_was_saved(tmp_path):
@@ -322,7 +328,7 @@ def test_a_starved_device_is_sampled_until_it_is_cleared():
     def take_pass():
         best["starved"] = max(best["starved"], next(samples))
 
-    _speeds.DEVICES.sample(take_pass, lambda: _speeds.DEVICES.slow(best), 600)
+    _speeds.DEVICES.sample(take_pass, lambda limit: _speeds.DEVICES.slow(best, limit=limit), 600)
     assert not _speeds.DEVICES.slow(best) and len(list(samples)) == 19
 
 

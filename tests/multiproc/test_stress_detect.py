@@ -1,5 +1,6 @@
 """`torch_npu.npu.stress_detect`, inside a job."""
 
+import contextlib
 import os
 import threading
 import warnings
@@ -79,15 +80,18 @@ def test_the_workspace_shrinks_and_a_full_device_ends_no_job():
     def body(me):
         results = [detect("aic")] if me.rank == 0 else []
         filling = []
-        while me.rank == 1 and torch.npu.mem_get_info()[0] > 0:
-            filling.append(torch.empty(1 << 20, dtype=torch.uint8, device="npu"))
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while me.rank == 1:
+                filling.append(torch.empty(1 << 20, dtype=torch.uint8, device="npu"))
         results += [detect("hccs")] + ([detect("aic")] if me.rank == 1 else [])
         filling.clear()
         torch.npu.empty_cache()
         return [*results, detect("hccs")]
 
     first, second = job(body, 2, TORCH_NPU_HOST_MEMORY="32MiB")
-    assert [result for result, _ in first] == [0, 1, 0] and "rank 1 has no memory" in first[1][1]
+    assert [result for result, _ in first] == [0, 1, 0] and "rank 1: NPU out of memory" in first[1][
+        1
+    ]
     assert [result for result, _ in second] == [1, 1, 0] and "out of memory" in second[1][1]
 
 

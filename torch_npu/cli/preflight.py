@@ -60,7 +60,7 @@ def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
     )
     parser.add_argument(
         "--prometheus",
-        type=_options.output_file,
+        type=_metrics_file,
         metavar="FILE",
         help="also write the results for node_exporter's textfile collector",
     )
@@ -71,6 +71,13 @@ def _device_id(text: str) -> int:
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a device id. List them, as in 0,1,2")
     return int(text)
+
+
+def _metrics_file(text: str) -> Path:
+    path = _options.output_file(text).resolve()
+    if path.exists() and not path.is_file():  # A new file takes its place.
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular file")
+    return path
 
 
 def _seconds(least: float) -> Callable[[str], float]:

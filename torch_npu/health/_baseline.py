@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_npu.health._links import PAYLOAD_BYTES, Pair
+from torch_npu.health._links import Pair
 from torch_npu.health._report import SCHEMA
 from torch_npu.health._timing import YARDSTICKS
 
@@ -57,9 +57,8 @@ def read_baseline(path: Path) -> Baseline:
 
 def _parse(report: dict[str, Any]) -> Baseline:
     sizes, devices = report["sizes"], report["devices"]
-    known = {name: each.sizes for name, each in YARDSTICKS.items()} | {"link": [PAYLOAD_BYTES]}
-    for name, allowed in known.items():
-        if sizes[name] not in allowed:
+    for name, yardstick in YARDSTICKS.items():
+        if sizes[name] not in yardstick.sizes:
             raise ValueError(f"{sizes[name]!r} is no size of the {name} test")
     return Baseline(
         {str(device["name"]) for device in devices},

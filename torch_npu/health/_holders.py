@@ -16,9 +16,11 @@ _CARD = re.compile(rb"/dev/davinci(\d+)")  # Any software that uses a card has t
 def find_holders(driver: str) -> dict[int, list[str]]:
     """Describes the other processes that hold each physical device."""
     node = os.fsencode(os.environ.get("TORCH_NPU_NODE_ID", "").strip(" \t\r\n"))[:_LONGEST_NODE]
+    nodes = (_CARD.fullmatch(b"/dev/" + name) for name in os.listdir(b"/dev"))
+    cards = sorted(int(card[1]) for card in nodes if card) if driver == "cann" else []
     holders = defaultdict(list)
     for pid in set(psutil.pids()) - {os.getpid()}:
-        devices = {held_device(target, driver, node) for target in _open_files(pid)}
+        devices = {held_device(target, driver, node, cards) for target in _open_files(pid)}
         with contextlib.suppress(psutil.Error):
             for device in devices:
                 if device is not None:
@@ -26,11 +28,12 @@ def find_holders(driver: str) -> dict[int, list[str]]:
     return dict(holders)
 
 
-def held_device(target: bytes, driver: str, node: bytes) -> int | None:
+def held_device(target: bytes, driver: str, node: bytes, cards: list[int]) -> int | None:
     if (mark := _MARK.fullmatch(target)) and (mark[1], mark[3]) == (driver.encode(), node):
         return int(mark[2])
     card = _CARD.fullmatch(target)
-    return int(card[1]) if card and driver == "cann" else None
+    # A container counts the cards that it was given from 0.
+    return cards.index(int(card[1])) if card and int(card[1]) in cards else None
 
 
 def _open_files(pid: int) -> list[bytes]:

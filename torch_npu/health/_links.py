@@ -4,7 +4,6 @@ What arrives is compared on the host, and transfers are timed by the driver, so 
 computes wrongly or slowly does not discredit its links.
 """
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ import numpy.typing as npt
 import torch
 
 from torch_npu import npu
+from torch_npu.health._problems import TERMS
 
-PAYLOAD_BYTES = 4 << 20
-_ROWS = 256
+_ROWS = 128
 _CHECKED_ROWS = 96  # One transfer each, both ways. One wrong in twenty escapes once in 19,000.
-_TIMED_TRANSFERS = 3
+_TIMED_TRANSFERS = 5
 
 Pair = tuple[int, int]
 Group = Any  # A process group, or its backend.
@@ -51,9 +50,18 @@ def rounds(members: Sequence[int]) -> Iterator[list[Pair]]:
         seats.insert(1, seats.pop())
 
 
-@functools.cache
-def _pattern() -> npt.NDArray[np.int32]:
-    words = PAYLOAD_BYTES // 4 // _ROWS
+def payload_bytes(vector_rows: int) -> int:
+    """The size of a timed transfer, for devices that the vector yardstick fits at that size.
+
+    A card needs megabytes to hide its latency. Between cores, a copy that large would be as fast
+    as the cache that happens to be left, which varies by more than a slow link does.
+    """
+    quarter = vector_rows * TERMS  # Of an operand's bytes.
+    return min(max(1 << quarter.bit_length() - 1, 256 << 10), 32 << 20)
+
+
+def _pattern(size: int) -> npt.NDArray[np.int32]:
+    words = size // 4 // _ROWS
     rows = np.random.default_rng(0).integers(0, 1 << 32, (_ROWS, words), dtype=np.uint32)
     # Between the random rows: all lines switching at once, neighbours opposed, and one line alone.
     rows[0::4] = np.resize([0, 0xFFFFFFFF], words)
@@ -66,11 +74,12 @@ def _pattern() -> npt.NDArray[np.int32]:
 class Traffic:
     """The buffers of one rank, on its current device."""
 
-    def __init__(self) -> None:
-        self._outbox = torch.from_numpy(_pattern()).npu()
+    def __init__(self, size: int) -> None:
+        self._sent = _pattern(size)
+        self._outbox = torch.from_numpy(self._sent).npu()
         self._inbox = torch.empty_like(self._outbox)
         self._token = self._outbox[0, :1].clone()
-        self._arrived = np.empty_like(_pattern())
+        self._arrived = np.empty_like(self._sent)
 
     def check(self, group: Group, peer: int) -> Tally:
         """Many small transfers, both ways at once."""
@@ -95,16 +104,16 @@ class Traffic:
                 else:
                     offer = group.send([self._outbox], peer, 0)
                     _finish(group.recv([self._token], peer, 0), offer)
-        return Tally(1, min(1, self._count_wrong_rows(_ROWS)), PAYLOAD_BYTES / best)
+        return Tally(1, min(1, self._count_wrong_rows(_ROWS)), self._sent.nbytes / best)
 
     def _count_wrong_rows(self, rows: int) -> int:
         torch.from_numpy(self._arrived[:rows]).copy_(self._inbox[:rows])
-        return int((self._arrived[:rows] != _pattern()[:rows]).any(axis=1).sum())
+        return int((self._arrived[:rows] != self._sent[:rows]).any(axis=1).sum())
 
 
-def exchange(group: Group, peer: int) -> Tally:
+def exchange(group: Group, peer: int, size: int = 4 << 20) -> Tally:
     """Checks and measures the link to `peer`, a rank of the group."""
-    traffic = Traffic()
+    traffic = Traffic(size)
     tally = traffic.check(group, peer)
     tally.add(traffic.measure(group, peer))
     return tally

@@ -7,19 +7,23 @@ import os
 import time
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import astuple
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu.health import _speeds
-from torch_npu.health._links import Pair, Tally, Traffic
+from torch_npu.health._links import Pair, Tally, Traffic, payload_bytes
+from torch_npu.health._timing import YARDSTICKS
 
 _PATIENCE = 300.0  # Seconds, for a transfer or another rank's note.
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+_T = TypeVar("_T")
 
 # By default group. The node's group belongs to torch.distributed, and ends with that one.
 _joined: "weakref.WeakKeyDictionary[dist.ProcessGroup, NodeLinks]" = weakref.WeakKeyDictionary()
@@ -74,7 +78,9 @@ class NodeLinks:
         visit_pairs(traffic.check)
         # No limit in seconds, which the ranks would reach at different passes.
         _speeds.LINKS.sample(
-            lambda: visit_pairs(traffic.measure), lambda: _speeds.LINKS.slow(speeds()), math.inf
+            lambda: visit_pairs(traffic.measure),
+            lambda limit: _speeds.LINKS.slow(speeds(), limit=limit),
+            math.inf,
         )
         corrupt = [
             f"{self._name(pair)} corrupted {wrong} of {a.transfers + b.transfers} transfers"
@@ -90,15 +96,22 @@ class NodeLinks:
 
     def _prepare(self) -> Traffic:
         """No rank may start a transfer that another will not, since that would end the job."""
+        _, sizes = self._on_all_ranks(YARDSTICKS["vector"].fit, int)
+        return self._on_all_ranks(lambda: Traffic(payload_bytes(max(sizes))), bool)[0]
+
+    def _on_all_ranks(
+        self, step: Callable[[], _T], summarize: Callable[[_T], int]
+    ) -> tuple[_T, list[int]]:
+        """This rank's result and everybody's summary. If one rank fails, all raise."""
         try:
-            traffic, has_room = Traffic(), True
-        except torch.OutOfMemoryError:
-            has_room = False
-        answers = self._share(tuple(range(self.group.size())), has_room)
-        if not all(answers):
-            rank = dist.get_global_rank(self.group, answers.index(False))
-            raise RuntimeError(f"rank {rank} has no memory left for the test's buffers")
-        return traffic
+            note: int | str = summarize(result := step())
+        except RuntimeError as error:
+            note = str(error).partition("\n")[0]
+        notes = self._share(tuple(range(self.group.size())), note)
+        for rank, each in enumerate(notes):
+            if isinstance(each, str):
+                raise RuntimeError(f"on rank {dist.get_global_rank(self.group, rank)}: {each}")
+        return result, notes
 
     def _share(self, speakers: tuple[int, ...], mine: object) -> list[Any]:
         self._notes += 1

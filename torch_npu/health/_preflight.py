@@ -3,13 +3,13 @@
 import socket
 import time
 
-from torch_npu import _driver
+from torch_npu import _C, _driver
 from torch_npu.health import _speeds
 from torch_npu.health._crew import SAMPLING_SECONDS, VENDOR_TIMEOUTS, Crew, Plan
 from torch_npu.health._failures import Failure
 from torch_npu.health._holders import find_holders
 from torch_npu.health._host import check_host
-from torch_npu.health._links import PAYLOAD_BYTES
+from torch_npu.health._links import payload_bytes
 from torch_npu.health._preflight_links import LinkSurvey
 from torch_npu.health._report import Device, Report
 from torch_npu.health._timing import YARDSTICKS
@@ -45,6 +45,8 @@ def _open(crew: Crew, holders: dict[int, list[str]]) -> None:
     for each, names in holders.items():
         crew.dismiss(each, "busy", f"not tested, because it is in use by {', '.join(names)}")
     crew.plan.progress("opening the devices")
+    if crew.devices:
+        _C.register_operators()  # Once, and not in each process.
     for each, used in crew.start([each for each in crew.devices if each not in holders]).items():
         # The job may be in another container, or another user's.
         if used > _MOST_USED_WHEN_IDLE:
@@ -83,7 +85,7 @@ def _compare_speeds(crew: Crew, report: Report) -> None:
     if not crew.present:
         return
     sizes = {name: max(fit[name] for fit in fits) for name in YARDSTICKS}
-    report.sizes = sizes | {"link": PAYLOAD_BYTES}
+    report.sizes = sizes | {"link": payload_bytes(sizes["vector"])}
 
     def take_pass() -> None:
         for each in crew.present:  # One at a time, since devices may share cores.
@@ -91,17 +93,17 @@ def _compare_speeds(crew: Crew, report: Report) -> None:
             for name, speed in crew.ask([each], "measure", sizes).get(each, {}).items():
                 best[name] = max(speed, best.get(name, 0))
 
-    def find_slow() -> list[tuple[int, str]]:
+    def find_slow(limit: float) -> list[tuple[int, str]]:
         found = []
         for name in YARDSTICKS:
             speeds = {each: crew.devices[each].speeds[name] for each in crew.present}
             standard = dict.fromkeys(speeds, baseline.speeds[name]) if baseline else None
-            for each, factor in _speeds.DEVICES.slow(speeds, standard).items():
+            for each, factor in _speeds.DEVICES.slow(speeds, standard, limit).items():
                 found.append((each, f"{name} work is {factor:.1f} times too slow"))
         return found
 
     _speeds.DEVICES.sample(take_pass, find_slow, SAMPLING_SECONDS)
-    for each, reason in find_slow():
+    for each, reason in find_slow(_speeds.SLOW):
         crew.devices[each].mark("slow", reason)
 
 

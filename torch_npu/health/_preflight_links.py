@@ -21,6 +21,7 @@ class LinkSurvey:
 
     def run(self, seconds: float) -> None:
         self._report.links = list(self._links.values())
+        self._gather()
         deadline = time.monotonic() + seconds
         schedule = list(rounds(self._crew.present))
         while any(map(self._is_usable, self._links)):
@@ -36,6 +37,16 @@ class LinkSurvey:
         if self._report.verdict != "faulty" and not self._failed and len(self._crew.present) > 1:
             self._run_vendors_test()
 
+    def _gather(self) -> None:
+        """Groups the whole node. That tells a driver if the ranks outnumber the cores."""
+        crew, members = self._crew, tuple(self._crew.present)
+        if len(members) < 2:
+            return
+        calls = dict.fromkeys(members, ("join", members, crew.ports[members[0]]))
+        for each, answer in crew.workers.ask(calls, crew.plan.timeout + _TIME_TO_COMPLAIN).items():
+            if each not in crew.workers:  # Any other failure may be the echo of this one.
+                crew.dismiss(each, answer.status, answer.reason)
+
     def _is_usable(self, pair: Pair) -> bool:
         return pair not in self._failed and all(each in self._crew.workers for each in pair)
 
@@ -47,7 +58,11 @@ class LinkSurvey:
         crew = self._crew
         pairs = list(filter(self._is_usable, pairs))
         present, dismissed = crew.present, []
-        calls = {each: (step, pair, crew.ports[pair[0]]) for pair in pairs for each in pair}
+        calls = {
+            each: (step, pair, crew.ports[pair[0]], self._report.sizes["link"])
+            for pair in pairs
+            for each in pair
+        }
         answers = crew.workers.ask(calls, crew.plan.timeout + _TIME_TO_COMPLAIN)
         for pair in pairs:
             failures = {each: answers[each] for each in pair if isinstance(answers[each], Failure)}
@@ -59,6 +74,7 @@ class LinkSurvey:
         if any(isinstance(answer, Failure) for answer in answers.values()):
             # A failed transfer leaves its device unusable for the process.
             crew.start([each for each in present if each not in dismissed])
+            self._gather()
 
     def _place(self, pair: Pair, failures: dict[int, Failure]) -> int | None:
         """Marks the link, or marks and returns the device that is at fault.
@@ -81,11 +97,10 @@ class LinkSurvey:
         slower = {pair: min(a.bandwidth, b.bandwidth) for pair, (a, b) in self._ends.items()}
         return {pair: speed for pair, speed in slower.items() if self._is_usable(pair)}
 
-    def _find_slow(self) -> dict[Pair, float]:
+    def _find_slow(self, limit: float = _speeds.SLOW) -> dict[Pair, float]:
         speeds, baseline = self._bandwidths(), self._crew.plan.baseline
-        return _speeds.LINKS.slow(
-            speeds, baseline.bandwidths_for(list(speeds)) if baseline else None
-        )
+        standard = baseline.bandwidths_for(list(speeds)) if baseline else None
+        return _speeds.LINKS.slow(speeds, standard, limit)
 
     def _judge_links(self) -> None:
         speeds, slow = self._bandwidths(), self._find_slow()

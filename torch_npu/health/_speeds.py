@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-SLOW = 2  # Times slower than the reference.
+# Times slower than the reference. Doubt starts sooner, since the reference may be starved too.
+SLOW, DOUBTFUL = 2, 1.5
 _PAUSE = 0.03  # Lets a burst of load pass.
 
 _Part = TypeVar("_Part")
@@ -24,29 +25,33 @@ class Rule:
     most_passes: int
 
     def slow(
-        self, speeds: Mapping[_Part, float], baseline: Mapping[_Part, float] | None = None
+        self,
+        speeds: Mapping[_Part, float],
+        baseline: Mapping[_Part, float] | None = None,
+        limit: float = SLOW,
     ) -> dict[_Part, float]:
         """How many times slower each slow part is than the others, or than its baseline."""
         scores = {part: each / (baseline[part] if baseline else 1) for part, each in speeds.items()}
         if not scores:
             return {}
         reference = max(self.reference(scores.values()), 1 if baseline else 0)
-        return {part: reference / each for part, each in scores.items() if each * SLOW < reference}
+        return {part: reference / each for part, each in scores.items() if each * limit < reference}
 
     def sample(
-        self, take_pass: Callable[[], None], has_suspects: Callable[[], object], seconds: float
+        self, take_pass: Callable[[], None], find_slow: Callable[[float], object], seconds: float
     ) -> None:
+        """Takes passes until `find_slow` finds nothing at the limit that it is given."""
         deadline = time.monotonic() + seconds
         for done in range(1, self.most_passes + 1):
             take_pass()
             if time.monotonic() > deadline:
                 return
             if done >= self.fewest_passes:
-                if not has_suspects():
+                if not find_slow(DOUBTFUL):
                     return
                 time.sleep(_PAUSE)
 
 
 # A node's devices are alike. Its links may be of several kinds, so the fastest sets no standard.
 DEVICES = Rule(max, fewest_passes=6, most_passes=40)
-LINKS = Rule(statistics.median_high, fewest_passes=2, most_passes=8)
+LINKS = Rule(statistics.median_high, fewest_passes=2, most_passes=10)

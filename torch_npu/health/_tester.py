@@ -65,11 +65,15 @@ class Tester:
             for name, kernel in self._kernels.items()
         }
 
-    def check_link(self, pair: _links.Pair, port: int) -> _links.Tally:
-        return self._buffers().check(self._group(pair, port), 1 - pair.index(self._device))
+    def join(self, members: tuple[int, ...], port: int) -> None:
+        """Needs no link to work."""
+        self._group(members, port).eager_connect_single_device(torch.device("npu", self._index))
 
-    def measure_link(self, pair: _links.Pair, port: int) -> _links.Tally:
-        return self._buffers().measure(self._group(pair, port), 1 - pair.index(self._device))
+    def check_link(self, pair: _links.Pair, port: int, size: int) -> _links.Tally:
+        return self._buffers(size).check(self._group(pair, port), 1 - pair.index(self._device))
+
+    def measure_link(self, pair: _links.Pair, port: int, size: int) -> _links.Tally:
+        return self._buffers(size).measure(self._group(pair, port), 1 - pair.index(self._device))
 
     def vendor_cores(self) -> str:
         self._kernels.clear()
@@ -81,8 +85,8 @@ class Tester:
     def vendor_links(self, members: tuple[int, ...], port: int) -> str:
         return _vendor.check_links(self._group(members, port))
 
-    def _buffers(self) -> _links.Traffic:
-        self._traffic = self._traffic or _links.Traffic()
+    def _buffers(self, size: int) -> _links.Traffic:
+        self._traffic = self._traffic or _links.Traffic(size)
         return self._traffic
 
     def _group(self, members: tuple[int, ...], port: int) -> ProcessGroupHCCL:
