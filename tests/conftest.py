@@ -20,6 +20,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ.pop("TORCH_NPU_INCIDENT_DIR", None)
 os.environ["TMPDIR"] = tempfile.mkdtemp(prefix="npu-tests-")
 atexit.register(shutil.rmtree, os.environ["TMPDIR"], ignore_errors=True)
+# All processes share what Inductor has compiled, and none starts a pool of compilers.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(os.environ["TMPDIR"], "inductor"))
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Loads the fused operators and their DTensor strategies when they are first wanted.
+"""Loads the fused operators, their DTensor strategies and `torch.compile`'s parts when wanted.
 
 Defining them takes longer than `import torch` may be held up.
 """
@@ -14,22 +14,27 @@ import torch
 
 from torch_npu._absent import missing_attribute
 
-_DTENSOR = "torch.distributed.tensor"
-_STRATEGIES = "torch_npu.distributed.dtensor"
+# A module of PyTorch's, and ours that is imported right after it.
+_EXTENSIONS = {
+    "torch.distributed.tensor": "torch_npu.distributed.dtensor",
+    "torch._inductor.config": "torch_npu._inductor._options",
+    "torch._dynamo": "torch_npu._inductor._dynamo",
+    "torch._inductor.compile_fx": "torch_npu._inductor._backend",
+}
 
 
 def install() -> None:
     # A namespace is a module, so Python asks this function before the namespace's own lookup.
     vars(torch.ops.npu)["__getattr__"] = _define_operators
-    if _DTENSOR in sys.modules:
-        importlib.import_module(_STRATEGIES)
-    else:
-        sys.meta_path.insert(0, _DTensorFinder())
+    loaded = [ours for theirs, ours in _EXTENSIONS.items() if theirs in sys.modules]
+    sys.meta_path.insert(0, _Finder())
+    for name in loaded:
+        importlib.import_module(name)
 
 
 def attribute(name: str) -> Any:
     """The names of `torch_npu` that it does not import."""
-    if name in ("ops", "optim"):
+    if name in ("ops", "optim", "_inductor"):
         return importlib.import_module(f"torch_npu.{name}")
     if name.startswith("npu_"):
         importlib.import_module("torch_npu.ops")
@@ -44,23 +49,23 @@ def _define_operators(name: str) -> Any:
     raise AttributeError(name)  # On to the namespace's lookup.
 
 
-class _DTensorFinder:
-    """Finds DTensor's package as the other finders do, with a loader that adds the strategies."""
+class _Finder:
+    """Finds those modules as the other finders do, with a loader that also imports ours."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != _DTENSOR:
+        if name not in _EXTENSIONS:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                spec.loader = _DTensorLoader(spec.loader)  # type: ignore[assignment]
+                spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
 
 
-class _DTensorLoader:
+class _Loader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -70,4 +75,4 @@ class _DTensorLoader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        importlib.import_module(_STRATEGIES)
+        importlib.import_module(_EXTENSIONS[module.__spec__.name])

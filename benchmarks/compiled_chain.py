@@ -1,0 +1,98 @@
+"""Time a chain of elementwise operators: eager and compiled on the host driver, compiled on the CPU.
+
+Also a small model's inference and training step, compiled with and without "reduce-overhead".
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from torch_npu.cli import _options
+
+FASTER_THAN_EAGER, OF_COMPILED_CPU = 2.0, 1.2
+SIZES = (2**14, 2**18, 2**20, 2**22)
+WARM_UP = 5
+
+
+def chain(x: Tensor, y: Tensor) -> Tensor:
+    z = (x * y + 1.5).relu() - x
+    return (z * z + y).abs() * 0.5 + z
+
+
+def median_us(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The calls take turns, so that a slow moment of the machine hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for number in range(WARM_UP + rounds):
+        for name in sorted(calls, reverse=number % 2 == 1):
+            calls[name]()  # So that each finds its own data in the caches.
+            start = time.perf_counter()
+            calls[name]()
+            torch.npu.synchronize()  # type: ignore[attr-defined]
+            times[name].append(time.perf_counter() - start)
+    return {name: 1e6 * statistics.median(each[WARM_UP:]) for name, each in times.items()}
+
+
+def verdict(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def time_chain(rounds: int) -> None:
+    compiled = torch.compile(chain, dynamic=False)
+    for size in SIZES:
+        on_cpu = torch.randn(size), torch.randn(size)
+        on_npu = on_cpu[0].to("npu"), on_cpu[1].to("npu")
+        torch.testing.assert_close(compiled(*on_npu).cpu(), chain(*on_cpu))
+        calls: dict[str, Callable[[], object]] = {
+            "eager": partial(chain, *on_npu),
+            "compiled": partial(compiled, *on_npu),
+            "cpu": partial(compiled, *on_cpu),
+        }
+        us = median_us(calls, rounds)
+        gain, ratio = us["eager"] / us["compiled"], us["compiled"] / us["cpu"]
+        print(
+            f"{size:8} floats: eager {us['eager']:6.0f} us, compiled {us['compiled']:5.0f} us, "
+            f"compiled on the CPU {us['cpu']:5.0f} us; {gain:.1f} times as fast as eager "
+            f"({verdict(gain >= FASTER_THAN_EAGER)}), {ratio:.2f} times the CPU's time "
+            f"({verdict(ratio <= OF_COMPILED_CPU)})"
+        )
+
+
+def time_model(rounds: int) -> None:
+    layers = [layer for _ in range(16) for layer in (nn.Linear(32, 32), nn.ReLU())]
+    model, x = nn.Sequential(*layers).to("npu"), torch.randn(8, 32, device="npu")
+    versions: dict[str, Callable[[Tensor], Tensor]] = {
+        "eager": model,
+        "compiled": torch.compile(model),
+        "reduce-overhead": torch.compile(model, mode="reduce-overhead"),
+    }
+
+    def infer(version: Callable[[Tensor], Tensor]) -> None:
+        with torch.no_grad():
+            version(x)
+
+    def train(version: Callable[[Tensor], Tensor]) -> None:
+        model.zero_grad()
+        torch.autograd.backward(version(x).sum())
+
+    for step in (infer, train):
+        us = median_us({name: partial(step, each) for name, each in versions.items()}, rounds)
+        print(f"16 layers, {step.__name__}:", ", ".join(f"{k} {v:.0f} us" for k, v in us.items()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=_options.positive_int, default=100, help="default: 100")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    print(f"One thread, median of {args.rounds}")
+    time_chain(args.rounds)
+    time_model(args.rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""What Dynamo must know to trace the device's streams."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
+
+from torch_npu import npu
+
+
+class NpuInterface(DeviceInterface):
+    device: Any = npu.device
+    Event: Any = npu.Event
+    Stream: Any = npu.Stream
+
+    current_device = staticmethod(npu.current_device)
+    set_device = staticmethod(npu.set_device)
+    device_count = staticmethod(npu.device_count)
+    is_available = staticmethod(npu.is_available)
+    stream = staticmethod(npu.stream)
+    current_stream = staticmethod(npu.current_stream)
+    set_stream = staticmethod(npu.set_stream)
+    synchronize = staticmethod(npu.synchronize)
+    is_bf16_supported = staticmethod(npu.is_bf16_supported)
+    memory_allocated = staticmethod(npu.memory_allocated)
+
+    class Worker(DeviceInterface.Worker):
+        set_device = staticmethod(npu.set_device)
+        current_device = staticmethod(npu.current_device)
+
+        @staticmethod
+        def get_device_properties(device: torch.types.Device = None) -> Any:
+            # Inductor asks for every registered device before it starts its compiler processes,
+            # so this must open none. The count only tunes Triton kernels.
+            return SimpleNamespace(name="npu", multi_processor_count=1)
+
+    @staticmethod
+    def get_compute_capability(device: torch.types.Device = None) -> str:
+        return ""
+
+
+def _current_stream(device: Any = None) -> Any:
+    if device is None:
+        return torch.accelerator.current_stream()
+    return torch.accelerator.current_stream(device)
+
+
+register_interface_for_device("npu", NpuInterface)
+torch.compiler.allow_in_graph(npu.stream)  # type: ignore[no-untyped-call]
+torch.compiler.substitute_in_graph(npu.current_stream)(_current_stream)
+for _constant in (npu.is_available, npu.device_count):
+    torch.compiler.assume_constant_result(_constant)  # type: ignore[no-untyped-call]

@@ -1,0 +1,75 @@
+"""What changes in a graph with `npu` tensors, at three points of Inductor's work."""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch._functorch import config as autograd_config
+from torch._inductor.custom_graph_pass import (
+    CustomGraphModulePass,
+    CustomGraphPass,
+    get_hash_for_files,
+)
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torch_npu._driver import driver_name
+from torch_npu._inductor import _kernels, _operators
+from torch_npu._inductor._options import check_backend, generates_kernels, wanted_backend
+from torch_npu._inductor._replay_code import uses_streams
+
+
+@functools.cache
+def _source_hash() -> str:
+    return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))).hex()
+
+
+class _Keyed:
+    def uuid(self) -> str:
+        """Part of every cache key, so that no process is handed code that was made for another."""
+        return f"{driver_name()} {generates_kernels()} {wanted_backend()[0]} {_source_hash()}"
+
+
+def _gives_npu_tensor(node: Node) -> bool:
+    values = tree_leaves(node.meta.get("val", node.meta.get("example_value")))
+    return any(isinstance(each, torch.Tensor) and each.device.type == "npu" for each in values)
+
+
+def _nodes(module: torch.nn.Module | None) -> Iterator[Node]:
+    assert module is not None
+    for each in module.modules():
+        if isinstance(each, GraphModule):
+            yield from each.graph.nodes
+
+
+class BeforeAutograd(_Keyed, CustomGraphPass):
+    """Keeps operators whole if no kernel will put their pieces together again."""
+
+    def __call__(self, graph: Graph) -> None:
+        if any(map(_gives_npu_tensor, graph.nodes)):
+            check_backend()
+            # This traces the graph once more, which would drop the order between streams.
+            if not generates_kernels() and not any(map(uses_streams, _nodes(graph.owning_module))):
+                # Inductor has set both for the graph in hand, and restores them afterwards.
+                autograd_config.selective_decompose = True
+                torch.fx.traceback.should_preserve_node_meta = True  # Checkpointing's marks.
+
+
+class BeforePartitioning(_Keyed, CustomGraphPass):
+    """Saves the results of random operators: PyTorch can draw again only on its own devices."""
+
+    def __call__(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+            if is_random and "recompute" in node.meta and _gives_npu_tensor(node):
+                for each in (node, *_operators.results_of(node)):
+                    each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+class BeforeLowering(_Keyed, CustomGraphModulePass):
+    def __call__(self, gm: GraphModule) -> None:
+        prepare = _kernels.avoid_faults if generates_kernels() else _operators.keep_whole
+        for node in _nodes(gm):
+            prepare(node)

@@ -1,0 +1,181 @@
+"""One capture of a compiled graph, with the buffers that it reads and writes."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._prims_common import (
+    compute_required_storage_length,
+    is_non_overlapping_and_dense_or_false,
+)
+
+from torch_npu import npu
+from torch_npu._inductor._launch import Call
+
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+class Signature(NamedTuple):
+    """What the compiler knows about a graph's inputs and outputs, by position."""
+
+    device: str
+    static_inputs: tuple[int, ...]
+    mutated_inputs: tuple[int, ...]
+    visible_outputs: tuple[int, ...]
+    saves_for_backward: bool
+    is_dynamic: bool
+
+
+class _Output(NamedTuple):
+    """A view of one of a replay's sources: its inputs, then its results."""
+
+    source: int
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int  # In bytes, from the source's first element.
+    dtype: torch.dtype
+
+    def of(self, sources: Sequence[Any]) -> Any:
+        source = sources[self.source]
+        if source.dtype == self.dtype:
+            return _reinterpret(source, self.size, self.stride, self.offset // self.dtype.itemsize)
+        start = (source.storage_offset() * source.itemsize + self.offset) // self.dtype.itemsize
+        view = source.new_empty(0, dtype=self.dtype)
+        return view.set_(source.untyped_storage(), start, self.size, self.stride)
+
+
+class Recording:
+    """The inputs at the positions `in_place` must be at the same addresses in every replay.
+
+    The others are copied in. Results are copied out, except what only backward will read: that is
+    lent, and the recording is busy until it has come back.
+    """
+
+    def __init__(
+        self, call: Call, signature: Signature, inputs: list[Any], in_place: list[int], pool: Any
+    ) -> None:
+        self._needs = [weakref.ref(inputs[each].untyped_storage()) for each in in_place]
+        tensors = [index for index, each in enumerate(inputs) if isinstance(each, Tensor)]
+        self._buffers = {
+            each: _buffer_for(inputs[each]) for each in tensors if each not in in_place
+        }
+        self._mutated = [each for each in signature.mutated_inputs if each in self._buffers]
+        self._dense = [each for each in self._buffers if _is_dense(inputs[each])]
+        self._spread = [each for each in self._buffers if each not in self._dense]
+        self._copy_in(inputs)  # The host driver runs the kernels, so indices must be valid.
+        arguments = list(inputs)
+        for index in tensors:
+            arguments[index] = _borrowed(self._buffers.get(index, inputs[index]))
+        self.graph = npu.NPUGraph()
+        outputs = _capture(self.graph, call, list(arguments), signature.device, pool)
+        self._plan_outputs(signature, arguments, outputs)
+        del outputs
+        self.lent = [each.untyped_storage() for each, is_lent in self._results if is_lent]
+        self._own_uses = self._uses()
+
+    def is_busy(self) -> bool:
+        return self._uses() != self._own_uses
+
+    def is_stale(self) -> bool:
+        return any(storage() is None for storage in self._needs)
+
+    def replay(self, inputs: list[Any]) -> list[Any]:
+        self._copy_in(inputs)
+        self.graph.replay()
+        for index in self._mutated:
+            inputs[index].data.copy_(self._buffers[index])  # Autograd has counted this write.
+        sources = inputs + [each if is_lent else each.clone() for each, is_lent in self._results]
+        return [each.of(sources) if isinstance(each, _Output) else each for each in self._outputs]
+
+    def _copy_in(self, inputs: list[Any]) -> None:
+        if self._dense:
+            buffers = [self._buffers[each] for each in self._dense]
+            torch._foreach_copy_(buffers, [inputs[each] for each in self._dense])
+        for index in self._spread:
+            _span(self._buffers[index]).copy_(_span(inputs[index]))
+
+    def _uses(self) -> list[int]:
+        return [torch._C._storage_Use_Count(each._cdata) for each in self.lent]
+
+    def _plan_outputs(self, signature: Signature, arguments: list[Any], outputs: Any) -> None:
+        """Outputs share memory with each other and with the inputs as they did in the capture."""
+        visible = {
+            each.untyped_storage()
+            for index, each in enumerate(outputs)
+            if isinstance(each, Tensor) and index in signature.visible_outputs
+        }
+        sources = {
+            each.untyped_storage(): (index, each.storage_offset() * each.itemsize)
+            for index, each in enumerate(arguments)
+            if isinstance(each, Tensor)
+        }
+        self._results: list[tuple[Tensor, bool]] = []
+        self._outputs: list[Any] = list(outputs)
+        for index, output in enumerate(outputs):
+            if not isinstance(output, Tensor):
+                continue
+            _check_plain(output)
+            storage = output.untyped_storage()
+            if storage not in sources:
+                sources[storage] = len(arguments) + len(self._results), 0
+                is_lent = signature.saves_for_backward and storage not in visible
+                self._results.append((output.new_empty(0).set_(storage), is_lent))
+            source, start = sources[storage]
+            offset = int(output.storage_offset() * output.itemsize - start)
+            self._outputs[index] = _Output(
+                source, output.shape, output.stride(), offset, output.dtype
+            )
+
+
+@functools.cache
+def _capture_stream(device: str) -> npu.Stream:
+    return npu.Stream(device)
+
+
+def _capture(graph: Any, call: Call, arguments: list[Any], device: str, pool: Any) -> Any:
+    stream = _capture_stream(device)
+    stream.wait_stream(npu.current_stream(device))
+    with npu.stream(stream):
+        # Data loaders and the watchdog go on with their work in other threads.
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            outputs = call(arguments)
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # It would only say that the capture failed.
+                graph.capture_end()
+            raise
+        graph.capture_end()
+    return outputs
+
+
+def _check_plain(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+        raise RuntimeError("it takes or returns a sparse, conjugated or negated view")
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return bool(is_non_overlapping_and_dense_or_false(tensor))
+
+
+def _span(tensor: Tensor) -> Tensor:
+    """The memory from the first element to the last."""
+    length = compute_required_storage_length(tensor.shape, tensor.stride(), 0)
+    return tensor.as_strided((length,), (1,))
+
+
+def _buffer_for(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+
+def _borrowed(tensor: Tensor) -> Tensor:
+    """The same memory under a storage that does not own it, since a graph keeps its storages."""
+    _check_plain(tensor)
+    owner = tensor.untyped_storage()
+    storage: UntypedStorage = torch._C._construct_storage_from_data_pointer(
+        owner.data_ptr(), tensor.device, owner.nbytes()
+    )
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
