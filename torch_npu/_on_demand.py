@@ -36,6 +36,8 @@ def attribute(name: str) -> Any:
     """The names of `torch_npu` that it does not import."""
     if name in ("ops", "optim", "_inductor"):
         return importlib.import_module(f"torch_npu.{name}")
+    if name == "matmul_checksum":
+        return importlib.import_module("torch_npu._corruption._checksum").matmul_checksum
     if name.startswith("npu_"):
         importlib.import_module("torch_npu.ops")
         if hasattr(torch.ops.npu, name):

@@ -27,8 +27,8 @@ _SUMS_OF_PRODUCTS = (torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.defaul
 
 class _CheckProducts(TorchDispatchMode):
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Or the first operator would import it, which takes seconds.
+    def ignore_compile_internals(cls) -> bool:
+        return True  # Compiled modules stay compiled.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(each, "to_local") for each in types):

@@ -2,6 +2,8 @@
 
 from pathlib import Path as _Path
 
+from torch import Tensor as _Tensor
+
 from torch_npu import _C
 
 cmake_prefix_path = str(_Path(_C.__file__).parent / "share" / "cmake")
@@ -13,3 +15,17 @@ def get_cann_version(module: str = "CANN") -> str:
     from torch_npu.npu import utils  # Which imports this package.
 
     return utils.get_cann_version(module)
+
+
+def set_asd_loss_scale(loss_scale: float = 1.0) -> None:
+    """Tells the checks for silent corruption by what the loss is multiplied."""
+    from torch_npu import _corruption
+
+    _corruption.set_loss_scale(loss_scale)
+
+
+def register_asd_hook(x: _Tensor, weight: _Tensor) -> None:
+    """Has NPU_ASD_ENABLE's check watch the gradient of `x`. `weight` identifies its layer."""
+    from torch_npu import _corruption
+
+    _corruption.watch_activation(x, weight)
