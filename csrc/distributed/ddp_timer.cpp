@@ -21,7 +21,12 @@ class DdpTimer final : public c10d::Timer {
     if (first == events_.end() || last == events_.end()) return std::nullopt;
     first->second.synchronize();
     last->second.synchronize();
-    const double milliseconds = first->second.milliseconds_until(last->second);
+    double milliseconds = 0;
+    try {
+      milliseconds = first->second.milliseconds_until(last->second);
+    } catch (const Error&) {
+      return std::nullopt;  // A card's events lose their times when its work is aborted.
+    }
     // An end before its start is left over from an earlier step.
     return milliseconds < 0 ? std::nullopt : std::optional(std::llround(milliseconds * 1e6));
   }

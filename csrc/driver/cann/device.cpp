@@ -2,6 +2,7 @@
 #include "driver/cann/device.h"
 
 #include <unistd.h>
+#include <utility>
 
 #include "driver/cann/installation.h"
 #include "driver/cann/stream.h"
@@ -134,8 +135,15 @@ void* Device::allocate(size_t bytes) {
 }
 
 void Device::free(void* memory) {
+  // The streams of a stopped card pass for idle, but hold their work until the abort.
+  if (const std::lock_guard lock(pieces_mutex_); is_stopped_) return unfreed_.push_back(memory);
   bind();
   aclrtFree(memory);
+}
+
+void Device::free_unfreed() {
+  const std::lock_guard lock(pieces_mutex_);
+  for (void* memory : std::exchange(unfreed_, {})) aclrtFree(memory);
 }
 
 void* Device::reserve(size_t bytes) {

@@ -87,6 +87,7 @@ class Device final : public driver::Device {
  private:
   void allow_copies_with(const Device& peer);
   void read_damage();
+  void free_unfreed();
 
   const int index_;
   const bool saturates_;
@@ -102,6 +103,7 @@ class Device final : public driver::Device {
 
   std::mutex pieces_mutex_;
   std::map<void*, Handle> pieces_;
+  std::vector<void*> unfreed_;  // Until the card runs again.
 
   std::mutex tenants_mutex_;  // Held while they are called.
   std::vector<Tenant*> tenants_;

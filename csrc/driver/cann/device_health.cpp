@@ -81,6 +81,7 @@ void Device::abort(const Error& reason) {
   ++aborts_;
   aclrtDeviceTaskAbort(index_, kAbortMilliseconds);
   is_stopped_ = needs_repair_ = damage_ || !bad_memory_.empty();
+  if (!needs_repair_) free_unfreed();
 }
 
 void Device::repair() {
@@ -99,6 +100,7 @@ void Device::repair() {
   bad_memory_.clear();
   needs_repair_ = is_stopped_ = false;
   fault().retire(this);
+  free_unfreed();
 }
 
 bool is_installed(const Symbol& test) try { return test.exists(); } catch (const Error&) {
@@ -110,10 +112,10 @@ driver::TestResult test_result(const Symbol& test, int code) {
     throw framework_error(Code::kAcl, test.name(), " failed with CANN error ", code,
                           ": the card's voltage was not restored. Take the card out of service.");
   }
-  const bool has_wrong_bits = code == 574006 || code == 574008 || code == 574009;
-  return code == 0        ? driver::TestResult::kPassed
-         : has_wrong_bits ? driver::TestResult::kFaulty
-                          : driver::TestResult::kNotRun;
+  if (code == 0) return driver::TestResult::kPassed;
+  if (code == 574006 || code == 574008 || code == 574009) return driver::TestResult::kFaulty;
+  // Not kNotRun, which callers take to mean that there is no such test.
+  throw framework_error(Code::kNotSupported, test.name(), " could not run: CANN error ", code, ".");
 }
 
 driver::TestResult Device::test_cores(driver::MemoryRange workspace) {
