@@ -1,0 +1,290 @@
+"""One node's part in a run. Each round: meet, test the hardware, work, agree on what happened."""
+
+import contextlib
+import functools
+import os
+import signal
+import socket
+import time
+import uuid
+from dataclasses import dataclass, replace
+from typing import NoReturn, cast
+
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
+from torch.distributed.elastic.multiprocessing import SignalException
+from torch.distributed.elastic.rendezvous import (
+    RendezvousConnectionError,
+    RendezvousGracefulExitError,
+)
+from torch.distributed.launcher.api import LaunchConfig
+
+from torch_npu.distributed._parallel_store import ParallelStore
+from torch_npu_launcher import _metrics, _policy
+from torch_npu_launcher._console import LaunchError, first_line, say
+from torch_npu_launcher._family import Family
+from torch_npu_launcher._local_agent import LocalAgent
+from torch_npu_launcher._meeting import Meeting
+from torch_npu_launcher._policy import Arrival, Decision, Ledger, Limits, Node, Report, Roster
+from torch_npu_launcher._preflight import Preflight, RoundOverError
+from torch_npu_launcher._rendezvous import Rounds
+from torch_npu_launcher._verdicts import STUCK_KINDS, Verdicts
+from torch_npu_launcher._waiting import POLL_SECONDS, Signals, Stopwatch
+from torch_npu_launcher._workers import describe
+
+_VERDICT_SECONDS = 2.5  # The watchdog's longest wait for votes, and a little.
+_STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
+
+
+@dataclass(frozen=True)
+class Options:
+    limits: Limits
+    preflight: bool
+    warm_start: bool
+    seconds_after_failure: int  # Between SIGTERM and SIGKILL.
+
+
+class Agent(LocalAgent):
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        config: LaunchConfig,
+        options: Options,
+        family: Family,
+        signals: Signals,
+    ) -> None:
+        super().__init__(spec, config, family, signals, options.warm_start)
+        self._options = options
+        self._rounds = cast(Rounds, spec.rdzv_handler)
+        self._preflight = Preflight(family, spec.local_world_size) if options.preflight else None
+        self._passed_at = -1  # The number of hardware incidents at the last good preflight.
+        self._name = _node_name()
+        # Incident files are told apart by this, so "none" will not do.
+        run_id = config.run_id if config.run_id not in ("", "none") else str(uuid.uuid4())
+        self._progress = _metrics.Progress(Ledger(run_id))
+        self._meeting: Meeting | None = None
+        self._workers_store: ParallelStore | None = None
+        self._last_result = RunResult(WorkerState.INIT)
+        _metrics.serve(self._progress)
+
+    def _invoke_run(self, role: str = "") -> RunResult:
+        reason = "its launcher has ended"
+        try:
+            while not self._play_round():
+                pass
+            return self._last_result
+        except SignalException as error:
+            reason = f"its launcher got {error.sigval.name}"
+            self._leave_on(error.sigval)
+            raise
+        except RendezvousGracefulExitError as error:
+            outcome = getattr(self._rounds, "outcome", None)  # Only etcd keeps it.
+            if not outcome.succeeded if outcome else self._last_result.is_failed():
+                raise LaunchError(first_line(error)) from None
+            say("the run has finished")
+            raise
+        except Exception as error:
+            reason = first_line(error)
+            raise
+        finally:
+            self._signals.defer()
+            try:
+                self._stop(signal.SIGTERM, self._options.seconds_after_failure)
+            finally:
+                with contextlib.suppress(Exception):
+                    self._rounds.leave(reason)
+                if self._meeting:
+                    self._meeting.close()
+
+    def _play_round(self) -> bool:
+        """Returns whether the run has succeeded."""
+        self._standbys.prepare()
+        with self.record_duration("RENDEZVOUS"):
+            info = self._rounds.next_rendezvous()
+        assert info.bootstrap_store_info is not None
+        host = info.bootstrap_store_info.master_addr
+        self._meeting = meeting = Meeting(info, self._is_round_over)
+        has_succeeded = False
+        try:
+            roster = self._assemble(meeting, host)
+            if self._are_all_fit(meeting, roster, host):
+                has_succeeded = self._attempt(meeting, roster, host)
+        except RoundOverError:
+            with contextlib.suppress(RendezvousConnectionError):
+                meeting.raise_alarm()
+        except RendezvousConnectionError as error:
+            # The others may give this node's place away, so its workers must not write any more.
+            self._stop(signal.SIGKILL, 0)
+            self._progress.note_stop(time.monotonic())
+            say(f"cut off, and the workers are stopped: {first_line(error)}")
+            if not self._options.limits.awaits_substitutes:
+                raise LaunchError("the run has failed: no restarts are allowed") from None
+        self._meeting = self._workers_store = None
+        meeting.close()
+        return has_succeeded
+
+    def _assemble(self, meeting: Meeting, host: str) -> Roster:
+        spec, ledger = self._worker_group.spec, self._progress.ledger
+        port = 0
+        if meeting.index == 0:
+            # New for each round, so that no key of an earlier one can be read.
+            self._workers_store = ParallelStore(host, 0, is_server=True)
+            port = self._workers_store.port
+        is_checked = self._passed_at == ledger.hardware_incidents
+        node = Node(self._name, os.getpid(), spec.role, spec.local_world_size, is_checked)
+        roster = meeting.agree("roster", Arrival(node, ledger, port), _policy.open_round, Roster)
+        self._progress.ledger = roster.ledger
+        if len(roster.nodes) != meeting.size:
+            raise RoundOverError
+        return roster
+
+    def _are_all_fit(self, meeting: Meeting, roster: Roster, host: str) -> bool:
+        ledger = roster.ledger
+        unfit = {
+            node.name: f"is excluded: it has been blamed {_policy.BLAME_LIMIT} times"
+            for node in roster.nodes
+            if ledger.excludes(node.name)
+        }
+        if self._preflight and not unfit and not all(node.is_checked for node in roster.nodes):
+            findings = self._preflight.run(meeting, roster, host)
+            unfit = {
+                name: f"has failed the preflight: {why}" for name, why in findings.faulty.items()
+            }
+            if not unfit:
+                self._passed_at = ledger.hardware_incidents
+                say(f"preflight: passed on {_count(meeting.size, 'node')}")
+            elif findings.suspects:
+                suspects = [*ledger.suspects, *findings.suspects]
+                self._progress.ledger = replace(
+                    ledger, revision=ledger.revision + 1, suspects=suspects
+                )
+        own = roster.nodes[meeting.index].name
+        for name in unfit.keys() - {own}:
+            say(f"node {name} {unfit[name]}")
+        if own in unfit:
+            meeting.linger()
+            raise LaunchError(f"node {own} {unfit[own]}")
+        if unfit and not self._options.limits.awaits_substitutes:
+            self._fail(meeting, "a node is unfit, and no restarts are allowed")
+        if unfit:
+            say("waiting for the next round, where another node can take its place")
+        return not unfit
+
+    def _attempt(self, meeting: Meeting, roster: Roster, host: str) -> bool:
+        verdicts = Verdicts(roster.ledger.run_id)
+        self._launch(roster, meeting.index, host)
+        self._progress.note_start(meeting.size)
+        if meeting.size > 1 or roster.ledger.generation:
+            ranks = roster.ranks_of(meeting.index)
+            say(
+                f"generation {roster.ledger.generation}: node {roster.nodes[meeting.index].name} "
+                f"has ranks {ranks[0]} to {ranks[-1]}, of {_count(meeting.size, 'node')}"
+            )
+        report = self._watch(meeting, verdicts, roster.nodes[meeting.index].name)
+        close = functools.partial(_policy.close_round, roster, limits=self._options.limits)
+        decision = meeting.agree("end", report, close, Decision)
+        self._progress.ledger = decision.ledger
+        if decision.action != "succeed":
+            self._progress.note_stop(time.monotonic())
+
+        is_failure = decision.cause not in ("", "membership")
+        seconds = self._options.seconds_after_failure if is_failure else self._shutdown_timeout
+        stuck = (
+            report.verdict and report.verdict.kind in STUCK_KINDS and report.verdict.culprit_ranks
+        )
+        self._stop(signal.SIGTERM, seconds, self._is_cut_off, stuck or ())
+        if decision.action == "succeed":
+            self._finish(meeting, True, "all workers have succeeded")
+            return True
+        # After the workers, so that it does not drown in the victims' tracebacks.
+        say(f"root cause: {decision.root_cause}" if is_failure else decision.root_cause)
+        if decision.action == "stop":
+            self._fail(
+                meeting, f"{first_line(decision.root_cause)} Stopping: {decision.consequence}"
+            )
+        say(f"restarting: {decision.consequence}")
+        if decision.ledger.excludes(name := roster.nodes[meeting.index].name):
+            meeting.linger()
+            raise LaunchError(
+                f"node {name} is excluded: it has been blamed {_policy.BLAME_LIMIT} times"
+            )
+        return False
+
+    def _watch(self, meeting: Meeting, verdicts: Verdicts, name: str) -> Report:
+        """Returns when this node's part of the attempt has ended, with the workers left alone."""
+        group, running_for = self._worker_group, Stopwatch()
+        while True:
+            self._last_result = result = self._monitor_workers(group)
+            if result.state == WorkerState.SUCCEEDED:
+                return Report("succeeded")
+            verdict = verdicts.fatal()
+            has_failed = result.state != WorkerState.HEALTHY or bool(
+                verdict and verdict.kind in STUCK_KINDS
+            )
+            if has_failed or meeting.is_over():
+                break
+            if running_for.read() > _STANDBY_DELAY_SECONDS:
+                self._standbys.prepare()
+            self._pause(min(group.spec.monitor_interval, 1))  # Being cut off cannot wait.
+
+        self._progress.note_stop(verdicts.trouble_began())
+        is_first = meeting.raise_alarm()
+        waited = Stopwatch()
+        while self._workers and self._workers.running() and not verdicts.fatal():
+            if waited.read() > _VERDICT_SECONDS or (is_first and not has_failed):
+                break
+            self._pause(POLL_SECONDS)
+            meeting.is_over()
+        verdicts.look()
+        self._last_result = result = self._monitor_workers(group)
+        if result.state == WorkerState.SUCCEEDED:
+            return Report("succeeded")
+        failures = [describe(rank, name, failure) for rank, failure in result.failures.items()]
+        state = "failed" if has_failed or failures else "interrupted"
+        return Report(state, is_first, failures[0] if failures else "", verdicts.fatal())
+
+    def _is_round_over(self) -> bool:
+        self._signals.check()
+        return self._rounds.num_nodes_waiting() > 0
+
+    def _is_cut_off(self) -> bool:
+        try:
+            self._rounds.num_nodes_waiting()
+        except RendezvousConnectionError:
+            return True
+        return False
+
+    def _leave_on(self, received: signal.Signals) -> None:
+        self._signals.defer()
+        say(f"leaving on {received.name}")
+        if self._meeting:
+            self._meeting.say_goodbye("end", lambda is_first: Report("left", is_first))
+        self._stop(
+            received,
+            self._shutdown_timeout,
+            lambda: self._signals.received.count(signal.SIGINT) > 1 or self._is_cut_off(),
+        )
+
+    def _fail(self, meeting: Meeting, reason: str) -> NoReturn:
+        self._finish(meeting, False, reason)
+        raise LaunchError(f"the run has failed: {reason}")
+
+    def _finish(self, meeting: Meeting, succeeded: bool, reason: str) -> None:
+        self._signals.defer()
+        meeting.linger()
+        try:
+            self._rounds.finish(succeeded, reason)
+        except Exception as error:
+            say(
+                f"warning: could not tell the spares that the run has finished: {first_line(error)}"
+            )
+
+
+def _node_name() -> str:
+    if name := os.environ.get("TORCH_NPU_NODE_ID", "").strip():
+        return name
+    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").strip()
+    return socket.gethostname() + (f":{visible}" if visible else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,144 @@
+"""PyTorch's agent, with our way to start, watch and stop one node's workers."""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Collection
+from string import Template
+from typing import Any
+
+from torch.distributed.elastic import events
+from torch.distributed.elastic.agent.server.api import Worker, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.utils import macros
+from torch.distributed.launcher.api import LaunchConfig
+
+from torch_npu_launcher._family import Family
+from torch_npu_launcher._policy import Ledger, Roster
+from torch_npu_launcher._waiting import Signals
+from torch_npu_launcher._workers import Standbys, Workers
+
+
+class LocalAgent(LocalElasticAgent):
+    def __init__(
+        self, spec: WorkerSpec, config: LaunchConfig, family: Family, signals: Signals, warm: bool
+    ) -> None:
+        assert config.logs_specs is not None and config.shutdown_timeout is not None
+        super().__init__(
+            spec,
+            config.logs_specs,
+            log_line_prefix_template=config.log_line_prefix_template,
+            shutdown_timeout=config.shutdown_timeout,
+        )
+        self._family, self._signals = family, signals
+        self._standbys = Standbys(family, spec, warm)
+        self._workers: Workers | None = None
+        self._started_for = Ledger("")
+
+    def _launch(self, roster: Roster, index: int, store_host: str) -> None:
+        """Takes the ranks from the roster. PyTorch's own exchange cannot notice a lost node."""
+        group, role = self._worker_group, roster.nodes[index].role
+        alike = [node.workers * (node.role == role) for node in roster.nodes]
+        world_size = sum(node.workers for node in roster.nodes)
+        group.workers = [
+            Worker(local_rank, rank, sum(alike[:index]) + local_rank, world_size, sum(alike))
+            for local_rank, rank in enumerate(roster.ranks_of(index))
+        ]
+        group.group_rank, group.group_world_size = index, len(roster.nodes)
+        group.master_addr, group.master_port = store_host, roster.store_port
+        self._started_for = roster.ledger
+        self._remaining_restarts = group.spec.max_restarts - roster.ledger.failures
+        for local_rank, pid in self._start_workers(group).items():
+            worker = group.workers[local_rank]
+            worker.id = pid
+            event = self._construct_event("START", events.EventSource.WORKER, worker)
+            events.record(event, group.spec.event_log_handler)
+        group.state = WorkerState.HEALTHY
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        spec, workers = worker_group.spec, worker_group.workers
+        envs = {worker.local_rank: self._environment(worker) for worker in workers}
+        self._setup_local_watchdog(envs)
+        self._setup_healthcheck()
+        self._pcontext = self._workers = Workers(
+            self._family,
+            self._standbys,
+            self._signals,
+            spec,
+            args={rank: tuple(macros.substitute(list(spec.args), str(rank))) for rank in envs},
+            envs=envs,
+            logs_specs=self._logs_specs,
+            log_line_prefixes=self._log_line_prefixes(),
+        )
+        # Only now, since the count names the log folder, which a change of nodes must not reuse.
+        for env in envs.values():
+            env["TORCHELASTIC_RESTART_COUNT"] = str(self._started_for.failures)
+        self._workers.start()
+        return self._workers.pids()
+
+    def _environment(self, worker: Worker) -> dict[str, str]:
+        group, ledger = self._worker_group, self._started_for
+        env: dict[str, Any] = {
+            "RANK": worker.global_rank,
+            "WORLD_SIZE": worker.world_size,
+            "LOCAL_WORLD_SIZE": len(group.workers),
+            "GROUP_RANK": group.group_rank,
+            "GROUP_WORLD_SIZE": group.group_world_size,
+            "ROLE_NAME": group.spec.role,
+            "ROLE_RANK": worker.role_rank,
+            "ROLE_WORLD_SIZE": worker.role_world_size,
+            "MASTER_ADDR": group.master_addr,
+            "MASTER_PORT": group.master_port,
+            "TORCHELASTIC_RUN_ID": ledger.run_id,
+            "TORCHELASTIC_RESTART_COUNT": ledger.generation,
+            "TORCHELASTIC_MAX_RESTARTS": group.spec.max_restarts,
+            "TORCHELASTIC_USE_AGENT_STORE": True,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+            "TORCH_NPU_GENERATION": ledger.generation,
+        }
+        self._set_local_rank_env(env, worker.local_rank, group.spec)
+        if group.spec.virtual_local_rank:
+            env["ASCEND_RT_VISIBLE_DEVICES"] = device_of(worker.local_rank)
+        return {name: str(value) for name, value in env.items()}
+
+    def _log_line_prefixes(self) -> dict[int, str] | None:
+        if not self._log_line_prefix_template:
+            return None
+        return {
+            worker.local_rank: Template(self._log_line_prefix_template).safe_substitute(
+                role_name=self._worker_group.spec.role,
+                rank=worker.global_rank,
+                local_rank=worker.local_rank,
+                hostname=socket.gethostname(),
+            )
+            for worker in self._worker_group.workers
+        }
+
+    def _stop(
+        self,
+        death_sig: signal.Signals,
+        seconds: int,
+        must_hurry: Callable[[], bool] = lambda: False,
+        hopeless: Collection[int] = (),
+    ) -> None:
+        """Ends the workers and all that descends from them. `hopeless` are global ranks."""
+        if self._workers:
+            workers = self._worker_group.workers
+            self._workers.hopeless = [w.local_rank for w in workers if w.global_rank in hopeless]
+            self._workers.must_hurry = must_hurry
+        self._shutdown(death_sig, seconds)
+        self._pcontext = self._workers = None
+
+    def _pause(self, seconds: float) -> None:
+        time.sleep(seconds)
+        self._signals.check()
+        self._family.reap()
+
+
+def device_of(local_rank: int) -> str:
+    if not (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").strip()):
+        return str(local_rank)
+    if local_rank >= len(ids := visible.split(",")):
+        raise ValueError(f"ASCEND_RT_VISIBLE_DEVICES={visible} has no device for rank {local_rank}")
+    return ids[local_rank].strip()

@@ -1,0 +1,140 @@
+"""How the nodes of one round come to the same decision, through that round's store."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousInfo
+
+from torch_npu_launcher._messages import MalformedError, decode, encode
+from torch_npu_launcher._waiting import POLL_SECONDS, Stopwatch, in_background, result_of, try_for
+
+# How long a node has to answer once the round is over, before it counts as lost.
+PATIENCE_SECONDS = 8
+_COURTESY_SECONDS = 3
+_ALARM = "launcher/alarm"
+_Mine = TypeVar("_Mine")
+_Agreed = TypeVar("_Agreed")
+
+
+class Meeting:
+    """Threads: one looks for the alarm, and each use of the store gets one. All end with `close`.
+
+    `is_over` asks the rendezvous. It runs on the main thread in every wait, and may raise.
+    """
+
+    def __init__(self, info: RendezvousInfo, is_over: Callable[[], bool]) -> None:
+        self.index, self.size = info.rank, info.world_size
+        self._store: Any = info.store
+        self._is_over = is_over
+        self._interval = max(POLL_SECONDS, self.size / 1000)
+        self._alarmed = threading.Event()
+        self._closed = threading.Event()
+        self._last_topic = ""
+        self._since_over: Stopwatch | None = None
+        self._seconds_over = 0.0
+        if self.size > 1:
+            in_background(self._listen)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def is_over(self) -> bool:
+        if (self._is_over() or self._alarmed.is_set()) and not self._since_over:
+            self._since_over = Stopwatch()
+        if self._since_over:
+            self._seconds_over = self._since_over.read()
+        return self._since_over is not None
+
+    def raise_alarm(self) -> bool:
+        """Ends the round for all, and returns whether this node was the first to."""
+        self._alarmed.set()
+        return self._wait_for(lambda: self._retry(self._claim_alarm))
+
+    def agree(
+        self,
+        topic: str,
+        mine: _Mine,
+        decide: Callable[[list[_Mine | None]], _Agreed],
+        kind: type[_Agreed],
+    ) -> _Agreed:
+        """Every node gets the same answer: that of whichever node first posts one.
+
+        `decide` gets each node's message, or None for one that the round has ended without.
+        """
+        self._last_topic = topic
+        messages: dict[int, _Mine] = {self.index: mine}
+
+        def exchange() -> _Agreed:
+            self._retry(lambda: self._post(topic, mine))
+            while (agreed := self._retry(attempt)) is None:
+                self._pause()
+            with contextlib.suppress(Exception):
+                self._store.set(f"launcher/{topic}/read/{self.index}", "1")
+            return decode(kind, agreed)
+
+        def attempt() -> bytes | None:
+            key = f"launcher/{topic}/agreed"
+            if self._store.check([key]):
+                return bytes(self._store.get(key))
+            # The first node decides, so that traffic is linear. The others step in if it is gone.
+            is_late = self._seconds_over > PATIENCE_SECONDS + bool(self.index)
+            if self.index and not is_late:
+                return None
+            for node in range(self.size):
+                if node not in messages and self._store.check([f"launcher/{topic}/{node}"]):
+                    messages[node] = decode(type(mine), self._store.get(f"launcher/{topic}/{node}"))
+                if node not in messages and not is_late:
+                    return None
+            decision = decide([messages.get(node) for node in range(self.size)])
+            return bytes(self._store.compare_set(key, "", encode(decision)))
+
+        return self._wait_for(exchange)
+
+    def say_goodbye(self, topic: str, message: Callable[[bool], object]) -> None:
+        """Raises the alarm and posts a last message, made from the result of that, if it can."""
+        try_for(_COURTESY_SECONDS, lambda: self._post(topic, message(self._claim_alarm())))
+
+    def linger(self) -> None:
+        """Lets the others read the last decision, since the store may end with this node."""
+
+        def wait() -> None:
+            keys = [f"launcher/{self._last_topic}/read/{node}" for node in range(self.size)]
+            while not self._store.check(keys):
+                self._pause()
+
+        if self._last_topic:
+            try_for(_COURTESY_SECONDS, wait)
+
+    def _claim_alarm(self) -> bool:
+        return bool(self._store.compare_set(_ALARM, "", str(self.index)) == b"%d" % self.index)
+
+    def _post(self, topic: str, message: object) -> None:
+        self._store.set(f"launcher/{topic}/{self.index}", encode(message))
+
+    def _listen(self) -> None:
+        while not self._retry(lambda: self._store.check([_ALARM])):
+            self._pause(4)
+        self._alarmed.set()
+
+    def _wait_for(self, call: Callable[[], _Agreed]) -> _Agreed:
+        def tick() -> None:
+            if self.is_over() and self._seconds_over > 3 * PATIENCE_SECONDS:
+                raise RendezvousConnectionError("the store of this round does not answer")
+
+        return result_of(call, tick)
+
+    def _retry(self, call: Callable[[], _Agreed]) -> _Agreed:
+        """An outage ends nothing here. The rendezvous says when it has lasted too long."""
+        while True:
+            try:
+                return call()
+            except MalformedError:
+                raise
+            except Exception:
+                self._pause(10)
+
+    def _pause(self, intervals: int = 1) -> None:
+        if self._closed.wait(intervals * self._interval):
+            raise RendezvousConnectionError("the round has ended")

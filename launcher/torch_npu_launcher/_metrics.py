@@ -1,0 +1,84 @@
+"""The launcher's own Prometheus endpoint, which outlasts the workers'."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from torch_npu.distributed.watchdog import _metrics_server
+from torch_npu.distributed.watchdog._metrics_http import Server
+from torch_npu.distributed.watchdog._text import printable
+from torch_npu_launcher._console import say
+from torch_npu_launcher._policy import Ledger
+
+PORT_VARIABLE = "TORCH_NPU_LAUNCHER_METRICS_PORT"
+# Listed from the start, since Prometheus sees no increase in a counter that appears at 1.
+_CAUSES = (
+    *("dead", "mismatch", "device_error", "nonfinite", "frozen", "unreachable", "deadlock"),
+    *("stalled", "hung", "exit", "lost", "membership"),
+)
+
+
+class Progress:
+    """The main thread replaces each field whole, and the endpoint's threads read them."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.nodes = 0  # While workers run.
+        self._lost: tuple[float, float | None] = 0.0, None  # So far, and since when.
+
+    def note_stop(self, since: float) -> None:
+        self.nodes = 0
+        if self._lost[1] is None:
+            self._lost = self._lost[0], since
+
+    def note_start(self, nodes: int) -> None:
+        self._lost = self.lost_seconds(), None
+        self.nodes = nodes
+
+    def lost_seconds(self) -> float:
+        total, since = self._lost
+        return total if since is None else total + time.monotonic() - since
+
+    def collect(self) -> Iterator[Metric]:
+        ledger = self.ledger
+
+        def family(
+            kind: type, name: str, text: str, label: str, values: dict[str, float]
+        ) -> Metric:
+            metric = kind(
+                f"torch_npu_launcher_{name}", text, labels=["run_id", label][: 1 + bool(label)]
+            )
+            for key, value in values.items():
+                metric.add_metric([printable(ledger.run_id), printable(key)], value)
+            return metric  # type: ignore[no-any-return]
+
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        restarts: dict[str, float] = {**dict.fromkeys(_CAUSES, 0), **ledger.restarts}
+        lost = {"": self.lost_seconds()}
+        yield family(counter, "restarts", "Restarts of the run.", "cause", restarts)
+        yield family(counter, "lost_seconds", "Time from faults to new workers.", "", lost)
+        yield family(counter, "blames", "Failures laid to a node.", "node", {**ledger.blames})
+        yield family(gauge, "generation", "The round, from 0.", "", {"": ledger.generation})
+        yield family(gauge, "nodes", "Nodes at work, or 0 while this waits.", "", {"": self.nodes})
+
+
+def serve(progress: Progress) -> None:
+    """As with the workers' endpoint, a failure is only a warning."""
+    if not (setting := os.environ.get(PORT_VARIABLE, "").strip()):
+        return
+    try:
+        port = _metrics_server.parse_port(setting)
+        if os.environ.get(_metrics_server.PORT_VARIABLE, "").strip().lstrip("0") == str(port):
+            raise ValueError(f"port {port} is the workers' ({_metrics_server.PORT_VARIABLE})")
+        listener = _metrics_server.listen(os.environ.get(_metrics_server.ADDRESS_VARIABLE), port)
+    except (OSError, ValueError) as error:
+        say(f"warning: {error}. The launcher goes on without metrics; see {PORT_VARIABLE}.")
+        return
+    registry = CollectorRegistry()
+    registry.register(progress)  # type: ignore[arg-type, unused-ignore]
+    server = Server(listener, lambda _: generate_latest(registry), _metrics_server.warn)
+    threading.Thread(target=server.serve_forever, name="launcher-metrics", daemon=True).start()

@@ -1,0 +1,167 @@
+"""Who is to blame, and whether the run goes on. Pure functions of what the nodes report."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+BLAME_LIMIT = 3
+_PROGRAM_BUGS = ("mismatch", "deadlock")
+_NOT_HARDWARE = (*_PROGRAM_BUGS, "dead", "stalled", "exit")
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """The run's history. Every node carries it into the next round, where the newest counts."""
+
+    run_id: str
+    revision: int = 0
+    generation: int = -1
+    failures: int = 0  # The restarts that count toward --max-restarts.
+    restarts: dict[str, int] = field(default_factory=dict)  # All of them, by cause.
+    blames: dict[str, int] = field(default_factory=dict)  # By node.
+    hardware_incidents: int = 0
+    suspects: list[str] = field(default_factory=list)  # Stayed when their only link was bad.
+
+    def excludes(self, node: str) -> bool:
+        return self.blames.get(node, 0) >= BLAME_LIMIT
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    pid: int
+    role: str
+    workers: int
+    is_checked: bool = False  # By a preflight since the last hardware incident.
+
+
+@dataclass(frozen=True)
+class Arrival:
+    node: Node
+    ledger: Ledger
+    store_port: int = 0  # Of the workers' store, from the first node.
+
+
+@dataclass(frozen=True)
+class Roster:
+    nodes: list[Node]  # Empty if one did not arrive.
+    ledger: Ledger
+    store_port: int = 0
+
+    def ranks_of(self, index: int) -> range:
+        first = sum(node.workers for node in self.nodes[:index])
+        return range(first, first + self.nodes[index].workers)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    kind: str
+    culprit_ranks: list[int]
+    text: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a round ended on one node."""
+
+    state: str  # "succeeded", "failed", "interrupted" or "left".
+    is_first: bool = False  # To raise the alarm.
+    failure: str = ""  # How its first worker ended.
+    verdict: Verdict | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_restarts: int
+    has_substitutes: bool = True  # Whether another node could ever join.
+    awaits_substitutes: bool = True
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: str  # "succeed", "restart" or "stop".
+    ledger: Ledger
+    cause: str = ""  # The watchdog's kind, "exit", "lost" or "membership".
+    root_cause: str = ""
+    consequence: str = ""
+
+
+def open_round(arrivals: Sequence[Arrival | None]) -> Roster:
+    present = [arrival for arrival in arrivals if arrival]
+    ledger = max((arrival.ledger for arrival in present), key=lambda each: each.revision)
+    if len(present) < len(arrivals):
+        return Roster([], ledger)
+    names = Counter(arrival.node.name for arrival in present)
+    nodes = [
+        replace(
+            node,
+            # Launchers that share a host must not share their blame.
+            name=node.name if names[node.name] == 1 else f"{node.name}/{node.pid}",
+            is_checked=node.is_checked and known.hardware_incidents == ledger.hardware_incidents,
+        )
+        for node, known in ((arrival.node, arrival.ledger) for arrival in present)
+    ]
+    ledger = replace(ledger, revision=ledger.revision + 1, generation=ledger.generation + 1)
+    return Roster(nodes, ledger, present[0].store_port)
+
+
+def close_round(roster: Roster, reports: Sequence[Report | None], limits: Limits) -> Decision:
+    """`reports` has None for a node that did not answer."""
+    ledger = replace(roster.ledger, revision=roster.ledger.revision + 1)
+    if all(report and report.state == "succeeded" for report in reports):
+        return Decision("succeed", ledger)
+
+    left = [index for index, report in enumerate(reports) if report and report.state == "left"]
+    cause, culprits, root_cause = _root_cause(roster, reports)
+    left_first = any(report and report.is_first and report.state == "left" for report in reports)
+    # The workers of a node that leaves look dead to the others, who fail in turn.
+    if not cause or left_first or (culprits and set(culprits) <= set(left)):
+        change = f"{_names(roster, left)} left" if left else "the nodes have changed"
+        if left and not limits.awaits_substitutes:
+            return Decision("stop", ledger, "membership", change, "no restarts are allowed")
+        ledger = replace(ledger, restarts=_plus(ledger.restarts, ["membership"]))
+        return Decision("restart", ledger, "membership", change, "this counts as no failure")
+
+    if cause in _PROGRAM_BUGS and cause in ledger.restarts:
+        why = f"a {cause} that repeats is a bug in the program, which no restart will cure"
+        return Decision("stop", ledger, cause, root_cause, why)
+    if ledger.failures >= limits.max_restarts:
+        why = f"no restarts are left (--max-restarts={limits.max_restarts})"
+        return Decision("stop", ledger, cause, root_cause, why)
+
+    is_blameless = cause in _PROGRAM_BUGS or not limits.has_substitutes
+    blamed = [roster.nodes[at].name for at in culprits if at not in left and not is_blameless]
+    ledger = replace(
+        ledger,
+        failures=ledger.failures + 1,
+        restarts=_plus(ledger.restarts, [cause]),
+        blames=_plus(ledger.blames, blamed),
+        hardware_incidents=ledger.hardware_incidents + (cause not in _NOT_HARDWARE),
+    )
+    notes = [f"restart {ledger.failures} of {limits.max_restarts}"]
+    notes += [f"blame {ledger.blames[name]} of {BLAME_LIMIT} for node {name}" for name in blamed]
+    return Decision("restart", ledger, cause, root_cause, "; ".join(notes))
+
+
+def _root_cause(roster: Roster, reports: Sequence[Report | None]) -> tuple[str, list[int], str]:
+    """The cause, the nodes at fault and the explanation, from the best evidence there is."""
+    heard = [(index, report) for index, report in enumerate(reports) if report]
+    heard.sort(key=lambda each: not each[1].is_first)
+    for verdict in (report.verdict for _, report in heard if report.verdict):
+        ranks = set(verdict.culprit_ranks)
+        nodes = [at for at in range(len(reports)) if not ranks.isdisjoint(roster.ranks_of(at))]
+        return verdict.kind, nodes, verdict.text
+    if lost := [index for index, report in enumerate(reports) if report is None]:
+        return "lost", lost, f"lost: the launcher of {_names(roster, lost)} does not answer."
+    for index, report in heard:
+        if report.failure:
+            return "exit", [index], f"exit: {report.failure}"
+    return "", [], ""
+
+
+def _plus(counts: dict[str, int], keys: Sequence[str]) -> dict[str, int]:
+    return dict(Counter(counts) + Counter(keys))
+
+
+def _names(roster: Roster, indices: Sequence[int]) -> str:
+    return f"node{'s' * (len(indices) > 1)} " + ", ".join(roster.nodes[at].name for at in indices)

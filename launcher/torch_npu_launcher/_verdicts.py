@@ -1,0 +1,75 @@
+"""Follows the incident files that one attempt's watchdog writes."""
+
+import contextlib
+import os
+import time
+from pathlib import Path
+
+from torch_npu.distributed.watchdog import _incidents
+from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
+from torch_npu_launcher._policy import Verdict
+
+# These ranks will never exit by themselves. From other verdicts a script may recover.
+STUCK_KINDS = ("frozen", "stalled", "unreachable")
+# Beyond the watchdog's grace period. The script has survived a verdict that is older.
+_RELEVANT_SECONDS = 150
+_LOOK_SECONDS = 0.2
+_LONGEST_TEXT = 16 << 10
+
+
+class Verdicts:
+    """Make it before the workers start: files that exist by then are of other attempts."""
+
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id.strip()
+        self._settled = set(_files())
+        self._versions: dict[Path, tuple[int, int]] = {}
+        self._warned_at: dict[str, float] = {}
+        self._jobs: set[str] = set()
+        self._fatal: Verdict | None = None
+        self._fatal_at = self._looked_at = 0.0
+
+    def fatal(self) -> Verdict | None:
+        if time.monotonic() > self._looked_at + _LOOK_SECONDS:
+            self.look()
+        return self._fatal if time.monotonic() < self._fatal_at + _RELEVANT_SECONDS else None
+
+    def trouble_began(self) -> float:
+        """When the watchdog first warned of what has ended the attempt, or else now."""
+        return self._warned_at.get(self._fatal.kind if self._fatal else "", time.monotonic())
+
+    def look(self) -> None:
+        self._looked_at = time.monotonic()
+        for path in sorted(set(_files()) - self._settled):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                if self._versions.get(path) != (version := (status.st_ino, status.st_mtime_ns)):
+                    self._versions[path] = version
+                    for report in _incidents.explain([path]).reports:
+                        self._note(path, report)
+
+    def _note(self, path: Path, report: _incidents.Report) -> None:
+        if report.run_id != self._run_id or report.fatal:
+            self._settled.add(path)
+        if report.run_id != self._run_id:
+            return
+        if report.resolved:
+            self._warned_at.pop(report.kind, None)
+        elif not report.fatal:
+            self._warned_at.setdefault(report.kind, time.monotonic())
+        elif report.job not in self._jobs:  # A script that recovers begins a new job.
+            self._jobs.add(report.job)
+            text = f"{report.report[:_LONGEST_TEXT]}\n  Incident file: {path}"
+            self._fatal = Verdict(report.kind, report.culprit_ranks, text)
+            self._fatal_at = time.monotonic()
+
+
+def _files() -> list[Path]:
+    try:
+        folder = _incidents.default_folder()
+        names = os.listdir(folder)
+    except (OSError, UnreadableError):  # The watchdog warns of a folder that it cannot use.
+        return []
+    return [
+        folder / name for name in names if name.startswith("incident-") and name.endswith(".json")
+    ]

@@ -1,0 +1,87 @@
+"""Waits that a signal can end, and a clock that stands still while this process is stopped.
+
+A call to a store can block for ever in C++, where Python runs no signal handler. So such calls get
+a thread, and the main thread only ever sleeps.
+"""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from typing import TypeVar
+
+from torch.distributed.elastic.multiprocessing import SignalException
+
+POLL_SECONDS = 0.05
+_THREAD_NAME = "launcher-store"
+_T = TypeVar("_T")
+
+
+class Stopwatch:
+    """Must be read at least once a second. A longer gap is time in which nobody was looking."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._read_at = time.monotonic()
+
+    def read(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, 1)
+        return self._seconds
+
+
+class Signals:
+    """The first signal raises `SignalException`. Later ones cannot break the cleaning up."""
+
+    def __init__(self, numbers: Iterable[signal.Signals]) -> None:
+        self._numbers = list(numbers)
+        self._is_ending = False
+        self.received: list[signal.Signals] = []
+
+    def install(self) -> None:
+        for number in self._numbers:
+            signal.signal(number, self._handle)
+
+    def check(self) -> None:
+        """Raises again, in case a library has swallowed the exception."""
+        if self.received and not self._is_ending:
+            raise SignalException(f"got {self.received[0].name}", self.received[0])
+
+    def defer(self) -> None:
+        self._is_ending = True
+
+    def _handle(self, number: int, frame: object) -> None:
+        self.received.append(signal.Signals(number))
+        if len(self.received) == 1:
+            self.check()
+
+
+def in_background(call: Callable[[], _T]) -> futures.Future[_T]:
+    future: futures.Future[_T] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+    return future
+
+
+def has_background_calls() -> bool:
+    return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
+
+
+def result_of(call: Callable[[], _T], tick: Callable[[], object] = lambda: None) -> _T:
+    """Calls `tick`, which may raise, until `call` has returned."""
+    future = in_background(call)
+    while not futures.wait([future], POLL_SECONDS).done:
+        tick()
+    return future.result()
+
+
+def try_for(seconds: float, call: Callable[[], object]) -> None:
+    """For courtesies, whose failure changes nothing."""
+    futures.wait([in_background(call)], seconds)

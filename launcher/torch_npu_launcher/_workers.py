@@ -1,0 +1,142 @@
+"""One attempt's workers on this node, and the interpreters that stand by for the next."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import psutil
+from torch.distributed.elastic.agent.server.api import WorkerSpec
+from torch.distributed.elastic.multiprocessing import PContext, RunProcsResult
+from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+from torch_npu_launcher import _standby
+from torch_npu_launcher._family import Child, Family
+from torch_npu_launcher._waiting import Signals
+
+
+class _Process(SubprocessHandler):
+    """PyTorch's way to start a worker, with its NUMA binding, as one of the family."""
+
+    def __init__(self, family: Family, *arguments: Any, pass_fds: Sequence[int] = ()) -> None:
+        self._family, self._pass_fds = family, pass_fds
+        super().__init__(*arguments)
+        for file in filter(None, (self._stdout, self._stderr)):
+            file.close()
+
+    def _popen(self, args: tuple[str, ...], env: dict[str, str]) -> Child:
+        streams = {"stdout": self._stdout, "stderr": self._stderr}
+        return self._family.start(args, env, pass_fds=self._pass_fds, **streams)
+
+
+class Standbys:
+    """Interpreters that have done the script's first imports, which take most of a restart."""
+
+    def __init__(self, family: Family, spec: WorkerSpec, is_wanted: bool) -> None:
+        self._family, self._spec = family, spec
+        is_script = spec.entrypoint == sys.executable and spec.args[:1] == ("-u",)
+        # A virtual local rank changes which devices are visible.
+        self._is_wanted = is_wanted and is_script and not spec.virtual_local_rank
+        self._waiting: dict[int, tuple[Child, int]] = {}
+
+    def prepare(self) -> None:
+        spec = self._spec
+        if not self._is_wanted or self._waiting or not _standby.leading_imports(spec.args[1]):
+            return
+        for local_rank in range(spec.local_world_size):
+            reader, writer = os.pipe()
+            command = (sys.executable, ("-u", _standby.__file__, reader, *spec.args[1:]))
+            rest = ({}, None, None, local_rank, spec.numa_options)
+            child = _Process(self._family, *command, *rest, pass_fds=[reader]).proc
+            os.close(reader)
+            self._family.keep(child)
+            self._waiting[local_rank] = child, writer
+
+    def take(self, local_rank: int, order: dict[str, Any]) -> Child | None:
+        if local_rank not in self._waiting:
+            return None
+        child, writer = self._waiting.pop(local_rank)
+        self._family.keep(child, False)
+        try:
+            with open(writer, "w") as pipe:
+                json.dump(order, pipe)
+        except BrokenPipeError:
+            return None
+        return child
+
+
+class Workers(PContext):
+    """Unlike PyTorch's context it stops nobody by itself, so the watchdog has time to speak."""
+
+    def __init__(
+        self, family: Family, standbys: Standbys, signals: Signals, spec: WorkerSpec, **options: Any
+    ) -> None:
+        super().__init__(
+            spec.role,
+            str(spec.entrypoint),
+            duplicate_stdout_filters=spec.duplicate_stdout_filters,
+            duplicate_stderr_filters=spec.duplicate_stderr_filters,
+            **options,
+        )
+        self._family, self._standbys, self._signals = family, standbys, signals
+        self._numa_options = spec.numa_options
+        self._children: dict[int, Child] = {}
+        self._failures: dict[int, ProcessFailure] = {}  # In the order in which they were seen.
+        self.hopeless: Collection[int] = ()  # Local ranks that would not act on a signal.
+        self.must_hurry: Callable[[], bool] = lambda: False
+
+    def pids(self) -> dict[int, int]:
+        return {local_rank: child.pid for local_rank, child in self._children.items()}
+
+    def running(self) -> dict[int, Child]:
+        return {rank: child for rank, child in self._children.items() if child.poll() is None}
+
+    def _start(self) -> None:
+        self._signals.install()  # `start` has just put PyTorch's handlers in their place.
+        for rank, arguments in self.args.items():
+            env, stdout, stderr = self.envs[rank], self.stdouts[rank], self.stderrs[rank]
+            order = {"env": env, "stdout": stdout, "stderr": stderr, "arguments": arguments[2:]}
+            cold = (self.entrypoint, arguments, env, stdout, stderr, rank, self._numa_options)
+            child = self._standbys.take(rank, order)
+            self._children[rank] = child or _Process(self._family, *cold).proc
+
+    def _poll(self) -> RunProcsResult | None:
+        running = self.running()
+        for rank, child in self._children.items():
+            if rank not in running and child.returncode and rank not in self._failures:
+                ending = rank, child.pid, child.returncode
+                try:
+                    self._failures[rank] = ProcessFailure(*ending, self.error_files[rank])
+                except (OSError, ValueError, LookupError, TypeError):  # Killed while writing it.
+                    self._failures[rank] = ProcessFailure(*ending, "")
+        if self._failures:
+            return RunProcsResult(failures=dict(self._failures))
+        return None if running else RunProcsResult(return_values=dict.fromkeys(self._children))
+
+    def _close(self, death_sig: signal.Signals, timeout: int = 30) -> None:
+        deadline = time.monotonic() + timeout
+        for rank, child in self.running().items():
+            with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
+                is_stopped = psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
+                is_hopeless = is_stopped or rank in self.hopeless
+                os.killpg(child.pid, signal.SIGKILL if is_hopeless else death_sig)
+        while self.running() and time.monotonic() < deadline and not self.must_hurry():
+            time.sleep(0.02)
+        self._family.sweep(gently=not self.running() and death_sig != signal.SIGKILL)
+
+
+def describe(rank: int, node: str, failure: ProcessFailure) -> str:
+    if failure.exitcode < 0:
+        ending = f"was killed by {failure.signal_name()}"
+    else:
+        ending = f"exited with status {failure.exitcode}"
+    text = f"rank {rank} (node {node}, pid {failure.pid}) {ending}."
+    recorded: Any = failure.message  # A dict if the script uses PyTorch's `@record`.
+    if isinstance(recorded, dict):
+        text += f"\n  {recorded.get('message', '')!s:.2000}\n  Error file: {failure.error_file}"
+    return text
