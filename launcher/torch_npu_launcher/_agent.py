@@ -39,6 +39,7 @@ _STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
 class Options:
     limits: Limits
     preflight: bool
+    preflight_seconds: float | None
     warm_start: bool
     seconds_after_failure: int  # Between SIGTERM and SIGKILL.
 
@@ -55,7 +56,9 @@ class Agent(LocalAgent):
         super().__init__(spec, config, family, signals, options.warm_start)
         self._options = options
         self._rounds = cast(Rounds, spec.rdzv_handler)
-        self._preflight = Preflight(family, spec.local_world_size) if options.preflight else None
+        self._preflight = None
+        if options.preflight:
+            self._preflight = Preflight(family, spec.local_world_size, options.preflight_seconds)
         self._passed_at = -1  # The number of hardware incidents at the last good preflight.
         self._name = _node_name()
         # Incident files are told apart by this, so "none" will not do.
@@ -88,7 +91,7 @@ class Agent(LocalAgent):
         finally:
             self._signals.defer()
             try:
-                self._stop(signal.SIGTERM, self._options.seconds_after_failure)
+                self._stop(signal.SIGTERM, self._options.seconds_after_failure, self._is_cut_off)
             finally:
                 with contextlib.suppress(Exception):
                     self._rounds.leave(reason)
@@ -98,6 +101,8 @@ class Agent(LocalAgent):
     def _play_round(self) -> bool:
         """Returns whether the run has succeeded."""
         self._standbys.prepare()
+        if self._options.limits.has_substitutes:
+            say("waiting for the other nodes")
         with self.record_duration("RENDEZVOUS"):
             info = self._rounds.next_rendezvous()
         assert info.bootstrap_store_info is not None
@@ -165,8 +170,6 @@ class Agent(LocalAgent):
             raise LaunchError(f"node {own} {unfit[own]}")
         if unfit and not self._options.limits.awaits_substitutes:
             self._fail(meeting, "a node is unfit, and no restarts are allowed")
-        if unfit:
-            say("waiting for the next round, where another node can take its place")
         return not unfit
 
     def _attempt(self, meeting: Meeting, roster: Roster, host: str) -> bool:
@@ -196,12 +199,13 @@ class Agent(LocalAgent):
             self._finish(meeting, True, "all workers have succeeded")
             return True
         # After the workers, so that it does not drown in the victims' tracebacks.
-        say(f"root cause: {decision.root_cause}" if is_failure else decision.root_cause)
+        why = f"Root cause: {decision.root_cause}" if is_failure else decision.root_cause
+        say(f"generation {roster.ledger.generation} has ended. {why}")
         if decision.action == "stop":
             self._fail(
                 meeting, f"{first_line(decision.root_cause)} Stopping: {decision.consequence}"
             )
-        say(f"restarting: {decision.consequence}")
+        say(decision.consequence)
         if decision.ledger.excludes(name := roster.nodes[meeting.index].name):
             meeting.linger()
             raise LaunchError(
@@ -257,7 +261,7 @@ class Agent(LocalAgent):
         self._signals.defer()
         say(f"leaving on {received.name}")
         if self._meeting:
-            self._meeting.say_goodbye("end", lambda is_first: Report("left", is_first))
+            self._meeting.say_goodbye("end", lambda first: Report("left", first), self._is_cut_off)
         self._stop(
             received,
             self._shutdown_timeout,

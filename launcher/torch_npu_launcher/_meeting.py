@@ -92,9 +92,13 @@ class Meeting:
 
         return self._wait_for(exchange)
 
-    def say_goodbye(self, topic: str, message: Callable[[bool], object]) -> None:
+    def say_goodbye(
+        self, topic: str, message: Callable[[bool], object], must_hurry: Callable[[], bool]
+    ) -> None:
         """Raises the alarm and posts a last message, made from the result of that, if it can."""
-        try_for(_COURTESY_SECONDS, lambda: self._post(topic, message(self._claim_alarm())))
+        try_for(
+            _COURTESY_SECONDS, lambda: self._post(topic, message(self._claim_alarm())), must_hurry
+        )
 
     def linger(self) -> None:
         """Lets the others read the last decision, since the store may end with this node."""

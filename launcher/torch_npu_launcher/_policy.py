@@ -116,11 +116,11 @@ def close_round(roster: Roster, reports: Sequence[Report | None], limits: Limits
     left_first = any(report and report.is_first and report.state == "left" for report in reports)
     # The workers of a node that leaves look dead to the others, who fail in turn.
     if not cause or left_first or (culprits and set(culprits) <= set(left)):
-        change = f"{_names(roster, left)} left" if left else "the nodes have changed"
+        change = f"Left on a signal: {_names(roster, left)}." if left else "The nodes have changed."
         if left and not limits.awaits_substitutes:
             return Decision("stop", ledger, "membership", change, "no restarts are allowed")
         ledger = replace(ledger, restarts=_plus(ledger.restarts, ["membership"]))
-        return Decision("restart", ledger, "membership", change, "this counts as no failure")
+        return Decision("restart", ledger, "membership", change, "this costs no restart")
 
     if cause in _PROGRAM_BUGS and cause in ledger.restarts:
         why = f"a {cause} that repeats is a bug in the program, which no restart will cure"
@@ -150,7 +150,9 @@ def _root_cause(roster: Roster, reports: Sequence[Report | None]) -> tuple[str, 
     for verdict in (report.verdict for _, report in heard if report.verdict):
         ranks = set(verdict.culprit_ranks)
         nodes = [at for at in range(len(reports)) if not ranks.isdisjoint(roster.ranks_of(at))]
-        return verdict.kind, nodes, verdict.text
+        exits = [report.failure for at, report in heard if at in nodes and report.failure]
+        note = f"\n  First exit there: {exits[0]}" if exits and verdict.kind == "dead" else ""
+        return verdict.kind, nodes, verdict.text + note
     if lost := [index for index, report in enumerate(reports) if report is None]:
         return "lost", lost, f"lost: the launcher of {_names(roster, lost)} does not answer."
     for index, report in heard:

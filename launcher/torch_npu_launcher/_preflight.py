@@ -50,10 +50,10 @@ class _Results:
 
 
 class Preflight:
-    def __init__(self, family: Family, workers: int) -> None:
+    def __init__(self, family: Family, workers: int, seconds: float | None) -> None:
         self._family = family
         self._devices = _physical_devices()[:workers]
-        self._duration = _duration()
+        self._duration = seconds
         self._devices_passed_at = -1  # The number of hardware incidents at the time.
 
     def run(self, meeting: Meeting, roster: Roster, store_host: str) -> Findings:
@@ -82,8 +82,8 @@ class Preflight:
     def _test_devices(self, meeting: Meeting) -> str:
         command = ["torch_npu.cli", "preflight", "--json"]
         command += [f"--devices={','.join(self._devices)}"] if self._devices else []
-        command += [f"--duration={self._duration}"] if self._duration else []
-        report, error = self._run(meeting, command, _BACKSTOP_SECONDS + self._duration)
+        command += [f"--duration={self._duration}"] if self._duration is not None else []
+        report, error = self._run(meeting, command, _BACKSTOP_SECONDS + (self._duration or 0))
         verdict, summary = report.get("verdict"), str(report.get("summary"))[:2000]
         if verdict == "incomplete" and self._devices:
             say(f"warning: the preflight is incomplete, and the job starts anyway: {summary}")
@@ -149,13 +149,14 @@ def _physical_devices() -> list[str]:
     return [each.strip() for each in ids][:count]
 
 
-def _duration() -> float:
+def duration() -> float | None:
+    """For the tests of the devices. None leaves it to `torch-npu preflight`."""
     if not (setting := os.environ.get(DURATION_VARIABLE, "").strip()):
-        return 0
+        return None
     try:
         seconds = float(setting)
     except ValueError:
         seconds = math.nan
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"{DURATION_VARIABLE}={setting!r} is not a positive number of seconds")
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"{DURATION_VARIABLE}={setting!r} is not a number of seconds")
     return seconds

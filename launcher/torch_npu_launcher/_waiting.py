@@ -82,6 +82,10 @@ def result_of(call: Callable[[], _T], tick: Callable[[], object] = lambda: None)
     return future.result()
 
 
-def try_for(seconds: float, call: Callable[[], object]) -> None:
+def try_for(
+    seconds: float, call: Callable[[], object], must_hurry: Callable[[], bool] = lambda: False
+) -> None:
     """For courtesies, whose failure changes nothing."""
-    futures.wait([in_background(call)], seconds)
+    future, deadline = in_background(call), time.monotonic() + seconds
+    while not (future.done() or must_hurry()) and time.monotonic() < deadline:
+        futures.wait([future], POLL_SECONDS)

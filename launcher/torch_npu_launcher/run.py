@@ -18,10 +18,11 @@ from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousPara
 from torch.distributed.launcher.api import LaunchConfig
 
 from torch_npu import _C
-from torch_npu_launcher import _rendezvous
+from torch_npu_launcher import _preflight, _rendezvous
 from torch_npu_launcher._agent import Agent, Options
 from torch_npu_launcher._console import LaunchError, first_line, say
 from torch_npu_launcher._family import Family
+from torch_npu_launcher._local_agent import device_of
 from torch_npu_launcher._policy import Limits
 from torch_npu_launcher._waiting import Signals, has_background_calls
 
@@ -74,6 +75,25 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> None:
+    config, spec, options, signals = _plan(args)
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_to_handle.upper()
+    family = Family()
+    try:
+        signals.install()
+        agent = Agent(spec, config, options, family, signals)
+        try:
+            agent.run()
+        except Exception:
+            events.record(agent.get_event_failed(), config.event_log_handler)
+            raise
+        events.record(agent.get_event_succeeded(), config.event_log_handler)
+    finally:
+        signals.defer()
+        family.close()
+
+
+def _plan(args: argparse.Namespace) -> tuple[LaunchConfig, WorkerSpec, Options, Signals]:
+    """Raises ValueError for a bad option or setting. No process has been started by then."""
     is_alone = _choose_rendezvous(args)
     if args.run_path:  # Every worker is a program of its own.
         args.run_path = args.no_python = args.module = False
@@ -88,22 +108,10 @@ def _run(args: argparse.Namespace) -> None:
         raise ValueError(first_line(error)) from None
     if config.nproc_per_node < 1:
         raise ValueError(f"--nproc-per-node must be at least 1, not {config.nproc_per_node}")
+    if config.virtual_local_rank:
+        device_of(config.nproc_per_node - 1)
     signals = Signals(map(_signal_named, config.signals_to_handle.split(",")))
-    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_to_handle.upper()
-
-    family = Family()
-    try:
-        signals.install()
-        agent = Agent(_spec(config, command, arguments), config, options, family, signals)
-        try:
-            agent.run()
-        except Exception:
-            events.record(agent.get_event_failed(), config.event_log_handler)
-            raise
-        events.record(agent.get_event_succeeded(), config.event_log_handler)
-    finally:
-        signals.defer()
-        family.close()
+    return config, _spec(config, command, arguments), options, signals
 
 
 def _choose_rendezvous(args: argparse.Namespace) -> bool:
@@ -134,6 +142,7 @@ def _options(args: argparse.Namespace, config: LaunchConfig, is_alone: bool) -> 
     return Options(
         Limits(config.max_restarts, not is_alone, awaits_substitutes),
         args.preflight,
+        _preflight.duration() if args.preflight else None,
         is_warm and may_restart,
         (config.shutdown_timeout or 0) if is_set else _SECONDS_AFTER_FAILURE,
     )

@@ -1,0 +1,185 @@
+import random
+from dataclasses import replace
+
+import pytest
+from torch_npu_launcher import _pairing
+from torch_npu_launcher._messages import MalformedError, decode, encode
+from torch_npu_launcher._pairing import Link
+from torch_npu_launcher._policy import (
+    Arrival,
+    Decision,
+    Ledger,
+    Limits,
+    Node,
+    Report,
+    Roster,
+    Verdict,
+    close_round,
+    open_round,
+)
+
+NODES = [Node("a", 1, "default", 2), Node("b", 2, "default", 3), Node("c", 3, "default", 1)]
+FRESH = Ledger("run")
+PLENTY = Limits(100)
+DONE, BYSTANDER = Report("succeeded"), Report("interrupted")
+
+
+def close(*reports, ledger=FRESH, limits=PLENTY):
+    return close_round(Roster(NODES, ledger), reports, limits)
+
+
+def told(kind, *ranks, is_first=True):
+    return Report("failed", is_first, "a victim", Verdict(kind, list(ranks), f"{kind}: text"))
+
+
+def test_a_run_succeeds_only_if_every_node_does():
+    assert close(DONE, DONE, DONE).action == "succeed"
+    for other in (BYSTANDER, None, Report("left"), Report("failed", True, "status 1")):
+        assert close(DONE, other, DONE).action == "restart"
+
+
+@pytest.mark.parametrize(("rank", "node"), [(0, "a"), (1, "a"), (2, "b"), (4, "b"), (5, "c")])
+def test_the_verdict_is_the_root_cause_and_not_the_first_victim(rank, node):
+    decision = close(
+        Report("failed", True, "victim"), BYSTANDER, told("frozen", rank, is_first=False)
+    )
+    assert (decision.cause, decision.root_cause) == ("frozen", "frozen: text")
+    assert decision.ledger.blames == {node: 1}
+
+
+def test_without_a_verdict_a_lost_node_is_blamed_before_the_first_exit():
+    first, second = Report("failed", True, "first"), Report("failed", False, "second")
+    assert close(second, first, BYSTANDER).root_cause == "exit: first"
+    assert close(second, first, BYSTANDER).ledger.blames == {"b": 1}
+    assert close(second, first, None).ledger.blames == {"c": 1}
+
+
+def test_a_verdict_without_a_culprit_in_the_job_blames_nobody():
+    assert close(told("hung"), BYSTANDER, BYSTANDER).ledger.blames == {}
+    assert close(told("dead", 99), BYSTANDER, BYSTANDER).ledger.blames == {}
+
+
+def test_the_third_blame_excludes_unless_the_node_is_alone_for_ever():
+    for limits, expected in ((PLENTY, [False, False, True]), (Limits(9, False), [False] * 3)):
+        ledger, excluded = FRESH, []
+        for kind in ("dead", "frozen", "stalled"):
+            ledger = close(told(kind, 2, 3), DONE, DONE, ledger=ledger, limits=limits).ledger
+            excluded.append(ledger.excludes("b"))
+        assert excluded == expected
+        assert not ledger.excludes("a")
+
+
+@pytest.mark.parametrize(
+    "reports",
+    [
+        (told("dead", 2, is_first=False), Report("left", True), BYSTANDER),
+        (told("dead", 2), Report("left"), BYSTANDER),  # The signal reached the workers first.
+        (Report("failed", False, "reset by peer"), Report("left", True), BYSTANDER),
+        (Report("interrupted", True), BYSTANDER, BYSTANDER),  # A node has come.
+    ],
+)
+def test_leaving_and_joining_cost_no_blame_and_no_restart(reports):
+    decision = close(*reports, limits=Limits(0))
+    assert (decision.action, decision.ledger.failures) == ("restart", 0)
+    assert (decision.ledger.blames, decision.ledger.restarts) == ({}, {"membership": 1})
+
+
+def test_leaving_hides_no_failure_elsewhere_and_ends_a_run_that_cannot_change():
+    assert close(told("dead", 5), Report("left"), BYSTANDER).ledger.blames == {"c": 1}
+    assert close(DONE, Report("left", True), DONE, limits=Limits(0, True, False)).action == "stop"
+
+
+@pytest.mark.parametrize(("kind", "other"), [("mismatch", "deadlock"), ("deadlock", "mismatch")])
+def test_a_bug_that_repeats_stops_the_run(kind, other):
+    ledger = FRESH
+    for each in (kind, other, "dead"):
+        decision = close(told(each, 0), BYSTANDER, BYSTANDER, ledger=ledger)
+        assert decision.action == "restart"
+        ledger = decision.ledger
+    assert ledger.blames == {"a": 1}
+    decision = close(told(kind, 3), BYSTANDER, BYSTANDER, ledger=ledger)
+    assert (decision.action, decision.ledger.failures) == ("stop", 3)
+    assert "bug in the program" in decision.consequence
+
+
+def test_restarts_run_out():
+    reports = told("dead", 0), BYSTANDER, BYSTANDER
+    once = close(*reports, limits=Limits(1))
+    assert once.action == "restart"
+    assert close(*reports, ledger=once.ledger, limits=Limits(1)).action == "stop"
+
+
+def test_a_hardware_incident_calls_for_a_new_preflight_even_where_it_was_missed():
+    checked = replace(NODES[0], is_checked=True)
+    for kind, is_checked in (("dead", True), ("mismatch", True), ("device_error", False)):
+        ledger = close(told(kind, 5), BYSTANDER, BYSTANDER).ledger
+        roster = open_round([Arrival(checked, FRESH), Arrival(NODES[1], ledger)])
+        assert roster.nodes[0].is_checked == is_checked
+
+
+def test_a_newcomer_adopts_the_history_and_namesakes_are_told_apart():
+    old = Ledger("run", revision=7, generation=3, failures=2, blames={"b": 2})
+    twin = replace(NODES[0], pid=9)
+    roster = open_round([Arrival(NODES[0], Ledger("new"), 80), Arrival(twin, old)])
+    assert roster.ledger == replace(old, revision=8, generation=4)
+    assert ([node.name for node in roster.nodes], roster.store_port) == (["a/1", "a/9"], 80)
+    assert open_round([None, Arrival(twin, old)]) == Roster([], old)
+
+
+def test_messages_come_back_as_they_were_or_are_refused():
+    report = told("dead", 1)
+    for message in (report, DONE, close(report, DONE, None), Roster(NODES, FRESH)):
+        assert decode(type(message), encode(message)) == message
+    good = encode(report)
+    for text in (b"\x80\x04", "[]", "{}", "[" * 10**5, good.replace("[1]", '["1"]'), good[:-1]):
+        with pytest.raises(MalformedError, match="a Report in the store"):
+            decode(Report, text)
+    with pytest.raises(MalformedError, match="lacks action"):
+        decode(Decision, good)
+
+
+def pair_up(size, test, suspects=()):
+    links, rounds = [], 0
+    while pairs := _pairing.next_pairs(size, links):
+        assert len({node for pair in pairs for node in pair}) == 2 * len(pairs)
+        links += [Link(list(pair), *test(pair)) for pair in pairs]
+        rounds += 1
+        assert rounds <= 3 * size
+    return *_pairing.judge([str(node) for node in range(size)], links, suspects), rounds, links
+
+
+@pytest.mark.parametrize("size", [2, 3, 8, 9, 128])
+def test_healthy_nodes_are_all_tested_in_one_round_or_two(size):
+    faulty, _, rounds, links = pair_up(size, lambda pair: (1e9, ""))
+    assert (faulty, rounds) == ({}, 1 + size % 2)
+    assert {node for link in links for node in link.nodes} == set(range(size))
+
+
+def test_pairing_finds_exactly_the_bad_nodes():
+    rng = random.Random(0)
+    for _ in range(300):
+        size = rng.randint(3, 24)
+        bad = set(rng.sample(range(size), rng.randint(1, max(1, size // 4))))
+        faulty, suspects, *_ = pair_up(
+            size, lambda pair, bad=bad: (1e9, "fails" * bool(bad & {*pair}))
+        )
+        assert (set(faulty), suspects) == (bad, []), size
+
+
+@pytest.mark.parametrize("size", [4, 5, 7, 16])
+def test_pairing_finds_a_slow_node(size):
+    for slow in range(size):
+        faulty, *_ = pair_up(size, lambda pair, slow=slow: (1e8 if slow in pair else 1e9, ""))
+        assert list(faulty) == [slow] and "is slow" in faulty[slow]
+
+
+def test_one_failed_test_condemns_nobody():
+    for size in (2, 3, 4):
+        problems = iter(["fails"])
+        assert pair_up(size, lambda pair, problems=problems: (1e9, next(problems, "")))[0] == {}
+
+
+def test_of_two_nodes_one_goes_and_next_time_the_other():
+    faulty, suspects, *_ = pair_up(2, lambda pair: (0, "fails"))
+    assert (list(faulty), suspects) == ([1], ["0"])
+    assert list(pair_up(2, lambda pair: (0, "fails"), suspects)[0]) == [0]
