@@ -103,6 +103,7 @@ def main() -> None:
         calm, _, _ = train(folder / "undisturbed", [], steps)
         begun = time.monotonic()
         disturbed, log, nodes = train(folder / "disturbed", plan, steps)
+        seconds = time.monotonic() - begun
         fired = len(list(folder.glob("disturbed/fired-*")))
 
     found = causes(log)
@@ -111,7 +112,7 @@ def main() -> None:
         print(f"| {kind} | {rank} | {cause}{'' if cause in EXPECTED[kind] else ' (wrong)'} |")
     last = disturbed["first_step"] + len(disturbed["losses"]) - 1
     print(
-        f"\n{fired} faults, {len(found)} restarts, {nodes} nodes, {time.monotonic() - begun:.0f} s. "
+        f"\n{fired} faults, {len(found)} restarts, {nodes} nodes, {seconds:.0f} s. "
         f"Loss at step {last} of {steps}: {disturbed['losses'][-1]!r}; undisturbed: "
         f"{calm['losses'][-1]!r}."
     )

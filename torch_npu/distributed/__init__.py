@@ -1,7 +1,7 @@
 """What `hccl` offers beyond `torch.distributed`."""
 
 import importlib
-from types import ModuleType
+from typing import Any
 
 from torch_npu.distributed.hccl._backend import is_hccl_available
 from torch_npu.distributed.hccl._collectives import (
@@ -12,6 +12,7 @@ from torch_npu.distributed.hccl._collectives import (
 from torch_npu.distributed.hccl._recovery import reinit_process_group
 
 __all__ = [
+    "ParallelStore",
     "all_gather_into_tensor_uneven",
     "is_hccl_available",
     "reduce_scatter_tensor_uneven",
@@ -22,7 +23,9 @@ __all__ = [
 _LAZY_MODULES = ("checkpoint", "fsdp", "tensor")
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
+    if name == "ParallelStore":
+        return importlib.import_module(f"{__name__}._parallel_store").ParallelStore
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return importlib.import_module(f"{__name__}.{name}")
