@@ -31,6 +31,7 @@ class Cluster(contextlib.ExitStack):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         folder.mkdir(parents=True)
+        (folder / "log").touch()
         self.folder = folder
         self.nodes: list[subprocess.Popen[bytes]] = []
         self._id = uuid.uuid4().hex[:6]

@@ -123,13 +123,14 @@ class Agent(LocalAgent):
             say(f"cut off, and the workers are stopped: {first_line(error)}")
             if not self._options.limits.awaits_substitutes:
                 raise LaunchError("the run has failed: no restarts are allowed") from None
-        self._meeting = self._workers_store = None
+        self._meeting = None
         meeting.close()
         return has_succeeded
 
     def _assemble(self, meeting: Meeting, host: str) -> Roster:
         spec, ledger = self._worker_group.spec, self._progress.ledger
-        port = 0
+        # Not earlier, as other nodes' workers may have needed the old one to save their state.
+        self._workers_store, port = None, 0
         if meeting.index == 0:
             # New for each round, so that no key of an earlier one can be read.
             self._workers_store = ParallelStore(host, 0, is_server=True)
@@ -206,6 +207,7 @@ class Agent(LocalAgent):
                 meeting, f"{first_line(decision.root_cause)} Stopping: {decision.consequence}"
             )
         say(decision.consequence)
+        self._last_result = RunResult(WorkerState.INIT)  # That failure has been dealt with.
         if decision.ledger.excludes(name := roster.nodes[meeting.index].name):
             meeting.linger()
             raise LaunchError(
@@ -251,6 +253,9 @@ class Agent(LocalAgent):
         return self._rounds.num_nodes_waiting() > 0
 
     def _is_cut_off(self) -> bool:
+        """Whether workers that are being stopped must lose the rest of their time."""
+        if self._rounds.get_backend() != "etcd-v3":
+            return False  # The store's host may simply have been the first to stop.
         try:
             self._rounds.num_nodes_waiting()
         except RendezvousConnectionError:
@@ -267,6 +272,8 @@ class Agent(LocalAgent):
             self._shutdown_timeout,
             lambda: self._signals.received.count(signal.SIGINT) > 1 or self._is_cut_off(),
         )
+        if self._meeting:
+            self._meeting.linger()
 
     def _fail(self, meeting: Meeting, reason: str) -> NoReturn:
         self._finish(meeting, False, reason)

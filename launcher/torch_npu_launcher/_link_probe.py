@@ -10,8 +10,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
-from torch_npu.health._links import exchange
 
+from torch_npu.health._links import exchange
 from torch_npu_launcher._console import first_line
 from torch_npu_launcher._preflight import LINK_SECONDS
 

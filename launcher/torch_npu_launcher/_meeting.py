@@ -12,7 +12,8 @@ from torch_npu_launcher._waiting import POLL_SECONDS, Stopwatch, in_background, 
 
 # How long a node has to answer once the round is over, before it counts as lost.
 PATIENCE_SECONDS = 8
-_COURTESY_SECONDS = 3
+_COURTESY_SECONDS = 5
+_DECIDERS = 2  # So that one may leave without delaying the rest.
 _ALARM = "launcher/alarm"
 _Mine = TypeVar("_Mine")
 _Agreed = TypeVar("_Agreed")
@@ -78,9 +79,10 @@ class Meeting:
             key = f"launcher/{topic}/agreed"
             if self._store.check([key]):
                 return bytes(self._store.get(key))
-            # The first node decides, so that traffic is linear. The others step in if it is gone.
-            is_late = self._seconds_over > PATIENCE_SECONDS + bool(self.index)
-            if self.index and not is_late:
+            # The first nodes decide, so that traffic is linear. The others step in if need be.
+            is_reserve = self.index >= _DECIDERS
+            is_late = self._seconds_over > PATIENCE_SECONDS + is_reserve
+            if is_reserve and not is_late:
                 return None
             for node in range(self.size):
                 if node not in messages and self._store.check([f"launcher/{topic}/{node}"]):
@@ -96,9 +98,13 @@ class Meeting:
         self, topic: str, message: Callable[[bool], object], must_hurry: Callable[[], bool]
     ) -> None:
         """Raises the alarm and posts a last message, made from the result of that, if it can."""
-        try_for(
-            _COURTESY_SECONDS, lambda: self._post(topic, message(self._claim_alarm())), must_hurry
-        )
+        self._last_topic = topic
+
+        def post() -> None:
+            self._post(topic, message(self._claim_alarm()))
+            self._store.set(f"launcher/{topic}/read/{self.index}", "1")
+
+        try_for(_COURTESY_SECONDS, post, must_hurry)
 
     def linger(self) -> None:
         """Lets the others read the last decision, since the store may end with this node."""

@@ -46,7 +46,10 @@ class Standbys:
 
     def prepare(self) -> None:
         spec = self._spec
-        if not self._is_wanted or self._waiting or not _standby.leading_imports(spec.args[1]):
+        if not self._is_wanted or self._waiting:
+            return
+        if not _standby.leading_imports(spec.args[1]):
+            self._is_wanted = False
             return
         for local_rank in range(spec.local_world_size):
             reader, writer = os.pipe()

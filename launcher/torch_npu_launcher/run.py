@@ -1,6 +1,7 @@
 """`torch_npu_run`: torchrun, with a preflight, the watchdog's verdicts and a policy for blame."""
 
 import argparse
+import contextlib
 import os
 import signal
 import sys
@@ -49,6 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         status = 1
     if has_background_calls():
         # One that returned from a store while the interpreter ends would abort the process.
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
 
