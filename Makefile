@@ -89,6 +89,7 @@ bench: $(PACKAGE)
 	$(BIN)/python benchmarks/memory_reuse.py
 	$(BIN)/python benchmarks/growing_sequences.py
 	$(BIN)/python benchmarks/device_step.py
+	$(BIN)/python benchmarks/graph_replay.py
 	$(BIN)/python benchmarks/fused_operators.py
 	$(BIN)/python benchmarks/watchdog_drills.py
 	$(BIN)/python benchmarks/watchdog_soak.py

@@ -50,16 +50,16 @@ def training(model: nn.Module, batch: Tensor) -> Step:
     return step
 
 
-def replaying(step: Step) -> Step:
-    graph = torch.npu.NPUGraph()
-    with torch.npu.graph(graph):
-        result = step()
+class Replay:
+    def __init__(self, step: Step) -> None:
+        self.step = step  # It owns the tensors whose addresses the graph records.
+        self.graph = torch.npu.NPUGraph()
+        with torch.npu.graph(self.graph):
+            self.result = step()
 
-    def replay() -> Tensor:
-        graph.replay()
-        return result
-
-    return replay
+    def __call__(self) -> Tensor:
+        self.graph.replay()
+        return self.result
 
 
 def median_us(
@@ -73,7 +73,7 @@ def median_us(
         model, batch = build()
         steps[name] = task(model.to("npu"), batch.to("npu"))
         steps[name]()
-    steps["replay"] = replaying(steps["replay"])
+    steps["replay"] = Replay(steps["replay"])
     times: dict[str, list[float]] = {name: [] for name in steps}
     for number in range(WARM_UP + rounds):
         results = {}

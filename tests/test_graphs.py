@@ -3,12 +3,16 @@
 import contextlib
 import copy
 import gc
+import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from allocations import MIB, allocate
+from fused.cases import small_cases
+from programs import CHECKOUT, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -80,11 +84,12 @@ def test_a_training_step_replays_as_it_runs_eagerly():
             loss.backward()
             nn.utils.clip_grad_norm_(trained.parameters(), 1.0)
             optimizer.step()
-            return loss.detach()
+            return loss
 
         torch.npu.manual_seed(1)
         tokens.copy_(batches[0])
-        losses = [step().item()]  # Creates the optimizer's state.
+        first = step()  # Creates the optimizer's state. Its nodes stay, with the default stream.
+        losses = [first.item()]
         graph, loss = captured(step) if is_graphed else (None, None)
         for batch in batches[1:]:
             tokens.copy_(batch)
@@ -423,3 +428,61 @@ def test_inference_mode_and_autocast_belong_to_the_capture():
         plain.replay()
         assert_same(result, (source @ weight).relu())
     assert_same(product, source @ weight)
+
+
+@pytest.mark.usefixtures("empty_device")
+def test_running_out_of_memory_in_a_capture_can_be_survived():
+    data = numbers(1)
+    with pytest.raises(torch.OutOfMemoryError):
+        captured(lambda: (data.add_(1), allocate(1 << 50)))
+    graph, _ = captured(lambda: (data.add_(1), torch.npu.empty_cache(), data.mul_(3)))
+    graph.replay()
+    assert data.item() == 6
+
+
+@pytest.mark.host_only
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_kernel_may_size_an_empty_out_but_not_move_what_has_contents():
+    source, empty, small = numbers(1, 2), numbers(), numbers(1)
+    graph, _ = captured(lambda: torch.neg(source, out=empty))
+    source.add_(1)
+    graph.replay()
+    assert empty.tolist() == [-2, -3]
+    with pytest.raises(RuntimeError, match="Growing an argument"):
+        captured(lambda: small[0].addr_(source, source))
+
+
+@pytest.mark.host_only
+def test_the_fused_operators_replay_or_are_refused():
+    refused = set()
+    for name, case in small_cases().items():
+        call = case.to("npu", torch.float32)
+
+        def work(call=call):
+            output = call.run()[0]
+            gradients = torch.autograd.grad(output.sum(), call.leaves(), materialize_grads=True)
+            return output.detach(), gradients
+
+        work()  # Attention checks a causal mask at its first use.
+        try:
+            graph, results = captured(work)
+        except RuntimeError as error:
+            assert "being captured" in str(error)
+            refused.add(call.op)
+            continue
+        for leaf in call.leaves():
+            leaf.detach().mul_(0.5)
+        torch.npu.manual_seed(0)
+        graph.replay()
+        torch.npu.manual_seed(0)
+        assert_same(results, work())
+    assert refused == {"npu_grouped_matmul"}  # With a tensor as its group_list.
+
+
+@pytest.mark.long
+@pytest.mark.host_only
+@pytest.mark.timeout(1800)
+def test_every_operator_replays_as_it_runs_or_is_refused():
+    command = [sys.executable, "-Wignore", CHECKOUT / "tests/graph_sweep.py", 10]
+    results = json.loads(run(command, timeout=1500).stdout)
+    assert results["failures"] == {} and results["replayed"] > 600

@@ -166,7 +166,8 @@ std::optional<Allocator::Claim> Allocator::claim(const c10::DataPtr& data, c10::
   std::lock_guard lock(mutex_);
   Block* block = find(data.get());
   if (block == nullptr) note_watched_use(data.get(), stream);
-  if (block == nullptr || block->stream == stream) return std::nullopt;
+  // A replayed collective names memory of its graph's pool, which may have been freed long ago.
+  if (block == nullptr || block->is_freed || block->stream == stream) return std::nullopt;
   const auto use = std::ranges::find(block->uses, stream, &Block::Use::stream);
   if (use == block->uses.end()) {
     block->uses.push_back({stream, 1, std::nullopt});

@@ -88,6 +88,9 @@ c10::intrusive_ptr<Work> submit_or_capture(const std::shared_ptr<GroupSlot>& gro
   const c10::Stream stream = current_stream(requests.front().device);
   auto step = std::make_unique<OperationStep>(group, requests, manner);
   if (!manner.async) {
+    if (submitter->settings().memory_reuse == MemoryReuse::kRecordStream) {
+      for (const c10::Storage& each : in_use) allocator().recordStream(each.data_ptr(), stream);
+    }
     capture->add(stream, std::move(step));
     return nullptr;
   }

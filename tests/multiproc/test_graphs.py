@@ -25,7 +25,7 @@ def captured(work):
 
 
 def sequence_number():
-    return dist.group.WORLD._get_sequence_number_for_group()
+    return dist.group.WORLD._get_backend(torch.device("npu"))._get_sequence_number_for_group()
 
 
 def test_collectives_move_data_and_are_numbered_only_at_a_replay():
@@ -36,7 +36,7 @@ def test_collectives_move_data_and_are_numbered_only_at_a_replay():
             total, mean, indices = source * 1, source * 1, source.new_empty(4, dtype=torch.long)
             dist.all_reduce(total)
             pending = dist.all_reduce(mean, dist.ReduceOp.AVG, async_op=True)
-            dist.all_gather_into_tensor(indices, source.long())
+            dist.all_gather_single(indices, source.long())
             pending.wait()
             received = torch.empty_like(source)
             transfers = (

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import weakref
 from typing import NoReturn
 
 import torch
@@ -63,6 +64,7 @@ class NPUGraph:
     def __init__(self) -> None:
         self._graph = _graphs.Graph()
         self._while_capturing = contextlib.ExitStack()
+        weakref.finalize(self, self._while_capturing.close)
 
     def capture_begin(self, pool: Pool = None, capture_error_mode: str = "global") -> None:
         """Starts capturing the current stream, which must not be the default one.
@@ -75,9 +77,12 @@ class NPUGraph:
                 f"{capture_error_mode!r}." + graph_error(ErrCode.VALUE)
             )
         self._graph.capture_begin(_id_of(pool), capture_error_mode == "global")
-        self._while_capturing.enter_context(
-            register_optimizer_step_pre_hook(_refuse_host_step_counts)
-        )
+        undo = self._while_capturing
+        undo.enter_context(register_optimizer_step_pre_hook(_refuse_host_step_counts))
+        # DDP, or a loss that is still alive, keeps nodes that remember the stream of the warm-up.
+        if not torch._C._override_stale_capture_stream():
+            torch.autograd.graph.set_override_stale_capture_stream(True)
+            undo.callback(torch.autograd.graph.set_override_stale_capture_stream, False)
 
     def capture_end(self) -> None:
         """Ends the capture. If a call in it was refused, this raises and there is no graph."""

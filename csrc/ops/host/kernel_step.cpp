@@ -124,16 +124,27 @@ void capture_kernel(Capture& capture, DeviceIndex device, const c10::OperatorHan
     capture.refuse(concat("Running ", op.operator_name(), " with a sparse tensor"),
                    "Its size depends on its data. Use a dense one.");
   };
+  std::vector<std::pair<Tensor, const void*>> unmovable;  // Their contents still matter.
   for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::Argument& argument = op.schema().arguments()[i];
     for_each_tensor(arguments[i], [&](const Tensor& tensor) {
       refuse_sparse(tensor);
-      if (!tensor.is_privateuseone() || !is_updated(op.schema().arguments()[i])) return;
+      if (!tensor.is_privateuseone() || !is_updated(argument)) return;
       prepare_for_writing(tensor.storage());
       capture.will_write(tensor);
+      const void* data = tensor.storage().data();
+      if (data != nullptr && !(argument.is_out() && capture.has_allocated(data))) {
+        unmovable.emplace_back(tensor, data);
+      }
     });
   }
   auto step = std::make_unique<KernelStep>(op, device, arguments);
   run();
+  for (const auto& [tensor, data] : unmovable) {
+    if (tensor.storage().data() == data) continue;
+    capture.refuse(concat("Growing an argument, as ", op.operator_name(), " has done,"),
+                   "Give it its final size beforehand.");
+  }
   const std::span<const IValue> results = std::span(stack).subspan(base);
   for (const IValue& result : results) for_each_tensor(result, refuse_sparse);
   step->take_views(results);
