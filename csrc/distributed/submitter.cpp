@@ -6,6 +6,7 @@
 #include "core/wait.h"
 #include "distributed/detour.h"
 #include "distributed/input_checks.h"
+#include "distributed/tracing.h"
 #include "distributed/watchdog/recorder.h"
 
 namespace npu::hccl {
@@ -31,6 +32,7 @@ void check_transfers_to_self(std::span<const Request> requests, int rank, bool i
 c10::intrusive_ptr<Work> Submitter::submit(std::span<Request> requests, const Manner& manner) {
   check_not_forked();
   if (requests.empty()) return c10::make_intrusive<Work>(shared_from_this(), Work::Unit{});
+  const auto traced = trace_call(requests, rank());
   if (enrolment_.watchdog) {
     const CallSite site = watchdog::call_site();
     for (Request& request : requests) request.site = site;
@@ -131,6 +133,7 @@ bool Submitter::run_here(Request& request, c10::Stream stream, const Manner& man
   request.operation = std::move(launch.operation);
   if (!receipt) return false;
   track(flight, receipt);
+  if (trace::is_on()) trace_flight(*flight, stream);
   const bool is_done = receipt->stage() == Stage::kDone;
   if (enrolment_.watchdog) {
     const auto now =
@@ -156,6 +159,10 @@ Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller, co
     for (auto& receipt : receipts) track(*flight++, std::move(receipt));
     if (!communicator_->finish_launch({}))
       connect(std::span(unit.flights).last(waiting.size()), lock);
+    for (size_t i = 0; trace::is_on() && i < waiting.size(); ++i) {
+      trace_flight(*std::span(unit.flights).last(waiting.size())[i],
+                   manner.async ? own_stream(waiting[i].operation) : caller);
+    }
     waiting.clear();
   };
   std::vector<c10::Stream> streams;
@@ -226,7 +233,7 @@ std::shared_ptr<Flight> Submitter::prepare(const Request& request, const Manner&
   flight->timeout = manner.timeout > kNoTimeout ? bounded(manner.timeout) : timeout_ + extension_;
   flight->interruptions = interruption_count();
   flight->is_awaited.store(!manner.async, std::memory_order_relaxed);
-  if (enrolment_.watchdog) flight->note_call(request);
+  if (enrolment_.watchdog || trace::is_on()) flight->note_call(request);
   return flight;
 }
 

@@ -90,7 +90,11 @@ class Session final : public libkineto::IActivityProfilerSession {
     log_ranges(logger, find);
     int64_t named = -1;
     for (const auto& [device, stream] : streams) {
-      if (std::exchange(named, device) != device) logger.handleDeviceInfo(describe(device), start);
+      // Kineto asks for the first one itself.
+      if (std::exchange(named, device) != device &&
+          device != result_.spans.front().stream.device_index()) {
+        logger.handleDeviceInfo(describe(device), start);
+      }
       logger.handleResourceInfo({.id = stream,
                                  .sortIndex = stream,
                                  .deviceId = device,

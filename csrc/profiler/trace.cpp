@@ -1,5 +1,6 @@
 #include "profiler/trace.h"
 
+#include "core/capture.h"
 #include "profiler/recording.h"
 
 namespace npu::trace {
@@ -30,7 +31,8 @@ struct Scope::Open {
 
 void Scope::begin(Work work, std::string_view name, c10::Stream stream, size_t bytes) noexcept {
   auto recording = Recording::current();
-  if (!recording) return;
+  // What is enqueued on a captured stream does not run.
+  if (!recording || (!runs_here(work) && capture_of(stream))) return;
   if (work == Work::kHostKernel && std::exchange(is_in_host_kernel, true)) return;
   open_ = new Open{recording, {work, shown_name(work, name), stream, current_caller(), now()}, {}};
   if (bytes > 0) open_->span.details.emplace_back("bytes", std::to_string(bytes));

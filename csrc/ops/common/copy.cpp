@@ -7,6 +7,7 @@
 #include "core/storage.h"
 #include "core/switches.h"
 #include "ops/registration.h"
+#include "profiler/trace.h"
 
 namespace npu::ops {
 namespace {
@@ -26,8 +27,11 @@ void copy_between_devices(const Tensor& destination, const Tensor& source) {
   }
   check_fault(from.device_index());
   Event(from).block(to);
-  driver_stream(to).copy(destination.mutable_data_ptr(), source.const_data_ptr(), source.nbytes(),
-                         CopyKind::kDeviceToDevice);
+  {
+    const trace::Scope traced(trace::Work::kCopy, "Memcpy PtoP", to, source.nbytes());
+    driver_stream(to).copy(destination.mutable_data_ptr(), source.const_data_ptr(), source.nbytes(),
+                           CopyKind::kDeviceToDevice);
+  }
   Event(to).block(from);
   if (switches().launch_blocking) synchronize(to);
 }
@@ -48,11 +52,14 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
     return enqueue_copy(stream, to, source.const_data_ptr(), source.nbytes(), kind);
   }
   if (!non_blocking) note_synchronization();
+  const char* name = upload ? "Memcpy HtoD" : "Memcpy DtoH";
   if (non_blocking && !switches().launch_blocking && record_pinned_use(host, stream)) {
     check_fault(stream.device_index());
+    const trace::Scope traced(trace::Work::kCopy, name, stream, source.nbytes());
     driver_stream(stream).copy(to, source.const_data_ptr(), source.nbytes(), kind);
   } else {
     synchronize(stream);
+    const trace::Scope traced(trace::Work::kBlockingCopy, name, stream, source.nbytes());
     open_device(stream.device_index()).copy(to, source.const_data_ptr(), source.nbytes(), kind);
   }
 }
