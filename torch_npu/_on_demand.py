@@ -34,7 +34,7 @@ def install() -> None:
 
 def attribute(name: str) -> Any:
     """The names of `torch_npu` that it does not import."""
-    if name in ("ops", "optim", "_inductor"):
+    if name in ("ops", "optim", "profiler", "_inductor"):
         return importlib.import_module(f"torch_npu.{name}")
     if name == "matmul_checksum":
         return importlib.import_module("torch_npu._corruption._checksum").matmul_checksum

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from torch_npu.cli import bench, explain, exporter, info, preflight, selftest, status
+from torch_npu.cli import bench, explain, exporter, info, preflight, selftest, status, trace
 from torch_npu.cli._errors import CommandError
 
 __all__ = ["main"]
@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="torch-npu", description="Tools for the npu device and the hccl backend."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (info, selftest, preflight, status, explain, exporter, bench):
+    for module in (info, selftest, preflight, status, explain, trace, exporter, bench):
         module._add_command(commands)
     args, unknown = parser.parse_known_args(argv)
     if unknown:  # The command's own parser knows its usage and its exit status.

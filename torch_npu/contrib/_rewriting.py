@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerActivity
 
 _DEVICE_KEYWORDS = ("device", "device_type", "device_id", "device_ids", "output_device", "dtype")
 
@@ -64,6 +65,31 @@ def with_npu_locations(load: Callable[..., Any]) -> Callable[..., Any]:
         return {tag: to_npu(new) for old, new in location.items() for tag in (old, to_npu(old))}
 
     return _rewriting_argument(load, 1, "map_location", rewrite)
+
+
+def with_npu_activities(initialize: Callable[..., None]) -> Callable[..., None]:
+    """For the constructors of `torch.profiler.profile` and `torch.autograd.profiler.profile`."""
+
+    def rewrite(activity: Any) -> Any:
+        if isinstance(activity, dict):
+            return {rewrite(key): kinds for key, kinds in activity.items()}
+        return ProfilerActivity.PrivateUse1 if activity == ProfilerActivity.CUDA else activity
+
+    @functools.wraps(initialize)
+    def rewriting(self: object, *arguments: Any, **options: Any) -> None:
+        uses_cuda = options.pop("use_cuda", None)
+        if isinstance(self, torch.profiler.profile):
+            given = options.get("activities")
+            given = torch.profiler.supported_activities() if given is None else given
+            wanted = [*map(rewrite, given), *[ProfilerActivity.PrivateUse1] * bool(uses_cuda)]
+            options["activities"] = [
+                each for at, each in enumerate(wanted) if each not in wanted[:at]
+            ]
+        else:
+            options["use_device"] = "npu" if uses_cuda else to_npu(options.get("use_device"))
+        initialize(self, *arguments, **options)
+
+    return rewriting
 
 
 def class_with_npu_devices(original: type) -> type:

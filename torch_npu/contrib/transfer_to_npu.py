@@ -162,6 +162,11 @@ def _redirect_distributed() -> None:
         _wrap(kind, "__init__")
 
 
+def _redirect_profilers() -> None:
+    _wrap(torch.profiler.profile, "__init__", _rewriting.with_npu_activities)
+    _wrap(torch.autograd.profiler.profile, "__init__", _rewriting.with_npu_activities)
+
+
 def _turn_off_torchscript() -> None:
     """It cannot compile the wrappers, and would not rewrite the device names in a script."""
     _assign(torch.jit, script=lambda obj, *arguments, **options: obj, script_method=lambda fn: fn)
@@ -173,6 +178,7 @@ _redirect_tensors()
 _redirect_checkpoints()
 _redirect_mixed_precision()
 _redirect_distributed()
+_redirect_profilers()
 _turn_off_torchscript()
 if os.environ.get("RANK", "0") == "0":
     warn(

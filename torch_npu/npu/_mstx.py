@@ -2,21 +2,48 @@
 
 import contextlib
 import itertools
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch.autograd.profiler import record_function
 
+from torch_npu._C import _profiler
 from torch_npu._warnings import warn
 
+# While a profile records only some domains.
+shows_domain: Callable[[str], bool] | None = None
+
+
+class _Range:
+    def __init__(self, message: str, stream: torch.Stream | None, domain: str) -> None:
+        self._on_thread: record_function | None = None
+        self._on_stream: _profiler.StreamRange | None = None
+        if (shows := shows_domain) is not None and not shows(domain):
+            return
+        label = message if domain == "default" else f"{domain}: {message}"
+        # Kineto escapes nothing, so these would make a trace invalid JSON.
+        label = re.sub(r"[\x00-\x1f]", " ", label).replace('"', "'")
+        label = label.encode(errors="replace").decode()
+        self._on_thread = record_function(label)
+        self._on_thread.__enter__()
+        if stream is not None and _profiler.is_on():
+            self._on_stream = _profiler.StreamRange(label, stream)
+
+    def end(self) -> None:
+        self._on_stream = None
+        if self._on_thread is not None:
+            self._on_thread.__exit__(None, None, None)
+
+
 _ids = itertools.count(1)
-_started: dict[tuple[str, int], record_function] = {}
+_started: dict[tuple[str, int], _Range] = {}
 
 
 class _Stacks(threading.local):
     def __init__(self) -> None:
-        self.by_domain: dict[str, list[record_function]] = {}
+        self.by_domain: dict[str, list[_Range]] = {}
 
 
 _pushed = _Stacks()
@@ -29,23 +56,20 @@ def _is_domain(domain: object) -> bool:
     return False
 
 
-def _begin(message: object, stream: object, domain: str) -> record_function | None:
+def _begin(message: object, stream: object, domain: str) -> _Range | None:
     """None for bad arguments, because instrumentation must not end a job."""
     if not isinstance(message, str) or not message:
         warn(f"mstx: the message must be a non-empty string, but got {message!r}.", stacklevel=3)
     elif stream is not None and not isinstance(stream, torch.Stream):
         warn(f"mstx: expected a stream or None, but got {stream!r}.", stacklevel=3)
     elif _is_domain(domain):
-        label = message if domain == "default" else f"{domain}: {message}"
-        span = record_function(label.encode(errors="replace").decode())
-        span.__enter__()
-        return span
+        return _Range(message, stream, domain)
     return None
 
 
-def _end(span: record_function | None) -> None:
+def _end(span: _Range | None) -> None:
     if span is not None:
-        span.__exit__(None, None, None)
+        span.end()
 
 
 class mstx:
