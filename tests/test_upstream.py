@@ -14,7 +14,6 @@ from multiproc.harness import run_ranks
 from programs import CHECKOUT
 
 import torch_npu
-from torch_npu import _absent
 
 PATHS = {
     "torch.npu": "torch_npu.npu",
@@ -27,8 +26,12 @@ RAISING = {
     "obfuscation_initialize": lambda: torch.npu.obfuscation_initialize(1, 0, 1),
     "obfuscation_calculate": lambda: torch.npu.obfuscation_calculate(None, None, None),
     "obfuscation_finalize": lambda: torch.npu.obfuscation_finalize(None),
+    "NPUGraph.update": lambda: torch.npu.NPUGraph().update([]),
+    "graph_task_group_begin": lambda: torch.npu.graph_task_group_begin(None),
+    "graph_task_group_end": lambda: torch.npu.graph_task_group_end(None),
+    "graph_task_update_begin": lambda: torch.npu.graph_task_update_begin(None, None),
+    "graph_task_update_end": lambda: torch.npu.graph_task_update_end(None),
 }
-REFUSED_VALUES = {"NPU_ASD_ENABLE": "2", "NPU_ASD_CONFIG": "enable:true"}
 NOT_UPSTREAMS = {"cpu_fallback_counts"}
 ONLY_CHECKED = {"TASK_QUEUE_ENABLE", "TORCH_NPU_USE_COMPATIBLE_IMPL"}
 
@@ -123,26 +126,15 @@ def test_what_has_no_effect_is_accepted():
 
 
 @pytest.mark.parametrize("entry", entries("refused"), ids=lambda entry: entry.name)
-def test_what_is_refused_raises(entry, monkeypatch):
-    if entry.place == "Variable":
-        monkeypatch.setenv(entry.name, REFUSED_VALUES[entry.name])
-        with pytest.raises(NotImplementedError, match=entry.name):
-            torch.npu.init()
-    elif entry.name in RAISING:
+def test_what_is_refused_raises(entry):
+    if entry.name in RAISING:
         with pytest.raises(RuntimeError, match="ERR0"):
             RAISING[entry.name]()
     else:
         assert not is_there(entry)
 
 
-def test_a_missing_name_gives_its_reason():
-    refused = {entry.name: entry.place for entry in entries("refused")}
-    for reason, names in _absent._REASONS.items():
-        for name in names.split():
-            with pytest.raises(AttributeError, match=re.escape(reason)):
-                getattr(importlib.import_module(refused[name]), name)
-
-
 def test_the_table_has_every_name_of_the_device_module():
     listed = {entry.name.removeprefix("utils.").split(".")[0] for entry in ENTRIES}
-    assert {*torch.npu.__all__, *torch_npu.npu.utils.__all__} - listed == NOT_UPSTREAMS
+    modules = torch.npu, torch_npu.npu.utils, torch_npu.npu.graphs, torch_npu.profiler
+    assert {name for module in modules for name in module.__all__} - listed == NOT_UPSTREAMS

@@ -12,8 +12,6 @@ from typing import Any
 
 import torch
 
-from torch_npu._absent import missing_attribute
-
 # A module of PyTorch's, and ours that is imported right after it.
 _EXTENSIONS = {
     "torch.distributed.tensor": "torch_npu.distributed.dtensor",
@@ -42,7 +40,7 @@ def attribute(name: str) -> Any:
         importlib.import_module("torch_npu.ops")
         if hasattr(torch.ops.npu, name):
             return getattr(torch.ops.npu, name)
-    raise missing_attribute("torch_npu", name)
+    raise AttributeError(f"module 'torch_npu' has no attribute {name!r}")
 
 
 def _define_operators(name: str) -> Any:

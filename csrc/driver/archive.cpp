@@ -198,7 +198,7 @@ void JsonReader::skip(int depth) {
 }
 
 void JsonReader::refuse(const char* expected) const {
-  throw dist_error(Code::kValue, "Malformed snapshot: expected ", expected, " at byte ",
+  throw dist_error(Code::kValue, "Malformed JSON: expected ", expected, " at byte ",
                    size_ - rest_.size(), ".");
 }
 

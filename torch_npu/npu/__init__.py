@@ -3,7 +3,6 @@
 import importlib as _importlib
 import typing as _typing
 
-from torch_npu._absent import missing_attribute as _missing_attribute
 from torch_npu._C import in_bad_fork as _is_in_bad_fork  # noqa: F401  (PyTorch looks for it)
 from torch_npu.npu import memory
 from torch_npu.npu._autocast import (
@@ -22,6 +21,12 @@ from torch_npu.npu._properties import (
     get_device_properties,
     mem_get_info,
     utilization,
+)
+from torch_npu.npu._recovery import (
+    _get_uce_addr,  # noqa: F401  (recovery code of Ascend projects reads it)
+    check_uce_in_memory,
+    restart_device,
+    stop_device,
 )
 from torch_npu.npu._runtime import (
     _lazy_call,  # noqa: F401  (DeepSpeed calls it)
@@ -159,6 +164,7 @@ __all__ = [
     "caching_allocator_delete",
     "can_device_access_peer",
     "change_current_allocator",
+    "check_uce_in_memory",
     "clear_npu_overflow_flag",
     "config",
     "conv",
@@ -221,6 +227,7 @@ __all__ = [
     "reset_max_memory_cached",
     "reset_peak_host_memory_stats",
     "reset_peak_memory_stats",
+    "restart_device",
     "seed",
     "seed_all",
     "set_autocast_dtype",
@@ -236,6 +243,7 @@ __all__ = [
     "set_rng_state_all",
     "set_stream",
     "set_sync_debug_mode",
+    "stop_device",
     "stream",
     "stress_detect",
     "synchronize",
@@ -247,13 +255,17 @@ __all__ = [
 _lazy_init = init  # PyTorch calls it before the first tensor is made.
 
 # Imported at first use, to keep `import torch` short.
-_LAZY_NAMES = {
-    "graphs": (
-        "ExternalEvent NPUGraph graph graph_pool_handle make_graphed_callables "
-        "graph_task_group_begin graph_task_group_end graph_task_update_begin graph_task_update_end"
-    ),
-    "_recovery": "check_uce_in_memory restart_device stop_device _get_uce_addr",
-}
+_GRAPH_NAMES = (
+    "ExternalEvent",
+    "NPUGraph",
+    "graph",
+    "graph_pool_handle",
+    "graph_task_group_begin",
+    "graph_task_group_end",
+    "graph_task_update_begin",
+    "graph_task_update_end",
+    "make_graphed_callables",
+)
 
 
 if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
@@ -264,11 +276,10 @@ if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
             return is_initialized()
         if name in memory.__all__:
             return getattr(memory, name)
-        if name == "amp" or name in _LAZY_NAMES:
+        if name in ("amp", "graphs"):
             return _importlib.import_module(f"{__name__}.{name}")
-        for module, names in _LAZY_NAMES.items():
-            if name in names.split():
-                return getattr(__getattr__(module), name)
+        if name in _GRAPH_NAMES:
+            return getattr(__getattr__("graphs"), name)
         if name == "default_generators":
             return _default_generators()
-        raise _missing_attribute(__name__, name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

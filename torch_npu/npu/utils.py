@@ -1,11 +1,8 @@
 """The current device and stream, and the other names that Ascend scripts import from here."""
 
-from typing import TYPE_CHECKING
-
 import torch
 
 from torch_npu import _C
-from torch_npu._absent import missing_attribute
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,
@@ -16,6 +13,7 @@ from torch_npu.npu._debugging import (
     set_sync_debug_mode,
 )
 from torch_npu.npu._dump import finalize_dump, init_dump, set_dump
+from torch_npu.npu._recovery import _get_uce_addr, check_uce_in_memory  # noqa: F401
 from torch_npu.npu._runtime import Device, given_index, index_of
 from torch_npu.npu._vendor import (
     _is_gte_cann_version,  # noqa: F401  (Ascend packages import it)
@@ -32,6 +30,7 @@ from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__ = [
     "StreamContext",
+    "check_uce_in_memory",
     "clear_npu_overflow_flag",
     "current_blas_handle",
     "current_device",
@@ -149,18 +148,6 @@ def stream(stream: torch.Stream | None) -> StreamContext:
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
     return True
-
-
-if TYPE_CHECKING:
-    from torch_npu.npu._recovery import check_uce_in_memory as check_uce_in_memory
-else:
-
-    def __getattr__(name):
-        if name in ("check_uce_in_memory", "_get_uce_addr"):
-            from torch_npu.npu import _recovery
-
-            return getattr(_recovery, name)
-        raise missing_attribute(__name__, name)
 
 
 def stress_detect(detect_type: str = "aic") -> int:
