@@ -89,7 +89,7 @@ def test_a_replay_is_ordered_while_its_collective_waits_for_a_late_peer():
     def body(me):
         data, seen, event = ones(2), torch.zeros(2).pin_memory(), torch.npu.ExternalEvent()
         side, outside = torch.npu.Stream(), torch.npu.Stream()
-        dist.all_reduce(ones())  # A card's first one waits for the peers.
+        dist.all_reduce(ones(2))  # On a card, the first of its size waits for the peers.
 
         def work():
             side.wait_stream(torch.npu.current_stream())

@@ -86,6 +86,11 @@ def test_every_way_to_name_cuda_leads_to_the_npu():
         with torch.random.fork_rng([1]):
             drawn = torch.rand(1, device="cuda")
         assert drawn == torch.rand(1, device="cuda")
+        count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, torch.cuda.graph_pool_handle(), None, "thread_local"):
+            count += torch.cuda.is_current_stream_capturing()
+        graph.replay(), graph.replay()
+        assert count.item() == 2
 
     run_ranks(body, 2, init=False)
 

@@ -23,7 +23,7 @@ from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._warnings import warn
 from torch_npu.contrib import _rewriting
 from torch_npu.distributed import is_hccl_available
-from torch_npu.npu import _properties, _runtime, amp
+from torch_npu.npu import _properties, _runtime, amp, graphs
 
 __all__: list[str] = []
 
@@ -70,6 +70,15 @@ def _redirect_device_module() -> None:
             if hasattr(theirs, name) and hasattr(ours, name):
                 setattr(theirs, name, getattr(ours, name))
     _assign(torch.cuda.nvtx, range=_nvtx_range)
+    for module in torch.cuda, torch.cuda.graphs:
+        _assign(
+            module,
+            CUDAGraph=graphs.NPUGraph,
+            graph=_cuda_graph,
+            graph_pool_handle=graphs.graph_pool_handle,
+            is_current_stream_capturing=graphs.is_current_stream_capturing,
+            make_graphed_callables=graphs.make_graphed_callables,
+        )
     # CUDA's parameters have other names.
     _assign(
         torch.cuda,
@@ -79,6 +88,15 @@ def _redirect_device_module() -> None:
             device, peer_device
         ),
     )
+
+
+def _cuda_graph(
+    cuda_graph: graphs.NPUGraph,
+    pool: tuple[int, int] | None = None,
+    stream: torch.Stream | None = None,
+    capture_error_mode: str = "global",
+) -> graphs.graph:
+    return graphs.graph(cuda_graph, pool, stream, capture_error_mode=capture_error_mode)
 
 
 def _nvtx_range(
