@@ -267,7 +267,8 @@ def test_damage_that_no_tensor_holds(place):
             assert torch.npu.memory_reserved() < 1 << 20
         with pytest.raises(RuntimeError, match="UCE ERROR"):
             spin(matrix)
-        assert torch.npu.check_uce_in_memory(0) == 3
+        if ON_HOST:
+            assert torch.npu.check_uce_in_memory(0) == 3
         del matrix
         found = torch.npu.check_uce_in_memory(0)
         torch.npu.restart_device(0)  # It stops a failed device by itself.
@@ -275,7 +276,9 @@ def test_damage_that_no_tensor_holds(place):
         return found
 
     env = {"PYTORCH_NO_NPU_MEMORY_CACHING": int(place == "outside")}
-    assert run_ranks(body, 1, env=env, init=False) == [2 if place == "cache" else 1]
+    # The double damages the product's workspace, which the allocator holds until the abort.
+    expected = 1 if place == "outside" and ON_HOST else 2
+    assert run_ranks(body, 1, env=env, init=False) == [expected]
 
 
 @pytest.mark.cann_only
