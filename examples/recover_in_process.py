@@ -1,7 +1,7 @@
 """Survive an uncorrectable memory error without restarting any process.
 
     torchrun --nproc_per_node=4 examples/recover_in_process.py
-    export TORCH_NPU_FAULTS=uce:device=1,after=1000
+    export TORCH_NPU_FAULTS=uce:device=1,after=500
     torchrun --nproc_per_node=4 examples/recover_in_process.py
 
 Both runs end at the same loss. In the second, device 1 loses a page of memory in the middle of a
@@ -58,11 +58,12 @@ class Snapshots:
 
 
 def recover(device: int, model: Any) -> None:
-    torch_npu.npu.stop_device(device)
-    if torch_npu.npu.check_uce_in_memory(device) == OUTSIDE_THE_POOL:
+    npu: Any = torch_npu.npu
+    npu.stop_device(device)
+    if npu.check_uce_in_memory(device) == OUTSIDE_THE_POOL:
         raise SystemExit("error: the damage is beyond repair, so the job must be restarted")
     # From here on, reading a tensor that has not been restored raises.
-    torch_npu.npu.restart_device(device, rebuild_all_resources=True)
+    npu.restart_device(device, rebuild_all_resources=True)
     torch_npu.distributed.reinit_process_group()
     model.reset_iter_state()
     model.zero_grad()
@@ -125,7 +126,7 @@ def main() -> None:
         parser.error(f"start it with torchrun --nproc_per_node=4 {parser.prog}")
     device = int(os.environ["LOCAL_RANK"])
     torch_npu.npu.set_device(device)
-    dist.init_process_group("hccl")
+    dist.init_process_group("hccl", device_id=torch.device("npu", device))
     train(device, args.steps)
     dist.destroy_process_group()
 

@@ -217,7 +217,7 @@ def test_settings_as_people_type_them():
         with pytest.warns(UserWarning, match=text.partition(":")[0]):
             assert config(text) == _settings.Config()
     for text in ("enable:maybe", "enable=true", "true", "enable:true;cooldown:1"):
-        with pytest.raises(RuntimeError, match="NPU_ASD_CONFIG takes"):
+        with pytest.raises(RuntimeError, match="NPU_ASD_CONFIG="):
             config(text)
     given = {"NPU_ASD_ENABLE": " 2", "NPU_ASD_UPPER_THRESH": "50, 5", "NPU_ASD_SIGMA_THRESH": "7"}
     with mock.patch.dict(os.environ, given), pytest.warns(UserWarning, match="SIGMA_THRESH"):

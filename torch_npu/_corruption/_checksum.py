@@ -85,7 +85,7 @@ def _product_shape(a: Tensor, b: Tensor) -> tuple[int, ...] | None:
     if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2]:
         return None
     try:
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])  # type: ignore[no-untyped-call]
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except RuntimeError:
         return None
     return (*batch, a.shape[-2], b.shape[-1])

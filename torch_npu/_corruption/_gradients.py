@@ -60,8 +60,8 @@ class GradientWatch:
         self._probes: weakref.WeakKeyDictionary[nn.Module, dict[str, _Probe]]
         self._probes = weakref.WeakKeyDictionary()
         self._parameters_seen = 0
-        self._activations = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._hooked = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._activations = WeakIdKeyDictionary()
+        self._hooked = WeakIdKeyDictionary()
         self._readings: collections.deque[_Reading] = collections.deque()
         self._judging = threading.Lock()
         atexit.register(self._judge_the_rest)
@@ -105,7 +105,7 @@ class GradientWatch:
             torch.is_autocast_enabled("npu") and torch.get_autocast_dtype("npu") == torch.float16
         )
         if tensor not in self._hooked:
-            self._hooked[tensor] = tensor.register_hook(functools.partial(self._read, probe))  # type: ignore[no-untyped-call]
+            self._hooked[tensor] = tensor.register_hook(functools.partial(self._read, probe))
 
     @torch.no_grad()
     def _read(self, probe: _Probe, gradient: Any) -> None:

@@ -93,7 +93,7 @@ class Checksums:
             return
         # Inside another mode, as of selective checkpointing, added operators would be out of place.
         if torch._C._len_torch_dispatch_stack() == 0:
-            self._scope.module, self._scope.mode = module, _CheckProducts().__enter__()  # type: ignore[no-untyped-call]
+            self._scope.module, self._scope.mode = module, _CheckProducts().__enter__()
 
     def _leave(self, module: nn.Module, *_: object) -> None:
         if not torch.compiler.is_compiling() and getattr(self._scope, "module", None) is module:

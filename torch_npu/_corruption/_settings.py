@@ -100,5 +100,5 @@ def _positive(text: str) -> float | None:
 
 def _refusal(name: str, expectation: str) -> RuntimeError:
     return RuntimeError(
-        f"{name} {expectation}, but is {os.environ[name]!r}." + pta_error(ErrCode.VALUE)
+        f"{name}={os.environ[name]!r} is not valid. It {expectation}." + pta_error(ErrCode.VALUE)
     )
