@@ -58,12 +58,11 @@ class Snapshots:
 
 
 def recover(device: int, model: Any) -> None:
-    npu: Any = torch_npu.npu
-    npu.stop_device(device)
-    if npu.check_uce_in_memory(device) == OUTSIDE_THE_POOL:
+    torch_npu.npu.stop_device(device)
+    if torch_npu.npu.check_uce_in_memory(device) == OUTSIDE_THE_POOL:
         raise SystemExit("error: the damage is beyond repair, so the job must be restarted")
     # From here on, reading a tensor that has not been restored raises.
-    npu.restart_device(device, rebuild_all_resources=True)
+    torch_npu.npu.restart_device(device, rebuild_all_resources=True)
     torch_npu.distributed.reinit_process_group()
     model.reset_iter_state()
     model.zero_grad()

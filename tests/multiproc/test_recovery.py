@@ -254,6 +254,8 @@ def test_unsafe_tensors_cannot_be_read_until_they_are_overwritten():
         stale = None
         fresh = [torch.empty(4, device="npu") for _ in range(8)]  # One takes the stale block.
         assert all(map(_recovery.check_npu_tensor_is_safe, [*fresh, torch.ones(1)]))
+        _recovery.mark_all_npu_tensor_unsafe(me.rank)
+        assert not any(map(_recovery.check_npu_tensor_is_safe, [*fresh, copied]))
 
     run_ranks(body, 2)
 
