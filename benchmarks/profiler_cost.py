@@ -29,6 +29,7 @@ def hook_nanoseconds() -> list[float]:
         program = Path(folder, "hooks")
         command = ["c++", "-std=c++20", "-O2", f"-I{HERE.parent / 'csrc'}", f"-I{theirs}/include"]
         command += [str(HERE / "profiler_hooks.cpp"), "-o", str(program)]
+        command += ["-Wl,--no-as-needed"]  # In a checkout, ours cannot find torch by itself.
         for libraries in (ours, theirs / "lib"):
             command += [f"-L{libraries}", f"-Wl,-rpath,{libraries}"]
         subprocess.run([*command, "-ltorch_npu", "-ltorch_cpu", "-lc10"], check=True)

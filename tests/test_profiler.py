@@ -261,6 +261,13 @@ def test_bad_arguments(call, message):
         call()
 
 
+def test_the_schedule_takes_active_before_warmup():
+    actions = [profiler.schedule(1, 2, 1, repeat=1)(step) for step in range(5)]
+    names = "NONE WARMUP RECORD RECORD_AND_SAVE NONE"
+    assert actions == [profiler.ProfilerAction[name] for name in names.split()]
+    assert profiler.profile().activities == profiler.supported_activities() == set(BOTH)
+
+
 def test_what_needs_the_vendors_service_warns():
     with pytest.warns(UserWarning, match="no data for aic_metrics, l2_cache:"):
         profiler._ExperimentalConfig(" level1", profiler.AiCMetrics.Memory, l2_cache=True)

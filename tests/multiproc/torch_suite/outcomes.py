@@ -1,17 +1,12 @@
 """The tests that are skipped, by reason. docs/torch-suite.md lists the same."""
 
 NOT_RUN = {
-    "`hccl` records no profiler events": [
-        "test_ddp_profiling_autograd_profiler",
+    "Expects profiler events that `hccl` names differently or does not record": [
         "test_ddp_profiling_execution_trace",
         "test_ddp_profiling_torch_profiler",
         "test_ddp_sync_bn_training_vs_eval",
         "test_isend_autograd_profiler",
         "test_isend_torch_profiler",
-        "test_send_recv_autograd_profiler",
-        "test_send_recv_nccl_autograd_profiler",
-        "test_send_recv_nccl_torch_profiler",
-        "test_send_recv_torch_profiler",
         "test_send_recv_with_tag_autograd_profiler",
         "test_send_recv_with_tag_torch_profiler",
     ],

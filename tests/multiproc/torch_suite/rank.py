@@ -23,7 +23,7 @@ def _load():
     exec(compile(source.read()[0], source.PATH, "exec"), vars(module))
     module.HAS_TORCHVISION = False  # With it, some tests add a ResNet-50.
     module.init_multigpu_helper = lambda size, backend: {rank: [rank] for rank in range(size)}
-    # hccl records no profiler events, and the collectives' tests would look for them.
+    # The coalesced tests would look for Gloo's names among the profiler's events.
     module.PROFILING_SUPPORTED_BACKENDS.remove("hccl")
     module.CUDA_PROFILING_SUPPORTED_BACKENDS.remove("hccl")
     return module
