@@ -94,6 +94,7 @@ bench: $(PACKAGE)
 	$(BIN)/python benchmarks/watchdog_drills.py
 	$(BIN)/python benchmarks/watchdog_soak.py
 	$(BIN)/python benchmarks/watchdog_cost.py
+	$(BIN)/python benchmarks/profiler_cost.py
 	$(BIN)/python benchmarks/startup.py --build
 
 clean:

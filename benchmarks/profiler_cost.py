@@ -74,7 +74,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=_options.positive_int, default=5, help="default: 5")
     rounds = parser.parse_args().rounds
-    runs: list[Samples] = [run_ranks(measure, 1)[0] for _ in range(rounds)]
+    runs = [run for _ in range(rounds) for run in run_ranks(measure, 1) if run is not None]
     print(f"Microseconds, median (least to most) of {rounds} processes with one rank")
     for state, cases in runs[0].items():
         cells = []

@@ -66,8 +66,8 @@ class Host:
     def visit(self, event: Event) -> None:
         if is_device_memory(event):
             keys = "Bytes", "Addr", "Device Id", "Total Allocated", "Total Reserved"
-            size, address, device, *totals = (get(event["args"], key, int) for key in keys)
-            allocation = Allocation(get(event, "ts", float), size, address, device, *totals[:2])
+            size, address, device, used, held = (get(event["args"], key, int) for key in keys)
+            allocation = Allocation(get(event, "ts", float), size, address, device, used, held)
             self._threads[str(event.get("tid"))].allocations.append(allocation)
         elif event.get("ph") == "X" and event.get("cat") in ("cpu_op", "user_annotation", _PYTHON):
             args = get(event, "args", dict, {})

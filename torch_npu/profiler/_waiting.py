@@ -115,7 +115,7 @@ def causes(job: Job, waits: dict[int, list[Wait]], clocks: dict[int, Clock]) -> 
     blame: dict[int, float] = collections.defaultdict(float)
     for rank in job.ranks.values():
         mine = clocks[rank.number]
-        chains = [
+        chains: list[tuple[float, float, tuple[int, ...]]] = [
             (wait.start, wait.end, (rank.number, wait.awaited))
             for step in rank.steps
             for wait in _within(waits[rank.number], step.start, step.end)
