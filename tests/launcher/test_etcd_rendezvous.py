@@ -159,7 +159,7 @@ def test_too_few_nodes_time_out_and_other_terms_are_refused(run):
 @pytest.mark.parametrize("fail", [Relay.cut, Relay.go_silent])
 def test_an_outage_shorter_than_the_ttl_ends_nothing(run, fail):
     with Relay(run.etcd.ports[0]) as relay:
-        nodes = [run.node(2, endpoint=relay.endpoint, ttl=3) for _ in range(2)]
+        nodes = [run.node(2, endpoint=relay.endpoint, ttl=10) for _ in range(2)]
         store = run.meet(*nodes)[0].store
         fail(relay)
         writing = run.pool.submit(store.add, "count", 1)
@@ -169,7 +169,7 @@ def test_an_outage_shorter_than_the_ttl_ends_nothing(run, fail):
             time.sleep(0.1)
         relay.restore()
         assert writing.result(120) == 1
-        wait_until(lambda: all(node.lease_remaining() > 7.5 for node in nodes))
+        wait_until(lambda: all(node.lease_remaining() > 14 for node in nodes))
         assert [node.num_nodes_waiting() for node in nodes] == [0, 0]
         nodes[0].finish(True, "done")
         nodes[1].shutdown()
@@ -186,7 +186,7 @@ def test_a_node_that_is_cut_off_is_told_to_stop_before_it_is_replaced(run):
         lost, stayer = run.node(2, endpoint=relay.endpoint, ttl=2), run.node(2, ttl=2)
         run.meet(lost, stayer)
         # This spare is first in line, and dies unseen: its round must never start.
-        _, dead = spare_of(run, 2, endpoint=relay.endpoint, ttl=2)
+        _, dead = spare_of(run, 2, endpoint=relay.endpoint, ttl=2, join_timeout=1)
         spare, asked = spare_of(run, 2, ttl=2)
         relay.go_silent()
         assert "cut off from etcd" in wait_until(is_told)
@@ -203,7 +203,7 @@ def test_a_node_that_is_cut_off_is_told_to_stop_before_it_is_replaced(run):
 
 def test_a_round_with_a_dead_member_never_starts(run):
     with Relay(run.etcd.ports[0]) as relay:
-        _, dead = spare_of(run, 2, endpoint=relay.endpoint)
+        _, returning = spare_of(run, 2, endpoint=relay.endpoint)
         (key,) = run.living()
         relay.cut()
         nodes = [run.node(2), run.node(2)]
@@ -213,7 +213,11 @@ def test_a_round_with_a_dead_member_never_starts(run):
         assert sorted(each.result(120).rank for each in asked) == [0, 1]
         assert [node.generation for node in nodes] == [2, 2]
         relay.restore()
-        assert "lost its lease" in str(dead.exception(120))
+        wait_until(lambda: len(run.living()) == 3)
+        assert not returning.done() and nodes[0].num_nodes_waiting() == 0
+        nodes[0].finish(True, "done")
+        assert isinstance(returning.exception(120), RendezvousGracefulExitError)
+        run.nodes[0].shutdown()
 
 
 def test_rounds_agree_while_nodes_come_and_go_and_replies_are_lost(run):
@@ -279,3 +283,34 @@ def test_a_spare_that_leaves_stops_waiting_and_disturbs_nobody(run):
     assert isinstance(asked.exception(120), RendezvousClosedError)
     wait_until(lambda: member._membership.state.departures)
     assert member.num_nodes_waiting() == 0
+
+
+def test_a_node_that_has_lost_its_lease_rejoins_its_own_run_and_no_other(run):
+    def expire(node):
+        run.etcd.post("lease/revoke", {"ID": int(node._membership.id, 16)})
+        wait_until(lambda: node.lease_remaining() == 0)
+
+    lost, stayer = run.node(2), run.node(2)
+    run.meet(lost, stayer)
+    expire(lost)
+    run.meet(lost, stayer)
+    assert lost.generation == stayer.generation == 2
+    expire(lost)
+    stayer.finish(True, "done")
+    with pytest.raises(RendezvousConnectionError, match="the run has ended since"):
+        lost.next_rendezvous()
+
+
+@pytest.mark.long
+def test_a_node_that_is_cut_off_waits_for_etcd_before_its_next_round(run):
+    with Relay(run.etcd.ports[0]) as relay:
+        lost = run.node(2, endpoint=relay.endpoint, ttl=2)
+        run.meet(lost, stayer := run.node(2, ttl=2))
+        relay.cut()
+        with pytest.raises(RendezvousConnectionError):
+            wait_until(lost.num_nodes_waiting)
+        asked = run.ask(lost)
+        wait_until(stayer.num_nodes_waiting)
+        relay.restore()
+        assert run.meet(stayer)[0].world_size == asked.result(120).world_size == 2
+        lost.shutdown()

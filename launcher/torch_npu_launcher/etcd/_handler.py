@@ -93,6 +93,7 @@ class EtcdHandler(RendezvousHandler):
         self._store: _RoundStore | None = None
         self._round = Round()
         self._outcome: Outcome | None = None
+        self._join_deadline = 0.0
         self._left = False
 
     @property
@@ -114,13 +115,17 @@ class EtcdHandler(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         membership = self._joined()
         self._store = None
-        deadline = time.monotonic() + self._join_timeout
+        self._join_deadline = time.monotonic() + self._join_timeout
         while True:
-            self._round, deadline = self._await_round(membership, deadline)
+            self._membership = membership = membership.regained(self._join_deadline)
             try:
+                self._round = self._await_round(membership)
                 return self._enter_round(membership)
             except RoundOverError as error:
                 log.warning("%s", error)
+            except EtcdError:
+                if not membership.is_cut_off() or time.monotonic() >= self._join_deadline:
+                    raise
 
     def why_round_is_over(self) -> str | None:
         """Never blocks. Raises `RendezvousConnectionError` when the workers must stop now."""
@@ -183,8 +188,8 @@ class EtcdHandler(RendezvousHandler):
             atexit.register(self._leave_at_exit, os.getpid())
         return self._membership
 
-    def _await_round(self, membership: Membership, deadline: float) -> tuple[Round, float]:
-        """Returns the next round with this node in it, and the deadline, which a spare puts off."""
+    def _await_round(self, membership: Membership) -> Round:
+        """Returns the next round with this node in it."""
         last_call_ends = None
         is_spare = False
         acted_on = None
@@ -195,7 +200,7 @@ class EtcdHandler(RendezvousHandler):
                 raise RendezvousGracefulExitError(str(state.outcome))
             is_member = membership.id in state.round.members
             if is_member and state.round.generation > self.generation:
-                return state.round, deadline
+                return state.round
             working = state.still_working()
             proposal = state.next_round(self._max_nodes)
             if membership.id in working:
@@ -204,13 +209,14 @@ class EtcdHandler(RendezvousHandler):
             elif working and state.why_over(self._max_nodes) is None:
                 if not is_spare:
                     log.warning("The run %r is full. This node waits as a spare.", self._run_id)
-                is_spare, last_call_ends, deadline = True, None, now + self._join_timeout
+                is_spare, last_call_ends = True, None
+                self._join_deadline = now + self._join_timeout
             elif working or len(proposal.members) < self._min_nodes:
                 last_call_ends = None
-                if now >= deadline:
+                if now >= self._join_deadline:
                     raise self._timed_out(state)
             else:
-                last_call_ends = last_call_ends or min(now + self._last_call, deadline)
+                last_call_ends = last_call_ends or min(now + self._last_call, self._join_deadline)
                 # Where one newcomer has come, more may follow. A mere restart waits for nobody.
                 more_may_come = state.newcomers and len(proposal.members) < self._max_nodes
                 if (not more_may_come or now >= last_call_ends) and acted_on is not state:

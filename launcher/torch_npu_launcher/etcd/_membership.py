@@ -41,24 +41,27 @@ _READS_PER_SECOND = 100
 
 
 class Membership:
-    """Joins the run that has the id, or starts one.
+    """Joins the run that has the id, or starts one. With `only_run` it joins that or nothing.
 
     A thread renews the leases and follows the run. From then on it alone assigns `state`,
     `_renewed`, `_trouble` and `_fatal`. Nobody changes a `State` that it has published.
     """
 
-    def __init__(self, client: Client, id_folder: str, name: str, terms: str) -> None:
+    def __init__(
+        self, client: Client, id_folder: str, name: str, terms: str, only_run: int = 0
+    ) -> None:
         self._client = client
         self._settings = client.settings
         self._id_folder = id_folder
         self._name = name
+        self._terms = terms
         self._lease = new_lease_id()
         self.id = f"{self._lease:x}"
         self._trouble: str | None = None
         self._fatal: Exception | None = None
         self._changed = threading.Condition()
         self._stopped = threading.Event()
-        self.state = self._join(terms)
+        self.state = self._join(terms, only_run)
         threading.Thread(target=self._follow, name="etcd-lease", daemon=True).start()
 
     @property
@@ -88,6 +91,22 @@ class Membership:
                 f"s, and must stop before another takes its place. {self._trouble or ''}"
             )
         return state
+
+    def is_cut_off(self) -> bool:
+        try:
+            self.current()
+        except EtcdError:
+            return True
+        return False
+
+    def regained(self, deadline: float) -> "Membership":
+        """For a node with no workers: this once it is in touch, or a new one if it has expired."""
+        while self.is_cut_off() and not self._fatal and time.monotonic() < deadline:
+            self.await_change(self.state, 0.1)
+        if not isinstance(self._fatal, EtcdError):
+            return self
+        log.warning("This node has lost its lease, and joins the run anew.")
+        return Membership(self._client, self._id_folder, self._name, self._terms, self.run_lease)
 
     def await_change(self, seen: State, seconds: float) -> None:
         with self._changed:
@@ -143,7 +162,7 @@ class Membership:
         except EtcdError as error:
             log.warning("The others will miss this node only when its lease runs out. %s", error)
 
-    def _join(self, terms: str) -> State:
+    def _join(self, terms: str, only_run: int) -> State:
         client, pointer = self._client, self._id_folder + "run"
         deadline = time.monotonic() + self._settings.connect_timeout
         client.transact(deadline, [read(one(pointer))])
@@ -161,7 +180,9 @@ class Membership:
                 state = self._read(deadline)
                 if self.id in state.nodes:
                     return state
-            if entry and state.nodes and not state.outcome:
+            if only_run and (not entry or run.lease != only_run or state.outcome):
+                raise EtcdError("This node has lost its lease, and the run has ended since.")
+            if entry and (state.nodes or only_run) and not state.outcome:
                 if run.terms != terms:
                     raise RendezvousStateError(
                         f"This node has {terms}, but the run with its id has {run.terms}. Give all "
