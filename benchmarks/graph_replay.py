@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_npu import npu
 from torch_npu.cli import _options
+from torch_npu.npu import graphs
 
 FLOOR = 1.5
 WARM_UP = 5
@@ -53,8 +55,8 @@ def training(model: nn.Module, batch: Tensor) -> Step:
 class Replay:
     def __init__(self, step: Step) -> None:
         self.step = step  # It owns the tensors whose addresses the graph records.
-        self.graph = torch.npu.NPUGraph()
-        with torch.npu.graph(self.graph):
+        self.graph = graphs.NPUGraph()
+        with graphs.graph(self.graph):
             self.result = step()
 
     def __call__(self) -> Tensor:
@@ -78,10 +80,10 @@ def median_us(
     for number in range(WARM_UP + rounds):
         results = {}
         for name in sorted(steps, reverse=number % 2 == 1):
-            torch.npu.manual_seed(number)
+            npu.manual_seed(number)
             start = time.perf_counter()
             results[name] = steps[name]()
-            torch.npu.synchronize()
+            npu.synchronize()
             times[name].append(time.perf_counter() - start)
         if number < WARM_UP:
             torch.testing.assert_close(results["replay"].cpu(), results["eager"].cpu())
