@@ -60,7 +60,7 @@ def plant(example: Any, number: int, kind: str, actor: int, step: int) -> None:
 
     def counting_resume(*arguments: Any) -> int:
         nonlocal done
-        done = resume(*arguments)
+        done = int(resume(*arguments))
         if kind == "uce":
             mark.touch()
         return done

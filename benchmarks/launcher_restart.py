@@ -47,7 +47,7 @@ def a_worker(launcher: int) -> psutil.Process:
 
 
 def measure(folder: Path, setup: str, kills: int, steady: float) -> list[float]:
-    seconds = []
+    seconds: list[float] = []
     with Cluster(folder) as cluster:
 
         def has_stepped(resumes: int) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 from torch.distributed.elastic import events
 from torch.distributed.elastic.agent.server.api import Worker, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.utils import macros
+from torch.distributed.elastic.events.api import EventSource
+from torch.distributed.elastic.utils.api import macros
 from torch.distributed.launcher.api import LaunchConfig
 
 from torch_npu_launcher._family import Family
@@ -38,7 +39,8 @@ class LocalAgent(LocalElasticAgent):
 
     def _launch(self, roster: Roster, index: int, store_host: str) -> None:
         """Takes the ranks from the roster. PyTorch's own exchange cannot notice a lost node."""
-        group, role = self._worker_group, roster.nodes[index].role
+        group: Any = self._worker_group
+        role = roster.nodes[index].role
         alike = [node.workers * (node.role == role) for node in roster.nodes]
         world_size = sum(node.workers for node in roster.nodes)
         group.workers = [
@@ -52,7 +54,7 @@ class LocalAgent(LocalElasticAgent):
         for local_rank, pid in self._start_workers(group).items():
             worker = group.workers[local_rank]
             worker.id = pid
-            event = self._construct_event("START", events.EventSource.WORKER, worker)
+            event = self._construct_event("START", EventSource.WORKER, worker)
             events.record(event, group.spec.event_log_handler)
         group.state = WorkerState.HEALTHY
 

@@ -54,7 +54,7 @@ class Standbys:
         for local_rank in range(spec.local_world_size):
             reader, writer = os.pipe()
             command = (sys.executable, ("-u", _standby.__file__, reader, *spec.args[1:]))
-            rest = ({}, None, None, local_rank, spec.numa_options)
+            rest: tuple[Any, ...] = ({}, None, None, local_rank, spec.numa_options)
             child = _Process(self._family, *command, *rest, pass_fds=[reader]).proc
             os.close(reader)
             self._family.keep(child)

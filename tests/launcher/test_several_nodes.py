@@ -138,7 +138,7 @@ def test_a_node_that_has_succeeded_waits_and_shares_a_later_failure(job, meet, b
 
 
 @long
-def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_comes_back(job, etcd):
+def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_is_replaced(job, etcd):
     options = ["--nnodes=2", "--max-restarts=1", IDLE]
     with Relay(etcd.ports[0]) as relay:
         a = job.start("a", *job.rendezvous("etcd-v3", etcd=etcd), *options)
@@ -147,10 +147,11 @@ def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_comes_back(job, 
         relay.go_silent()
         job.until_said(b, "cut off")
         assert not os.path.exists(f"/proc/{pid_on(first, 'b')}")
-        relay.restore()
-        assert letters(job.working(2, after=0)) == "ab"
-        job.touch("finish")
-        assert_exits(0, a, b)
+        assert_exits(1, b)
+    c = job.start("c", *job.rendezvous("etcd-v3", etcd=etcd), *options)
+    assert letters(job.working(2, after=0)) == "ac"
+    job.touch("finish")
+    assert_exits(0, a, c)
 
 
 @long
