@@ -81,7 +81,7 @@ format: $(TOOLS)
 	$(BIN)/clang-format -i $(CPP_FILES)
 
 # Needs Open MPI (Debian's openmpi-bin and libopenmpi-dev).
-bench: $(PACKAGE)
+bench: $(PACKAGE) etcd
 	$(BIN)/pip install --quiet mpi4py matplotlib
 	$(BIN)/python benchmarks/collectives.py --plot docs/collectives.svg
 	$(BIN)/python benchmarks/fsdp2_step.py
@@ -94,6 +94,8 @@ bench: $(PACKAGE)
 	$(BIN)/python benchmarks/watchdog_drills.py
 	$(BIN)/python benchmarks/watchdog_soak.py
 	$(BIN)/python benchmarks/watchdog_cost.py
+	$(BIN)/python benchmarks/launcher_restart.py
+	$(BIN)/python benchmarks/launcher_faults.py
 	$(BIN)/python benchmarks/profiler_cost.py
 	$(BIN)/python benchmarks/startup.py --build
 
