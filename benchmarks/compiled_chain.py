@@ -1,4 +1,4 @@
-"""Time a chain of elementwise operators: eager and compiled on the host driver, compiled on the CPU.
+"""Time an elementwise chain, eager and compiled on the host driver, and compiled on the CPU.
 
 Also a small model's inference and training step, compiled with and without "reduce-overhead".
 """

@@ -47,7 +47,7 @@ def collectives_in_the_graph(rank):
 def a_kernel_waits_for_its_stream(rank):
     compiled = torch.compile(chain, dynamic=True, fullgraph=True)
     x, y = torch.ones(2, 5, device="npu").clone().unbind()
-    compiled(x, y)
+    dist.all_reduce(compiled(x, y))  # The first collective waits for its peers, to connect.
     torch.npu.synchronize()
     with torch.npu.stream(torch.npu.Stream()):
         if rank.rank == 1:

@@ -107,7 +107,7 @@ def _check_callable(target: Any) -> None:
     else:
         return
     raise NotImplementedError(
-        f"Inductor's option {setting} has put {target.__name__} in the graph, which needs generated "
-        "kernels. The cann driver and strict mode have none. Remove the option."
+        f"Inductor's option {setting} has put {target.__name__} in the graph, which needs "
+        "generated kernels. The cann driver and strict mode have none. Remove the option."
         + pta_error(ErrCode.NOT_SUPPORT)
     )

@@ -1,6 +1,5 @@
 """One capture of a compiled graph, with the buffers that it reads and writes."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Sequence
@@ -145,8 +144,7 @@ def _capture(graph: Any, call: Call, arguments: list[Any], device: str, pool: An
         try:
             outputs = call(arguments)
         except BaseException:
-            with contextlib.suppress(RuntimeError):  # It would only say that the capture failed.
-                graph.capture_end()
+            graph.reset()
             raise
         graph.capture_end()
     return outputs

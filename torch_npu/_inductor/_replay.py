@@ -112,7 +112,8 @@ class Replayer:
             raise
         except RuntimeError as error:
             # A capture changes nothing, so the call can still run. A real fault will show there.
-            self._problem = f"the capture failed: {str(error).splitlines()[0].rstrip('.')}"
+            cause = str(error).partition("\n")[0]
+            self._problem = f"the capture failed: {cause.rstrip('.')}"
             self._recordings.clear()
             return None
         _addresses.update((storage, storage.data_ptr()) for storage in recording.lent)
