@@ -157,7 +157,8 @@ def test_npu_backend(monkeypatch):
 def test_a_program_needs_no_import_and_torch_loads_no_compiler(first):
     run_python(f"""
         import sys, torch
-        assert not [name for name in sys.modules if "._inductor" in name or "._dynamo" in name]
+        compiler = "torch._dynamo", "torch._inductor", "torch_npu._inductor"
+        assert not [name for name in sys.modules if name.startswith(compiler)]
         {first}
         compiled = torch.compile(lambda x: x @ x, options={{"npu_backend": "default"}})
         assert not torch.npu.is_initialized()

@@ -59,11 +59,18 @@ def a_kernel_waits_for_its_stream(rank):
         assert compiled(x, y).tolist() == [2] * 5
 
 
+class Block(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+
+    def forward(self, x):  # Beneath FSDP2's hooks, Dynamo would skip that of a built-in module.
+        return self[2](self[1](self[0](x)))
+
+
 def train(rank, distribute, steps=3):
     """Every rank has the same batch, so one process's gradients are the right ones."""
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)) for _ in range(2)]
-    reference = nn.Sequential(*blocks).to("npu")
+    reference = nn.Sequential(Block(), Block()).to("npu")
     model = distribute(copy.deepcopy(reference), init_device_mesh("npu", (rank.size,)))
     optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, reference)]
     for _ in range(steps):
@@ -74,6 +81,12 @@ def train(rank, distribute, steps=3):
             losses[-1].backward()
             optimizer.step()
         assert_close(*losses)
+    assert has_compiled_backward(losses[0].grad_fn)
+
+
+def has_compiled_backward(node):
+    earlier = (each for each, _ in node.next_functions if each is not None)
+    return node.name() == "CompiledFunctionBackward" or any(map(has_compiled_backward, earlier))
 
 
 def sharded_blocks(model, mesh, mode=None):

@@ -25,7 +25,7 @@ class _Scheduling(BaseScheduling):
 
 class _PythonWrapper(PythonWrapperCodegen):
     @staticmethod
-    def create(is_subgraph: bool, *context: Any, **more: Any) -> PythonWrapperCodegen:  # type: ignore[override]
+    def create(is_subgraph: bool, *context: Any, **more: Any) -> PythonWrapperCodegen:
         check_backend()
         if is_subgraph:
             return _kernels.SubgraphWrapper(*context, **more)

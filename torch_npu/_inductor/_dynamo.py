@@ -47,7 +47,7 @@ def _current_stream(device: Any = None) -> Any:
 
 
 register_interface_for_device("npu", NpuInterface)
-torch.compiler.allow_in_graph(npu.stream)  # type: ignore[no-untyped-call]
+torch.compiler.allow_in_graph(npu.stream)
 torch.compiler.substitute_in_graph(npu.current_stream)(_current_stream)
 for _constant in (npu.is_available, npu.device_count):
-    torch.compiler.assume_constant_result(_constant)  # type: ignore[no-untyped-call]
+    torch.compiler.assume_constant_result(_constant)

@@ -54,17 +54,17 @@ class Scheduling(CppScheduling):
 
     def flush(self) -> None:
         with config.patch(cuda_backend="cpp"):
-            super().flush()  # type: ignore[no-untyped-call]
+            super().flush()
 
     def define_kernel(self, src_code: str, nodes: Any, kernel_args: Any = None) -> Any:
         c_types = (kernel_args or self.kernel_group.args).cpp_argdefs()[2]
         source = src_code + _entry_point(c_types)
-        return super().define_kernel(source, nodes, kernel_args)  # type: ignore[no-untyped-call]
+        return super().define_kernel(source, nodes, kernel_args)
 
     def ready_to_flush(self) -> bool:
         # Consecutive loops share a kernel, which must not reach into another stream's part.
         has_streams = V.graph.scheduler._has_multi_stream_nodes()
-        return bool(has_streams or super().ready_to_flush())  # type: ignore[no-untyped-call]
+        return bool(has_streams or super().ready_to_flush())
 
 
 class _Calls(PythonWrapperCodegen):
@@ -73,7 +73,7 @@ class _Calls(PythonWrapperCodegen):
     _uses_streams = False
 
     def make_allocation(self, name: str, device: torch.device, *rest: Any, **more: Any) -> str:
-        line: str = super().make_allocation(name, device, *rest, **more)  # type: ignore[no-untyped-call]
+        line: str = super().make_allocation(name, device, *rest, **more)
         # Inductor counts on a device guard, which it writes only for GPUs.
         return line.replace("device='npu'", f"device='{device}'")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 from torch._prims_common import (
     compute_required_storage_length,
     is_non_overlapping_and_dense_or_false,
@@ -14,6 +14,7 @@ from torch._prims_common import (
 
 from torch_npu import npu
 from torch_npu._inductor._launch import Call
+from torch_npu.npu.graphs import NPUGraph
 
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
@@ -69,7 +70,7 @@ class Recording:
         arguments = list(inputs)
         for index in tensors:
             arguments[index] = _borrowed(self._buffers.get(index, inputs[index]))
-        self.graph = npu.NPUGraph()
+        self.graph = NPUGraph()
         outputs = _capture(self.graph, call, list(arguments), signature.device, pool)
         self._plan_outputs(signature, arguments, outputs)
         del outputs
@@ -135,7 +136,7 @@ def _capture_stream(device: str) -> npu.Stream:
     return npu.Stream(device)
 
 
-def _capture(graph: Any, call: Call, arguments: list[Any], device: str, pool: Any) -> Any:
+def _capture(graph: NPUGraph, call: Call, arguments: list[Any], device: str, pool: Any) -> Any:
     stream = _capture_stream(device)
     stream.wait_stream(npu.current_stream(device))
     with npu.stream(stream):
@@ -173,7 +174,7 @@ def _borrowed(tensor: Tensor) -> Tensor:
     """The same memory under a storage that does not own it, since a graph keeps its storages."""
     _check_plain(tensor)
     owner = tensor.untyped_storage()
-    storage: UntypedStorage = torch._C._construct_storage_from_data_pointer(
+    storage = torch._C._construct_storage_from_data_pointer(
         owner.data_ptr(), tensor.device, owner.nbytes()
     )
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

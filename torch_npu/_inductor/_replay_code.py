@@ -27,7 +27,9 @@ def replay_code() -> str:
     graph = V.graph.orig_gm.graph
     values = [each for node in graph.nodes for each in tree_leaves(node.meta.get("val"))]
     tensors = [each for each in values if isinstance(each, torch.Tensor)]
-    symbolic = [each for each in values if isinstance(each, torch.Tensor | torch.SymInt | torch.SymFloat)]
+    symbolic = [
+        each for each in values if isinstance(each, torch.Tensor | torch.SymInt | torch.SymFloat)
+    ]
     devices = sorted({str(each.device) for each in tensors})
     is_dynamic = bool(free_symbols(tensors))
     problem = ""
