@@ -7,7 +7,8 @@ endif()
 
 get_filename_component(_torch_npu_folder "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
 find_path(TORCH_NPU_TORCH_FOLDER include/torch/library.h NO_DEFAULT_PATH
-          PATHS "${_torch_npu_folder}/../torch" ${CMAKE_PREFIX_PATH} PATH_SUFFIXES ../..
+          PATHS "${_torch_npu_folder}/../torch" ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH
+          PATH_SUFFIXES ../..
           DOC "The folder of the torch package")
 if(NOT TORCH_NPU_TORCH_FOLDER)
   set(TorchNpu_FOUND FALSE)

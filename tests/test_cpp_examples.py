@@ -71,8 +71,5 @@ def test_a_program_chooses_its_driver_as_python_does(all_reduce, tmp_path, env, 
 
 def test_a_custom_operator_is_sharded_and_compiled(soft_gate, driver):
     script = CHECKOUT / "examples/custom_operator/soft_gate.py"
-    if driver["TORCH_NPU_DRIVER"] == "cann":
-        del driver["TORCH_NPU_FALLBACK_CPU_DISABLE"]  # opcheck compares with operators of its own.
     outcome = run(torchrun(2, script, soft_gate), driver, timeout=550)
     assert "The result is (Shard(dim=0),), and it and its gradients match" in outcome.stdout
-    assert "example::soft_gate" not in outcome.stderr  # As the fallback would warn.

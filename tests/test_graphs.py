@@ -105,8 +105,19 @@ def test_an_optimizer_that_counts_on_the_host_is_refused():
     optimizer = torch.optim.Adam([weight])
     with pytest.raises(RuntimeError, match=r"Adam .* capturable=True"):
         captured(optimizer.step)
+    with pytest.raises(RuntimeError, match=r"Adagrad .* lr_decay=0"):
+        captured(torch.optim.Adagrad([weight], lr_decay=0.1).step)
     optimizer.step()
     assert weight.item() < 1
+
+
+def test_a_graphed_callable_accumulates_gradients_through_a_view():
+    weight = nn.Parameter(numbers(1, 2, 3, 4))
+    sample = torch.ones(2, 2, device="npu", requires_grad=True)
+    double = torch.npu.make_graphed_callables(lambda x: x * 2, (sample,))
+    for scale in 1, 10:
+        (double(weight.view(2, 2)) * scale).sum().backward()
+    assert weight.grad.tolist() == [22] * 4
 
 
 @pytest.mark.host_only

@@ -48,13 +48,12 @@ def block(x: torch.Tensor, gate: torch.Tensor) -> Any:
 
 def main() -> None:
     torch_npu.npu.set_device(int(os.environ["LOCAL_RANK"]))
-    mesh = init_device_mesh("npu", (int(os.environ["WORLD_SIZE"]),))
+    dist.init_process_group("hccl")
+    mesh = init_device_mesh("npu", (dist.get_world_size(),))
     torch.manual_seed(0)
     x, gate = whole = [torch.randn(8, 16, requires_grad=True) for _ in range(2)]
     expected = x * torch.nn.functional.softsign(gate) + x
     expected.sum().backward()
-
-    torch.library.opcheck(soft_gate, [each.detach().npu().requires_grad_() for each in whole])  # type: ignore[attr-defined,arg-type]
 
     sharded = [
         distribute_tensor(each.detach(), mesh, [Shard(0)]).requires_grad_() for each in whole

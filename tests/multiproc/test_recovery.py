@@ -225,6 +225,23 @@ def test_a_rank_that_does_not_come_back_is_named(env):
     assert gist(run_ranks(body, 2, env=env)[0]) == ("stalled", [1])
 
 
+def test_a_graph_is_captured_beside_the_gradient_check_and_replays_after_a_recovery():
+    def body(me):
+        model, data, total = nn.Linear(4, 1, bias=False, device="npu"), ones(), ones()
+        graph = torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            model(data).sum().backward()
+            dist.all_reduce(total.copy_(model.weight.grad[0]))
+        for value in 1, 2:
+            data.fill_(value)
+            graph.replay()
+            assert total.tolist() == [2 * value] * 4
+            me.meet(f"read {value}")
+            recover(me)
+
+    run_ranks(body, 2, env={"NPU_ASD_ENABLE": 2})
+
+
 def test_unsafe_tensors_cannot_be_read_until_they_are_overwritten():
     def body(me):
         copied, filled, result, received, vouched, stale = (ones() for _ in range(6))

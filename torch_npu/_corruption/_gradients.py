@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_npu._corruption._rules import Rule, Sample
+from torch_npu.npu import is_current_stream_capturing
 
 loss_scale = 1.0
 
@@ -126,7 +127,7 @@ class GradientWatch:
     def _can_judge(self, probe: _Probe, gradient: Tensor) -> bool:
         if gradient.device.type != "npu" or gradient.layout != torch.strided:
             return False
-        if gradient.numel() == 0:
+        if gradient.numel() == 0 or is_current_stream_capturing():
             return False
         # Loss scaling makes these large, and infinite now and then.
         if probe.is_half or gradient.dtype == torch.float16:

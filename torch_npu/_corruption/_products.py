@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_npu._corruption._checksum import DTYPES, repair_product
 from torch_npu._corruption._report import logger, this_rank
+from torch_npu.npu import is_current_stream_capturing
 
 _KEY = "torch_npu/silent_check/requests"
 _POLL_SECONDS = 1
@@ -89,7 +90,7 @@ class Checksums:
                 target=self._listen, name="npu-silent-check", daemon=True
             )
             self._listener.start()
-        if time.monotonic() - self._started >= self._seconds:
+        if time.monotonic() - self._started >= self._seconds or is_current_stream_capturing():
             return
         # Inside another mode, as of selective checkpointing, added operators would be out of place.
         if torch._C._len_torch_dispatch_stack() == 0:

@@ -49,13 +49,15 @@ def _id_of(pool: Pool) -> tuple[int, int]:
 
 def _refuse_host_step_counts(optimizer: torch.optim.Optimizer, *_: object) -> None:
     """PyTorch makes this check for its own devices only."""
-    if is_current_stream_capturing() and not all(
-        group.get("capturable", True) for group in optimizer.param_groups
-    ):
-        raise RuntimeError(
-            f"{type(optimizer).__name__} counts its steps on the host, so a replay would repeat "
-            "the captured one. Create it with capturable=True." + graph_error(ErrCode.PARAM)
-        )
+    if not is_current_stream_capturing():
+        return
+    for group in optimizer.param_groups:
+        if not group.get("capturable", not group.get("lr_decay")):
+            remedy = "capturable=True" if "capturable" in group else "lr_decay=0"
+            raise RuntimeError(
+                f"{type(optimizer).__name__} counts its steps on the host, so a replay would "
+                f"repeat the captured one. Create it with {remedy}." + graph_error(ErrCode.PARAM)
+            )
 
 
 class NPUGraph:

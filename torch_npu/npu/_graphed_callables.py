@@ -161,8 +161,14 @@ class _Replay(torch.autograd.Function):
             if recorded is not None:
                 recorded.copy_(gradient)
         graphed.backward_graph.replay()
-        # Not detached: autograd would make an unshared tensor a `.grad`, for replays to overwrite.
-        return None, *graphed.input_gradients
+        # Autograd makes an unshared tensor a `.grad`, which replays would overwrite. So those of
+        # parameters stay shared. An argument's may reach a leaf as a fresh view, so it is copied.
+        found, count = graphed.input_gradients, len(graphed.arguments)
+        return (
+            None,
+            *(each if each is None else each.clone() for each in found[:count]),
+            *found[count:],
+        )
 
 
 def _install(graphed: _Graphed) -> Callable[..., Any]:
