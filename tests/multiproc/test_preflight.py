@@ -164,7 +164,7 @@ def test_a_process_that_stops_among_the_link_tests_does_not_discredit_a_link(num
         _tester.Tester.measure_link = stop_or_measure
 
     report = preflight("0,1,2", "--timeout=10", before=sabotage)
-    assert placed(report) == verdict
+    assert placed(report) == verdict, report["summary"]
     assert statuses(report["links"]) == ["skipped", "healthy", "skipped"]
 
 

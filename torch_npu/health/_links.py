@@ -76,7 +76,7 @@ class Traffic:
 
     def __init__(self, size: int) -> None:
         self._sent = _pattern(size)
-        self._outbox = torch.from_numpy(self._sent).npu()
+        self._outbox = torch.from_numpy(self._sent).to("npu")
         self._inbox = torch.empty_like(self._outbox)
         self._token = self._outbox[0, :1].clone()
         self._arrived = np.empty_like(self._sent)

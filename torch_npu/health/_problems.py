@@ -37,14 +37,14 @@ def _operands(random: np.random.Generator, dtype: torch.dtype) -> _Integers:
 
 
 def _upload(values: _Integers, dtype: torch.dtype, *picks: torch.Tensor) -> torch.Tensor:
-    tensor = torch.from_numpy(values).to(dtype).npu()
+    tensor = torch.from_numpy(values).to(dtype).to("npu")
     for dim, pick in enumerate(picks):
         tensor = tensor.index_select(dim, pick)
     return tensor
 
 
 def _picks(random: np.random.Generator, count: int) -> torch.Tensor:
-    return torch.from_numpy(random.integers(_DISTINCT_ROWS, size=count)).npu()
+    return torch.from_numpy(random.integers(_DISTINCT_ROWS, size=count)).to("npu")
 
 
 def matrix_problem(random: np.random.Generator, dtype: torch.dtype, side: int) -> Problem:
