@@ -94,6 +94,8 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python benchmarks/watchdog_drills.py
 	$(BIN)/python benchmarks/watchdog_soak.py
 	$(BIN)/python benchmarks/watchdog_cost.py
+	$(BIN)/python benchmarks/preflight_accuracy.py
+	$(BIN)/python benchmarks/preflight_time.py
 	$(BIN)/python benchmarks/launcher_restart.py
 	$(BIN)/python benchmarks/launcher_faults.py
 	$(BIN)/python benchmarks/profiler_cost.py
