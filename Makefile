@@ -60,9 +60,10 @@ test-driver: cann-double
 # Without address randomisation, which older sanitizers cannot cope with on newer kernels.
 test-sanitizers: $(TOOLS)
 	$(BIN)/cmake -S tests/cann_double -B build/cann_double_thread -G Ninja -DCMAKE_CXX_FLAGS='-g -fsanitize=thread'
-	$(BIN)/cmake --build build/cann_double_thread -j $(JOBS) --target double_tests
+	$(BIN)/cmake --build build/cann_double_thread -j $(JOBS) --target all double_tests
 	setarch -R build/cann_double_thread/double_tests
 	$(call driver_tests,thread,-DCMAKE_CXX_FLAGS='-g -fsanitize=thread',setarch -R)
+	TORCH_NPU_DRIVER=cann ASCEND_HOME_PATH=$(abspath build/cann_double_thread/cann) setarch -R build/thread/driver_tests
 	$(call driver_tests,address,-DCMAKE_CXX_FLAGS='-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all',setarch -R)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
@@ -90,6 +91,7 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python benchmarks/growing_sequences.py
 	$(BIN)/python benchmarks/device_step.py
 	$(BIN)/python benchmarks/graph_replay.py
+	$(BIN)/python benchmarks/compiled_chain.py
 	$(BIN)/python benchmarks/fused_operators.py
 	$(BIN)/python benchmarks/watchdog_drills.py
 	$(BIN)/python benchmarks/watchdog_soak.py

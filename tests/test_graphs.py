@@ -466,7 +466,7 @@ def test_a_kernel_may_size_an_empty_out_but_not_move_what_has_contents():
 @pytest.mark.host_only
 def test_the_fused_operators_replay_or_are_refused():
     refused = set()
-    for name, case in small_cases().items():
+    for case in small_cases().values():
         call = case.to("npu", torch.float32)
 
         def work(call=call):

@@ -19,7 +19,6 @@ torch.ops.load_library(sys.argv[1])
 soft_gate = torch.ops.example.soft_gate.default
 
 
-@torch.library.register_fake(soft_gate)
 def fake(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
     return x.new_empty(x.shape)
 
@@ -33,6 +32,7 @@ def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tens
     return soft_gate(gradient, gate), gradient * x / (1 + gate.abs()) ** 2
 
 
+torch.library.register_fake(soft_gate, fake)
 torch.library.register_autograd(soft_gate, backward, setup_context=save)
 
 
@@ -60,7 +60,7 @@ def main() -> None:
     ]
     result = torch.compile(block, fullgraph=True)(*sharded)
     result.sum().backward()
-    found = [result, *(each.grad for each in sharded)]
+    found: list[Any] = [result, *(each.grad for each in sharded)]
     torch.testing.assert_close(
         [each.full_tensor().cpu() for each in found], [expected, x.grad, gate.grad]
     )
