@@ -1,13 +1,16 @@
 """`mode="reduce-overhead"`."""
 
 import copy
+import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import fresh_compiler  # noqa: F401
+from compiling import fresh_compiler, start  # noqa: F401
 from torch import nn
 from torch.testing import assert_close
+
+from torch_npu.testing import run_ranks
 
 pytestmark = [pytest.mark.both_drivers, pytest.mark.filterwarnings("error:.*cannot be captured")]
 
@@ -128,3 +131,47 @@ def test_what_cannot_be_captured_warns_once_and_runs(replays):
     options = {"triton.cudagraphs": True, "triton.cudagraph_or_error": True}
     with pytest.raises(RuntimeError, match="cudagraph_or_error is set"):
         torch.compile(lambda x: x.cpu(), options=options)(x)
+
+
+def test_a_gradient_that_backward_leaves_in_a_copied_activation(replays):
+    def function(x, w, y):
+        return (x @ w + y).sin()
+
+    compiled = reduced(function)
+    for _ in range(4):
+        inputs = [torch.randn(8, 8, device="npu", requires_grad=True) for _ in range(3)]
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            found = compiled(*inputs)
+        grad = torch.randn_like(found)
+        grads = [torch.autograd.grad(each, inputs, grad) for each in (found, function(*inputs))]
+        assert_close(*grads, atol=1e-4, rtol=1e-4)
+    assert len(replays) == 6
+
+
+def test_captures_go_with_their_model():
+    def memory_after_training():
+        model = small_model()
+        compiled = reduced(model)
+        for _ in range(4):
+            compiled(torch.randn(4, 8, device="npu")).square().mean().backward()
+        del model, compiled
+        gc.collect()
+        return torch.npu.memory_allocated()
+
+    memory_after_training()  # The compiler may keep what it has traced.
+    assert memory_after_training() == memory_after_training()
+
+
+@pytest.mark.long
+def test_a_restarted_device_captures_again():
+    def job(rank):
+        start()
+        compiled = reduced(lambda x: x @ x)
+        for _ in range(2):
+            for value in (1, 2, 3):
+                x = torch.full((4, 4), float(value), device="npu")
+                assert compiled(x).sum().item() == 64 * value**2
+            torch.npu.stop_device(0)
+            torch.npu.restart_device(0, rebuild_all_resources=True)
+
+    run_ranks(job, 1, init=False)

@@ -6,7 +6,7 @@ from torch._inductor import config
 from torch.utils._config_module import Config, _ConfigEntry
 
 from torch_npu import _C
-from torch_npu._driver import driver_name
+from torch_npu._driver import chosen
 from torch_npu._warnings import warn
 from torch_npu.utils._error_code import ErrCode, pta_error
 
@@ -27,7 +27,7 @@ config.npu_backend = ""  # type: ignore[attr-defined]
 def generates_kernels() -> bool:
     """Whether C++ kernels may touch device memory. If not, a graph calls the device's operators."""
     is_strict = _C.is_strict() if _C.is_initialized() else _C.flag("TORCH_NPU_HOST_STRICT")
-    return driver_name() == "host" and not is_strict
+    return chosen().name != "cann" and not is_strict
 
 
 def wanted_backend() -> tuple[str, str]:

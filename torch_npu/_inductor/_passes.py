@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
-from torch_npu._driver import driver_name
+from torch_npu._driver import chosen
 from torch_npu._inductor import _kernels, _operators
 from torch_npu._inductor._options import check_backend, generates_kernels, wanted_backend
 from torch_npu._inductor._replay_code import uses_streams
@@ -29,7 +29,7 @@ def _source_hash() -> str:
 class _Keyed:
     def uuid(self) -> str:
         """Part of every cache key, so that no process is handed code that was made for another."""
-        return f"{driver_name()} {generates_kernels()} {wanted_backend()[0]} {_source_hash()}"
+        return f"{chosen().name} {generates_kernels()} {wanted_backend()[0]} {_source_hash()}"
 
 
 def _gives_npu_tensor(node: Node) -> bool:

@@ -1,7 +1,6 @@
 """One capture of a compiled graph, with the buffers that it reads and writes."""
 
 import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +26,7 @@ class Signature(NamedTuple):
     mutated_inputs: tuple[int, ...]
     visible_outputs: tuple[int, ...]
     saves_for_backward: bool
+    is_backward: bool
     is_dynamic: bool
 
 
@@ -58,7 +58,7 @@ class Recording:
     def __init__(
         self, call: Call, signature: Signature, inputs: list[Any], in_place: list[int], pool: Any
     ) -> None:
-        self._needs = [weakref.ref(inputs[each].untyped_storage()) for each in in_place]
+        self.watches: list[object] = []  # For its owner's weak references to those inputs.
         tensors = [index for index, each in enumerate(inputs) if isinstance(each, Tensor)]
         self._buffers = {
             each: _buffer_for(inputs[each]) for each in tensors if each not in in_place
@@ -79,9 +79,6 @@ class Recording:
 
     def is_busy(self) -> bool:
         return self._uses() != self._own_uses
-
-    def is_stale(self) -> bool:
-        return any(storage() is None for storage in self._needs)
 
     def replay(self, inputs: list[Any]) -> list[Any]:
         self._copy_in(inputs)
@@ -108,10 +105,12 @@ class Recording:
             for index, each in enumerate(outputs)
             if isinstance(each, Tensor) and index in signature.visible_outputs
         }
+        # Backward may leave a gradient in a saved activation: in our copy, not in the caller's.
+        reused = self._buffers if signature.is_backward else {}
         sources = {
             each.untyped_storage(): (index, each.storage_offset() * each.itemsize)
             for index, each in enumerate(arguments)
-            if isinstance(each, Tensor)
+            if isinstance(each, Tensor) and index not in reused
         }
         self._results: list[tuple[Tensor, bool]] = []
         self._outputs: list[Any] = list(outputs)

@@ -1,5 +1,6 @@
 """`mode="reduce-overhead"`: decides for each call whether to run, capture or replay."""
 
+import functools
 import threading
 import weakref
 from typing import Any
@@ -11,6 +12,7 @@ from torch_npu import _C, npu
 from torch_npu._inductor._launch import Call
 from torch_npu._inductor._recording import Recording, Signature
 from torch_npu._warnings import warn
+from torch_npu.npu._recovery import restarts
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__ = ["Replayer", "Signature"]
@@ -33,6 +35,10 @@ def _stays(tensor: Tensor, is_static: bool) -> bool:
     return known == address
 
 
+def _drop(recordings: list[Recording], _: object) -> None:
+    recordings.clear()
+
+
 class Replayer:
     """Stands for a compiled graph. A kind of call is captured when it comes for the second time."""
 
@@ -41,6 +47,7 @@ class Replayer:
         self._signature = signature
         self._static = frozenset(signature.static_inputs)
         self._index = torch.device(signature.device).index
+        self._restarts = restarts[self._index]
         self._problem = problem
         self._must_capture = must_capture
         self._reported: set[str] = set()
@@ -61,6 +68,9 @@ class Replayer:
         return self._call(inputs)
 
     def _recording_for(self, inputs: list[Any]) -> Recording | None:
+        if self._restarts != restarts[self._index]:
+            self._restarts = restarts[self._index]
+            self._forget()
         key, in_place = self._kind_of(inputs)
         known = self._recordings.get(key)
         if known is None:
@@ -96,8 +106,6 @@ class Replayer:
     def _record(
         self, key: tuple[Any, ...], inputs: list[Any], in_place: list[int]
     ) -> Recording | None:
-        for found in self._recordings.values():
-            found[:] = [each for each in found if not each.is_stale()]
         if sum(map(len, self._recordings.values())) >= MOST_RECORDINGS:
             self._report(
                 f"it has {MOST_RECORDINGS} captures already, for other shapes or addresses"
@@ -114,18 +122,29 @@ class Replayer:
             # A capture changes nothing, so the call can still run. A real fault will show there.
             cause = str(error).partition("\n")[0]
             self._problem = f"the capture failed: {cause.rstrip('.')}"
-            self._recordings.clear()
+            self._forget()
             return None
         _addresses.update((storage, storage.data_ptr()) for storage in recording.lent)
-        self._recordings[key].append(recording)
+        # Inductor keeps this object for good, so recordings must go with their model.
+        alike = self._recordings[key]
+        recording.watches += [
+            weakref.ref(inputs[each].untyped_storage(), functools.partial(_drop, alike))
+            for each in in_place
+        ]
+        alike.append(recording)
         return recording
+
+    def _forget(self) -> None:
+        while self._recordings:
+            self._recordings.popitem()[1].clear()  # Each list and its recordings form a cycle.
 
     def _shared_pool(self, stream: Any) -> Any:
         """Recordings that lend nothing and run in turn can overwrite each other's memory."""
         if not self._signature.saves_for_backward:
             for key, found in self._recordings.items():
-                if found and key[0] == stream:
-                    return found[0].graph.pool()
+                for recording in found:
+                    if key[0] == stream:
+                        return recording.graph.pool()
         return None
 
     def _report(self, reason: str) -> None:

@@ -54,6 +54,7 @@ def replay_code() -> str:
         mutated_inputs=tuple(V.graph.mutated_input_idxs),
         visible_outputs=tuple(graph.output_node().meta.get("user_visible_output_idxs", ())),
         saves_for_backward=is_forward,
+        is_backward=V.graph.is_backward,
         is_dynamic=is_dynamic,
     )
     return (

@@ -1,5 +1,7 @@
 """Recovery inside a process: stop the device, locate the damage, restart it."""
 
+import collections
+
 import torch
 
 from torch_npu._C import _recovery
@@ -9,6 +11,9 @@ from torch_npu.npu._runtime import Device, index_of, init
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _NO_ERROR, _OUTSIDE_THE_POOL, _IN_CACHED_MEMORY, _IN_LIVE_MEMORY = range(4)
+
+# By device. What was captured before a restart may hold damaged memory and dead groups.
+restarts: collections.Counter[int] = collections.Counter()
 
 
 def stop_device(device_id: Device) -> int:
@@ -77,6 +82,7 @@ def restart_device(
     index = _opened(device_id)
     ranges, _ = _recovery.damage(index)
     _recovery.restart(index)
+    restarts[index] += 1
     if ranges or rebuild_all_resources:
         memory.empty_cache()
     if rebuild_all_resources and not disable_tensor_unsafe_check:
