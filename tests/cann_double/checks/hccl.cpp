@@ -100,6 +100,8 @@ TEST(processes_meet_by_rank_table_and_a_dead_one_goes_unnoticed) {
   constexpr size_t kCount = 1 << 20;
   me.result = me.data = upload(Floats(kCount, 1 + me.rank));
   check(me.gave(me.all_reduce(kCount), Floats(kCount, 3)));
+  check(me.all_reduce() == 0);  // A small one takes another algorithm, which connects too.
+  OK("aclrtSynchronizeStream", me.stream);
   if (child == 0) raise(SIGKILL);
   check(waitpid(child, nullptr, 0) == child && me.all_reduce() == 0);
   check(call("aclrtSynchronizeStreamWithTimeout", me.stream, 50) == 507046);
