@@ -8,8 +8,10 @@ import socket
 import time
 import uuid
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import NoReturn, cast
 
+from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import (
@@ -28,10 +30,11 @@ from torch_npu_launcher._policy import Arrival, Decision, Ledger, Limits, Node, 
 from torch_npu_launcher._preflight import Preflight, RoundOverError
 from torch_npu_launcher._rendezvous import Rounds
 from torch_npu_launcher._verdicts import STUCK_KINDS, Verdicts
-from torch_npu_launcher._waiting import POLL_SECONDS, Signals, Stopwatch
+from torch_npu_launcher._waiting import POLL_SECONDS, Signals, Stopwatch, result_of
 from torch_npu_launcher._workers import describe
 
 _VERDICT_SECONDS = 2.5  # The watchdog's longest wait for votes, and a little.
+_CONNECT_SECONDS = 30
 _STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
 
 
@@ -107,7 +110,8 @@ class Agent(LocalAgent):
             info = self._rounds.next_rendezvous()
         assert info.bootstrap_store_info is not None
         host = info.bootstrap_store_info.master_addr
-        self._meeting = meeting = Meeting(info, self._is_round_over)
+        lease = getattr(self._rounds, "lease_remaining", float)()  # Only etcd has one.
+        self._meeting = meeting = Meeting(info, self._is_round_over, lease)
         has_succeeded = False
         try:
             roster = self._assemble(meeting, host)
@@ -116,6 +120,8 @@ class Agent(LocalAgent):
         except RoundOverError:
             with contextlib.suppress(RendezvousConnectionError):
                 meeting.raise_alarm()
+            if not self._options.limits.awaits_substitutes:
+                self._fail(meeting, "a node has gone, and no restarts are allowed")
         except RendezvousConnectionError as error:
             # The others may give this node's place away, so its workers must not write any more.
             self._stop(signal.SIGKILL, 0)
@@ -133,7 +139,7 @@ class Agent(LocalAgent):
         self._workers_store, port = None, 0
         if meeting.index == 0:
             # New for each round, so that no key of an earlier one can be read.
-            self._workers_store = ParallelStore(host, 0, is_server=True)
+            self._workers_store = _serve_workers(host)
             port = self._workers_store.port
         is_checked = self._passed_at == ledger.hardware_incidents
         node = Node(self._name, os.getpid(), spec.role, spec.local_world_size, is_checked)
@@ -288,6 +294,16 @@ class Agent(LocalAgent):
             say(
                 f"warning: could not tell the spares that the run has finished: {first_line(error)}"
             )
+
+
+def _serve_workers(host: str) -> ParallelStore:
+    timeout = timedelta(seconds=_CONNECT_SECONDS)
+    try:
+        return result_of(lambda: ParallelStore(host, 0, is_server=True, timeout=timeout))
+    except (OSError, DistError) as error:
+        raise LaunchError(
+            f"this node cannot reach itself as {host}: {first_line(error)} Check --local-addr."
+        ) from None
 
 
 def _node_name() -> str:

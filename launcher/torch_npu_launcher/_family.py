@@ -96,6 +96,15 @@ class Family:
                 process.send_signal(number)  # psutil makes sure that the pid has not been reused.
         return members
 
+    def _is_stranger(self, child: psutil.Process) -> bool:
+        # Ours all start a session, and no process can join another.
+        if child in self._strangers or os.getsid(child.pid) == os.getsid(0):
+            return True
+        if os.getpid() == 1 and child.pid not in self._children:  # It gets everybody's orphans.
+            with contextlib.suppress(psutil.ZombieProcess):
+                return bool(env := child.environ()) and env.get(_MARK) != self._mark
+        return False
+
     def _members(self) -> list[psutil.Process]:
         """A dead child counts until it is collected: its own children may be on their way to us."""
         self.reap()
@@ -103,9 +112,7 @@ class Family:
         found = []
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error, ProcessLookupError):
-                # Ours all start a session, and no process can join another.
-                is_stranger = child in self._strangers or os.getsid(child.pid) == os.getsid(0)
-                if not is_stranger and child.pid not in kept:
+                if child.pid not in kept and not self._is_stranger(child):
                     found.append(child)
                     found += child.children(recursive=True)
         return found

@@ -23,12 +23,14 @@ class Meeting:
     """Threads: one looks for the alarm, and each use of the store gets one. All end with `close`.
 
     `is_over` asks the rendezvous. It runs on the main thread in every wait, and may raise.
+    An outage of the store that is shorter than `lease` ends no wait.
     """
 
-    def __init__(self, info: RendezvousInfo, is_over: Callable[[], bool]) -> None:
+    def __init__(self, info: RendezvousInfo, is_over: Callable[[], bool], lease: float = 0) -> None:
         self.index, self.size = info.rank, info.world_size
         self._store: Any = info.store
         self._is_over = is_over
+        self._limit = lease + 3 * PATIENCE_SECONDS
         self._interval = max(POLL_SECONDS, self.size / 1000)
         self._alarmed = threading.Event()
         self._closed = threading.Event()
@@ -67,6 +69,8 @@ class Meeting:
         self._last_topic = topic
         messages: dict[int, _Mine] = {self.index: mine}
 
+        waited: Stopwatch | None = None
+
         def exchange() -> _Agreed:
             self._retry(lambda: self._post(topic, mine))
             while (agreed := self._retry(attempt)) is None:
@@ -76,12 +80,15 @@ class Meeting:
             return decode(kind, agreed)
 
         def attempt() -> bytes | None:
+            nonlocal waited
             key = f"launcher/{topic}/agreed"
             if self._store.check([key]):
                 return bytes(self._store.get(key))
             # The first nodes decide, so that traffic is linear. The others step in if need be.
             is_reserve = self.index >= _DECIDERS
-            is_late = self._seconds_over > PATIENCE_SECONDS + is_reserve
+            # Read only when the store has answered, so an outage makes nobody late.
+            waited = waited or (Stopwatch() if self._since_over else None)
+            is_late = waited is not None and waited.read() > PATIENCE_SECONDS + is_reserve
             if is_reserve and not is_late:
                 return None
             for node in range(self.size):
@@ -130,7 +137,7 @@ class Meeting:
 
     def _wait_for(self, call: Callable[[], _Agreed]) -> _Agreed:
         def tick() -> None:
-            if self.is_over() and self._seconds_over > 3 * PATIENCE_SECONDS:
+            if self.is_over() and self._seconds_over > self._limit:
                 raise RendezvousConnectionError("the store of this round does not answer")
 
         return result_of(call, tick)

@@ -145,6 +145,8 @@ def close_round(roster: Roster, reports: Sequence[Report | None], limits: Limits
 
 def _root_cause(roster: Roster, reports: Sequence[Report | None]) -> tuple[str, list[int], str]:
     """The cause, the nodes at fault and the explanation, from the best evidence there is."""
+    if all(report and report.state != "failed" for report in reports):
+        return "", [], ""  # Whatever verdict there is, the script has recovered from it.
     heard = [(index, report) for index, report in enumerate(reports) if report]
     heard.sort(key=lambda each: not each[1].is_first)
     for verdict in (report.verdict for _, report in heard if report.verdict):

@@ -52,6 +52,7 @@ class _Results:
 class Preflight:
     def __init__(self, family: Family, workers: int, seconds: float | None) -> None:
         self._family = family
+        self._workers = workers
         self._devices = _physical_devices()[:workers]
         self._duration = seconds
         self._devices_passed_at = -1  # The number of hardware incidents at the time.
@@ -80,6 +81,8 @@ class Preflight:
         return Findings({names[at]: reason for at, reason in culprits.items()}, suspects)
 
     def _test_devices(self, meeting: Meeting) -> str:
+        if 0 < len(self._devices) < self._workers:  # With none, the command says why.
+            return f"it has devices for only {len(self._devices)} of its {self._workers} workers"
         command = ["torch_npu.cli", "preflight", "--json"]
         command += [f"--devices={','.join(self._devices)}"] if self._devices else []
         command += [f"--duration={self._duration}"] if self._duration is not None else []

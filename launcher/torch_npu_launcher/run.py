@@ -16,9 +16,11 @@ from torch.distributed.elastic.agent.server.api import WorkerSpec
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousParameters
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.launcher.api import LaunchConfig
 
 from torch_npu import _C
+from torch_npu.distributed._parallel_store import is_loopback
 from torch_npu_launcher import _preflight, _rendezvous
 from torch_npu_launcher._agent import Agent, Options
 from torch_npu_launcher._console import LaunchError, first_line, say
@@ -134,6 +136,9 @@ def _choose_rendezvous(args: argparse.Namespace) -> bool:
     is_alone = args.rdzv_backend == "static" and max_nodes == 1
     if is_alone or args.master_port is None:  # Nobody has to find a single node.
         args.master_port = 0 if is_alone else 29500
+    if args.rdzv_backend == "c10d" and max_nodes == 1 and "store_type" not in args.rdzv_conf:
+        host, port = parse_rendezvous_endpoint(args.rdzv_endpoint, -1)
+        return port == 0 or is_loopback(host)
     return bool(is_alone)
 
 

@@ -160,6 +160,19 @@ def test_bad_options_are_refused_before_anything_starts(monkeypatch, options, en
         run._plan(run._parser().parse_args([*options, "script.py"]))
 
 
+@pytest.mark.parametrize(
+    ("options", "is_alone"),
+    [
+        ([], True),
+        (["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0"], True),
+        (["--rdzv-backend=c10d", "--rdzv-endpoint=localhost:0", "--nnodes=1:2"], False),
+        (["--rdzv-backend=etcd-v3", "--rdzv-endpoint=localhost:2379"], False),
+    ],
+)
+def test_a_node_that_no_other_can_replace_is_known_as_alone(options, is_alone):
+    assert run._choose_rendezvous(run._parser().parse_args([*options, "script.py"])) == is_alone
+
+
 def test_parallel_store_is_a_store_that_listens_where_it_is_told():
     port, timeout = free_port(), timedelta(seconds=60)
     server = torch_npu.distributed.ParallelStore(

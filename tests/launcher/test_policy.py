@@ -76,6 +76,7 @@ def test_the_third_blame_excludes_unless_the_node_is_alone_for_ever():
         (told("dead", 2), Report("left"), BYSTANDER),  # The signal reached the workers first.
         (Report("failed", False, "reset by peer"), Report("left", True), BYSTANDER),
         (Report("interrupted", True), BYSTANDER, BYSTANDER),  # A node has come.
+        (Report("interrupted", True, "", Verdict("device_error", [0], "survived")), DONE, DONE),
     ],
 )
 def test_leaving_and_joining_cost_no_blame_and_no_restart(reports):

@@ -138,7 +138,7 @@ def test_a_node_that_has_succeeded_waits_and_shares_a_later_failure(job, meet, b
 
 
 @long
-def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_is_replaced(job, etcd):
+def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_comes_back(job, etcd):
     options = ["--nnodes=2", "--max-restarts=1", IDLE]
     with Relay(etcd.ports[0]) as relay:
         a = job.start("a", *job.rendezvous("etcd-v3", etcd=etcd), *options)
@@ -147,11 +147,30 @@ def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_is_replaced(job,
         relay.go_silent()
         job.until_said(b, "cut off")
         assert not os.path.exists(f"/proc/{pid_on(first, 'b')}")
-        assert_exits(1, b)
-    c = job.start("c", *job.rendezvous("etcd-v3", etcd=etcd), *options)
-    assert letters(job.working(2, after=0)) == "ac"
-    job.touch("finish")
-    assert_exits(0, a, c)
+        relay.restore()
+        assert letters(job.working(2, after=0)) == "ab"
+        job.touch("finish")
+        assert_exits(0, a, b)
+
+
+@long
+def test_a_node_with_too_few_devices_fails_the_preflight(job):
+    node = job.start("a", "--nproc-per-node=3", "--preflight", IDLE, TORCH_NPU_HOST_DEVICES=2)
+    assert_exits(1, node)
+    assert "devices for only 2 of its 3 workers" in node.outcome().stderr
+
+
+@long
+def test_a_run_that_cannot_change_ends_when_a_node_goes_during_the_preflight(job):
+    options = ["--nnodes=2", "--preflight", IDLE]
+    a, b = (
+        job.start("ab"[at], *job.rendezvous("static", at), *options, TORCH_NPU_PREFLIGHT_SEC=600)
+        for at in range(2)
+    )
+    job.until_said(b, "preflight: testing")
+    b.process.terminate()
+    assert_exits(1, a)
+    assert "a node has gone" in a.outcome().stderr
 
 
 @long
