@@ -104,6 +104,7 @@ sys.exit(3)
 '''
 
 
+@pytest.mark.long
 def test_a_script_sees_the_same_in_an_interpreter_that_stood_by(job):
     script = job.folder / "script.py"
     script.write_text(SELF_PORTRAIT)

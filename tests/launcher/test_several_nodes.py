@@ -122,9 +122,8 @@ def test_a_launcher_that_is_killed_is_blamed_and_replaced(job, meet, backend, vi
     assert said in nodes[1 - victim].outcome().stderr
 
 
-@pytest.mark.parametrize(
-    "backend", ["static", *(pytest.param(b, marks=long) for b in ("c10d", "etcd-v3"))]
-)
+@long
+@pytest.mark.parametrize("backend", ["static", "c10d", "etcd-v3"])
 def test_a_node_that_has_succeeded_waits_and_shares_a_later_failure(job, meet, backend):
     nodes = [job.start("ab"[at], *meet(backend, at), "--nnodes=2", IDLE) for at in range(2)]
     notes = job.working(2)
@@ -153,7 +152,6 @@ def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_comes_back(job, 
         assert_exits(0, a, b)
 
 
-@long
 def test_a_node_with_too_few_devices_fails_the_preflight(job):
     node = job.start("a", "--nproc-per-node=3", "--preflight", IDLE, TORCH_NPU_HOST_DEVICES=2)
     assert_exits(1, node)
@@ -184,6 +182,7 @@ def test_waiting_for_other_nodes_ends_at_the_limit_or_on_a_signal(job):
     assert_exits(128 + signal.SIGINT, b)
 
 
+@long
 def test_a_node_that_fails_the_preflight_leaves_and_a_spare_takes_its_place(job, meet):
     options = [*meet("etcd-v3"), "--nnodes=2", "--preflight", IDLE]
     a = job.start("a", *options)
