@@ -68,6 +68,17 @@ def test_the_wheel_installs_the_command(environment):
     assert "all_reduce" in run(command).stdout
 
 
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_the_wheel_installs_the_launcher_and_what_cmake_needs(environment, tmp_path):
+    (script := tmp_path / "hello.py").write_text("import os; print('rank', os.environ['RANK'])")
+    assert "rank 0" in run([environment / "bin/torch_npu_run", script]).stdout
+    package = next(environment.glob("lib/python*/site-packages/torch_npu"))
+    assert (package / "include/torch_npu/hccl.h").exists()
+    cmake = [Path(sys.executable).with_name("cmake"), f"-DCMAKE_PREFIX_PATH={package}/share/cmake"]
+    run([*cmake, "-S", CHECKOUT / "examples/cpp_all_reduce", "-B", tmp_path / "build"])
+
+
 def test_the_metadata_pins_the_torch_of_the_same_version():
     assert importlib.metadata.version("torch-npu") == TORCH_VERSION
     assert f"torch=={TORCH_VERSION}" in importlib.metadata.requires("torch-npu")

@@ -21,7 +21,7 @@ import torch_npu
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works, connect
 from multiproc.verdicts import await_incident, error_of, gist, incidents, ones, set_timeout
-from torch_npu._C._distributed_c10d import _set_label
+from torch_npu._C._distributed_c10d import _finish_all_groups, _set_label, _set_process_ending
 from torch_npu.distributed import watchdog
 from torch_npu.distributed.watchdog import _incidents
 
@@ -486,3 +486,28 @@ def test_the_end_of_a_stall_blames_nobody_else(env, tmp_path):
 
     run_ranks(body, 3, env=env | {"TORCH_HCCL_STALL_WARN_SEC": "2"})
     assert [each["culprit_ranks"] for each in incidents(tmp_path)] == [[2]]
+
+
+@pytest.mark.host_only
+@pytest.mark.parametrize("nodes", ["aaaa", "aabb"])
+def test_a_crashed_rank_is_no_victim_of_what_its_own_exit_fails(env, nodes):
+    def body(me):
+        side = dist.new_group()
+        for group in side, None:
+            assert_group_works(group)
+        if me.rank != 0:
+            me.wait_for("gone")
+            return error_of(lambda: [reduce_and_read() for _ in range(2)])
+        # As with a checkpoint in the background. The second waits for the first on the stream.
+        dist.all_reduce(ones(), group=side, async_op=True).wait()
+        dist.all_reduce(torch.empty(1, device="npu"), async_op=True).wait()
+        # What happens at the exit, with time between its steps.
+        _set_process_ending("exception", "ValueError: a bad sample")
+        side._get_backend(torch.device("npu")).abort()
+        me.announce("gone")
+        time.sleep(0.3)
+        _finish_all_groups(drain=False)
+        os._exit(1)
+
+    errors = run_ranks(body, 4, nodes=nodes, env=env, killed=[0])
+    assert_all_told(errors, "dead", [0])

@@ -136,6 +136,7 @@ void Watchdog::unwatch(Subject& subject) {
 void Watchdog::set_ending(const std::string& ending, const std::string& detail) {
   std::lock_guard lock(mutex_);
   if (!self_.ending.empty()) return;
+  if (ending == "exception") own_state(0);  // For the failures that came before it.
   self_.ending = ending;
   if (self_.fault.empty())
     self_.detail = detail.substr(detail.size() - std::min(detail.size(), kLongestDetail));
@@ -170,6 +171,8 @@ void Watchdog::refresh(Watched& group, double elapsed) {
     view.name = std::move(group.view.name);
     view.members = std::move(group.view.members);
     view.failed_for = group.view.failed_for;
+    // What fails after a crash follows from it, and must not make this rank pass for a victim.
+    if (self_.ending == "exception") view.failure = std::move(group.view.failure);
     group.view = std::move(view);
   }
   if (!group.view.failure.empty()) group.view.failed_for += elapsed;
