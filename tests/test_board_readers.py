@@ -187,7 +187,7 @@ def test_status_watches_until_interrupted(new_board):
 
 def test_the_exporter_serves_every_job_and_keeps_recent_verdicts(new_board, tmp_path):
     first = new_board(1)
-    namesake, gone, long_gone = new_board(1, first.run_id), new_board(1), new_board(1)
+    gone, long_gone = new_board(1), new_board(1)
     verdicts = private_folder(tmp_path, "verdicts")
     dead = {"kind": "dead", "fatal": True, "culprit_ranks": [3]}
     for node in range(2):
@@ -197,6 +197,8 @@ def test_the_exporter_serves_every_job_and_keeps_recent_verdicts(new_board, tmp_
     first.publish(0)
     with exporter(tmp_path) as port:
         assert first.run_id in series(fetch(port), "rank_up", "run_id", rank="0")
+        # Not earlier: a board that stays without ranks is taken for a killed job's, and removed.
+        namesake = new_board(1, first.run_id)
         namesake.publish(0)
         page = fetch(port)
     run_ids = series(page, "rank_up", "run_id", rank="0")
