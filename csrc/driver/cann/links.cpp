@@ -81,7 +81,8 @@ void Links::connect(const Operation& operation) {
     peers_.insert(operation.peer);
   } else {
     if (handle() == nullptr) make_link(kAll);
-    meet(route_of(operation), std::ssize(spec_.global_ranks));
+    // Not by the route's name, so that ranks that disagree reach HCCL, which refuses them at once.
+    meet(concat(name_of(operation.kind), "/", routes_.size()), std::ssize(spec_.global_ranks));
     const std::lock_guard lock(mutex_);
     routes_.insert(route_of(operation));
   }
