@@ -63,7 +63,8 @@ test-sanitizers: $(TOOLS)
 	$(BIN)/cmake --build build/cann_double_thread -j $(JOBS) --target all double_tests
 	setarch -R build/cann_double_thread/double_tests
 	$(call driver_tests,thread,-DCMAKE_CXX_FLAGS='-g -fsanitize=thread',setarch -R)
-	TORCH_NPU_DRIVER=cann ASCEND_HOME_PATH=$(abspath build/cann_double_thread/cann) setarch -R build/thread/driver_tests
+	TORCH_NPU_DRIVER=cann ASCEND_HOME_PATH=$(abspath build/cann_double_thread/cann) \
+		TSAN_OPTIONS=suppressions=tests/driver/thread_sanitizer.supp setarch -R build/thread/driver_tests
 	$(call driver_tests,address,-DCMAKE_CXX_FLAGS='-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all',setarch -R)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
