@@ -1,7 +1,5 @@
 #include "driver/choice.h"
 
-#include <algorithm>
-#include <cctype>
 #include <optional>
 
 #include "driver/error.h"
@@ -31,8 +29,7 @@ std::optional<std::string> find_ascend_sign(const fs::path& root) {
 
 Choice choose(const fs::path& root) {
   const std::string setting = settings::text("TORCH_NPU_DRIVER").value_or("auto");
-  std::string wanted = setting;
-  std::ranges::transform(wanted, wanted.begin(), [](uint8_t c) { return std::tolower(c); });
+  const std::string wanted = settings::lowered(setting);
   if (wanted == "host") return {"host", ""};
   if (wanted != "auto" && wanted != "cann") {
     throw framework_error(Code::kValue, "TORCH_NPU_DRIVER='", setting,

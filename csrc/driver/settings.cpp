@@ -20,11 +20,6 @@ std::string trimmed(std::string_view value) {
   return std::string(value.substr(first, value.find_last_not_of(kBlank) - first + 1));
 }
 
-std::string lowered(std::string value) {
-  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  return value;
-}
-
 std::optional<int64_t> whole_number(const std::string& value) {
   int64_t number = 0;
   const char* end = value.data() + value.size();
@@ -49,6 +44,11 @@ Error malformed(const char* name, const std::string& value, const std::string& a
 }
 
 }  // namespace
+
+std::string lowered(std::string value) {
+  for (char& letter : value) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return value;
+}
 
 std::optional<std::string> text(const char* name) {
   const char* raw = std::getenv(name);

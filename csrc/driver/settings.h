@@ -9,6 +9,8 @@
 
 namespace npu::settings {
 
+std::string lowered(std::string value);
+
 std::optional<std::string> text(const char* name);
 std::optional<int64_t> integer(const char* name, int64_t lowest, int64_t highest);
 // A duration that may have a fraction.

@@ -71,9 +71,7 @@ int count_device_nodes(const std::filesystem::path& folder) {
 
 std::string installed_version(const std::string& component) {
   if (component == "DRIVER") return version_in("/usr/local/Ascend/driver/version.info");
-  std::string package = component == "CANN" ? "runtime" : component;
-  for (char& letter : package)
-    letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  const std::string package = component == "CANN" ? "runtime" : settings::lowered(component);
   for (const auto& home : homes()) {
     const std::string version = version_in(home / "share/info" / package / "version.info");
     if (!version.empty()) return version;

@@ -1,7 +1,6 @@
 #include "driver/host/fault_setting.h"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 #include <map>
 
@@ -116,13 +115,10 @@ class Entry {
 }  // namespace
 
 std::vector<FaultSetting> read_fault_settings(int installed_devices) {
-  std::string setting = settings::text("TORCH_NPU_FAULTS").value_or("");
+  const std::string setting = settings::lowered(settings::text("TORCH_NPU_FAULTS").value_or(""));
   if (setting.size() > kLongestSetting) {
     throw framework_error(Code::kValue, "TORCH_NPU_FAULTS is longer than ", kLongestSetting,
                           " bytes.");
-  }
-  for (char& letter : setting) {
-    letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
   }
   std::vector<FaultSetting> faults;
   for (std::string_view rest = setting; !rest.empty();) {

@@ -8,6 +8,7 @@
 #include "core/storage.h"
 #include "driver/settings.h"
 #include "ops/cann/table.h"
+#include "ops/copy_elements.h"
 #include "ops/registration.h"
 
 namespace npu::ops::aclnn {
@@ -66,14 +67,7 @@ void write_back(const Mirror& mirror) {
       on_device.as_strided_(on_cpu.sizes(), on_cpu.strides());
     }
   }
-  // A few kernels may write to an expanded tensor, and copy_ may not.
-  Tensor to = on_device, from = on_cpu;
-  for (int64_t dim = 0; dim < to.dim(); ++dim) {
-    if (to.stride(dim) != 0 || to.size(dim) < 2) continue;
-    to = to.narrow(dim, 0, 1);
-    from = from.narrow(dim, 0, 1);
-  }
-  to.copy_(from);
+  copy_elements(on_device, on_cpu);
 }
 
 }  // namespace

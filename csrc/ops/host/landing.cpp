@@ -1,21 +1,13 @@
 #include "ops/host/landing.h"
 
+#include "ops/copy_elements.h"
+
 namespace npu::ops {
 namespace {
 
 bool is_laid_out_alike(const at::Tensor& a, const at::Tensor& b) {
   return a.sizes() == b.sizes() && a.strides() == b.strides() &&
          a.storage_offset() == b.storage_offset() && a.dtype() == b.dtype();
-}
-
-// copy_ refuses to write to an expanded tensor.
-void copy_elements(at::Tensor to, at::Tensor from) {
-  for (int64_t dim = 0; dim < to.dim(); ++dim) {
-    if (to.stride(dim) != 0 || to.size(dim) < 2) continue;
-    to = to.narrow(dim, 0, 1);
-    from = from.narrow(dim, 0, 1);
-  }
-  to.copy_(from);
 }
 
 }  // namespace
