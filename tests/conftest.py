@@ -25,6 +25,14 @@ os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", os.path.join(os.environ["TMPDIR
 os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Before any fixture, so that the server hands no test's settings on to later tests."""
+    from multiproc.harness import start_server
+
+    start_server()
+
+
 @pytest.fixture
 def empty_device():
     """Selects a device that holds nothing, and afterwards undoes the allocator's settings."""

@@ -1,4 +1,4 @@
-"""The package's own `run_ranks`, and a way to give it another server."""
+"""The package's own `run_ranks`, and the server that its ranks are forked from."""
 
 import multiprocessing.forkserver
 import os
@@ -8,20 +8,26 @@ from unittest import mock
 
 from torch_npu.testing import Rank, _ranks, run_ranks
 
-__all__ = ["Rank", "preloading", "run_ranks"]
+__all__ = ["Rank", "preloading", "run_ranks", "start_server"]
+
+_server = multiprocessing.forkserver._forkserver
+
+
+def start_server():
+    """Unless it runs. It keeps this moment's environment, for every `forkserver` child."""
+    _server.set_forkserver_preload(_ranks.preloaded)
+    _server.ensure_running()
 
 
 @contextmanager
 def preloading(*modules):
     """Inside, ranks come from a server that has also imported `modules`. Other ranks never do."""
-    server = multiprocessing.forkserver._forkserver
-    server._stop()
+    _server._stop()
     try:
         with mock.patch.object(_ranks, "preloaded", [*_ranks.preloaded, *modules]):
-            server.set_forkserver_preload(_ranks.preloaded)
             # Older Pythons do not hand sys.path to the server.
             with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
-                server.ensure_running()
+                start_server()
             yield
     finally:
-        server._stop()
+        _server._stop()
