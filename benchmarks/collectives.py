@@ -22,6 +22,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from outcome import against, run_benchmark
+from turns import in_turn
 
 import torch_npu
 from torch_npu.cli import _launch, _options
@@ -154,8 +156,7 @@ def take_turns(args: argparse.Namespace) -> dict[Case, dict[str, list[float]]]:
         cases = cases_for(args, ranks)
         timeout = TIMEOUT + timedelta(milliseconds=2 * args.time_ms)
         order = [name for name in args.contenders if name != TWO_NODES or ranks == TWO_NODE_RANKS]
-        # Alternate the order, so that a drifting machine favours nobody.
-        for contender in reversed(order) if number % 2 else order:
+        for contender in in_turn(order, number):
             print(f"round {number + 1}/{args.rounds}: {contender}, {ranks} ranks", file=sys.stderr)
             if contender == "mpi":
                 results = mpi_turn(ranks, timeout * len(cases))
@@ -193,10 +194,9 @@ def summarize(times: Times) -> list[dict[str, object]]:
     for target in TARGETS:
         if speedups := target.speedups(times):
             value = target.combine(speedups)
-            verdict = "met" if value >= target.floor else "MISSED"
             print(
-                f"{target.name:<48}{value:7.2f}x over {len(speedups):2} cases"
-                f"  (floor {target.floor:g}x: {verdict})"
+                f"{target.name:<48}{value:7.2f}x over {len(speedups):2} cases",
+                against(f"floor {target.floor:g}x", value >= target.floor),
             )
             summary.append({"name": target.name, "speedup": value, "floor": target.floor})
     return summary
@@ -297,7 +297,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CommandError as error:
-        sys.exit(f"error: {error}")
+    run_benchmark(main)

@@ -4,19 +4,18 @@ Also a small model's inference and training step, compiled with and without "red
 """
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 
 import torch
+from outcome import against
 from torch import Tensor, nn
+from turns import median_seconds
 
 from torch_npu.cli import _options
 
 FASTER_THAN_EAGER, OF_COMPILED_CPU = 2.0, 1.2
 SIZES = (2**14, 2**18, 2**20, 2**22)
-WARM_UP = 5
 
 
 def chain(x: Tensor, y: Tensor) -> Tensor:
@@ -25,20 +24,8 @@ def chain(x: Tensor, y: Tensor) -> Tensor:
 
 
 def median_us(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The calls take turns, so that a slow moment of the machine hits them all."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for number in range(WARM_UP + rounds):
-        for name in sorted(calls, reverse=number % 2 == 1):
-            calls[name]()  # So that each finds its own data in the caches.
-            start = time.perf_counter()
-            calls[name]()
-            torch.npu.synchronize()  # type: ignore[attr-defined]
-            times[name].append(time.perf_counter() - start)
-    return {name: 1e6 * statistics.median(each[WARM_UP:]) for name, each in times.items()}
-
-
-def verdict(is_met: bool) -> str:
-    return "met" if is_met else "MISSED"
+    seconds = median_seconds(calls, rounds, repeat_first=True)
+    return {name: 1e6 * each for name, each in seconds.items()}
 
 
 def time_chain(rounds: int) -> None:
@@ -56,9 +43,10 @@ def time_chain(rounds: int) -> None:
         gain, ratio = us["eager"] / us["compiled"], us["compiled"] / us["cpu"]
         print(
             f"{size:8} floats: eager {us['eager']:6.0f} us, compiled {us['compiled']:5.0f} us, "
-            f"compiled on the CPU {us['cpu']:5.0f} us; {gain:.1f} times as fast as eager "
-            f"({verdict(gain >= FASTER_THAN_EAGER)}), {ratio:.2f} times the CPU's time "
-            f"({verdict(ratio <= OF_COMPILED_CPU)})"
+            f"compiled on the CPU {us['cpu']:5.0f} us; {gain:.1f} times as fast as eager",
+            against(f"floor {FASTER_THAN_EAGER}", gain >= FASTER_THAN_EAGER),
+            f"and {ratio:.2f} times the CPU's time",
+            against(f"limit {OF_COMPILED_CPU}", ratio <= OF_COMPILED_CPU),
         )
 
 

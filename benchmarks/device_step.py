@@ -1,19 +1,19 @@
 """Time a transformer's training step on the host driver, beside the same step on CPU tensors."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from outcome import against
 from torch import nn
+from turns import median_seconds
 
 from torch_npu.cli import _options
 
 LIMITS = {64: 1.35, 256: 1.10}  # By width.
 BATCH, LENGTH, VOCABULARY, LAYERS, HEADS = 8, 64, 512, 2, 4
-WARM_UP = 5
+CHECKED_STEPS = 5
 
 
 def training_step(width: int, device: str) -> Callable[[], float]:
@@ -40,16 +40,9 @@ def training_step(width: int, device: str) -> Callable[[], float]:
 
 def median_ms(width: int, rounds: int) -> dict[str, float]:
     steps = {device: training_step(width, device) for device in ("cpu", "npu")}
-    times: dict[str, list[float]] = {device: [] for device in steps}
-    for number in range(WARM_UP + rounds):
-        losses = {}
-        for device in sorted(steps, reverse=number % 2 == 1):
-            start = time.perf_counter()
-            losses[device] = steps[device]()
-            times[device].append(time.perf_counter() - start)
-        if number < WARM_UP:
-            torch.testing.assert_close(losses["npu"], losses["cpu"], rtol=1e-3, atol=0)
-    return {device: 1000 * statistics.median(each[WARM_UP:]) for device, each in times.items()}
+    for _ in range(CHECKED_STEPS):
+        torch.testing.assert_close(steps["npu"](), steps["cpu"](), rtol=1e-3, atol=0)
+    return {device: 1000 * each for device, each in median_seconds(steps, rounds).items()}
 
 
 def main() -> None:
@@ -62,8 +55,8 @@ def main() -> None:
         ms = median_ms(width, args.rounds)
         ratio = ms["npu"] / ms["cpu"]
         print(
-            f"width {width:3}: cpu {ms['cpu']:6.1f} ms, npu {ms['npu']:6.1f} ms, {ratio:.2f} times"
-            f" (limit {limit:.2f}: {'met' if ratio <= limit else 'MISSED'})"
+            f"width {width:3}: cpu {ms['cpu']:6.1f} ms, npu {ms['npu']:6.1f} ms, {ratio:.2f} times",
+            against(f"limit {limit:.2f}", ratio <= limit),
         )
 
 

@@ -11,7 +11,6 @@ import argparse
 import functools
 import itertools
 import runpy
-import sys
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -21,6 +20,7 @@ import torch
 import torch._dynamo  # Once, here, and not in every forked rank.
 import torch.distributed as dist
 from example_job import EXAMPLE, WIDTHS
+from outcome import against, run_benchmark
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
@@ -28,7 +28,6 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_npu.distributed.fsdp
 from torch_npu.cli import _launch, _options
-from torch_npu.cli._errors import CommandError
 
 BACKENDS = {"npu": "hccl", "cpu": "gloo"}
 TIMEOUT = timedelta(minutes=10)
@@ -101,10 +100,10 @@ def show_state(args: argparse.Namespace) -> None:
                 max(on_ranks(device, ranks, functools.partial(state_bytes, device, size)))
                 for device in BACKENDS
             )
-            verdict = "met" if npu <= STATE_LIMIT * share else "MISSED"
             print(
                 f"{size:<8}{ranks:5} {share / MIB:8.2f} {npu / MIB:10.2f} {cpu / MIB:10.2f}",
-                f"{npu / share - 1:+8.1%}  (limit {STATE_LIMIT - 1:.0%}: {verdict})",
+                f"{npu / share - 1:+8.1%}",
+                against(f"limit {STATE_LIMIT - 1:.0%}", npu <= STATE_LIMIT * share),
             )
 
 
@@ -227,7 +226,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CommandError as error:
-        sys.exit(f"error: {error}")
+    run_benchmark(main)

@@ -6,9 +6,10 @@ The two take turns over several rounds. Options not listed here are passed to th
 import argparse
 import os
 import statistics
-import sys
 
 from example_job import WIDTHS, run_example
+from outcome import against, run_benchmark
+from turns import in_turn
 
 import torch_npu
 from torch_npu.cli import _options
@@ -26,8 +27,7 @@ def measure(ranks: int, options: list[str], rounds: int) -> dict[str, list[float
     speeds: dict[str, list[float]] = {device: [] for device in DEVICES}
     for number in range(rounds):
         losses = []
-        # Alternate the order, so that a drifting machine favours neither.
-        for device in reversed(DEVICES) if number % 2 else DEVICES:
+        for device in in_turn(DEVICES, number):
             report = run_example(device, ranks, options)
             seconds = statistics.median(report["step_seconds"][WARM_UP_STEPS:])
             speeds[device].append(report["tokens_per_step"] / seconds)
@@ -61,13 +61,10 @@ def main() -> None:
                 f"{model:<8}{ranks:5}",
                 *(f"{statistics.median(each):10,.0f}" for each in speeds.values()),
                 f"{ratio:8.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-                f" floor {floor}x: {'met' if ratio >= floor else 'MISSED'}",
+                against(f"floor {floor}x", ratio >= floor),
                 flush=True,
             )
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CommandError as error:
-        sys.exit(f"error: {error}")
+    run_benchmark(main)

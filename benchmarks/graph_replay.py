@@ -1,20 +1,20 @@
 """Time small models on the host driver: eagerly, and as the replay of a captured graph."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
+from outcome import against
 from torch import Tensor, nn
+from turns import median_seconds
 
 from torch_npu import npu
 from torch_npu.cli import _options
 from torch_npu.npu import graphs
 
 FLOOR = 1.5
-WARM_UP = 5
+CHECKED_STEPS = 5
 Step = Callable[[], Tensor]
 
 
@@ -76,18 +76,13 @@ def median_us(
         steps[name] = task(model.to("npu"), batch.to("npu"))
         steps[name]()
     steps["replay"] = Replay(steps["replay"])
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for number in range(WARM_UP + rounds):
-        results = {}
-        for name in sorted(steps, reverse=number % 2 == 1):
-            npu.manual_seed(number)
-            start = time.perf_counter()
-            results[name] = steps[name]()
-            npu.synchronize()
-            times[name].append(time.perf_counter() - start)
-        if number < WARM_UP:
-            torch.testing.assert_close(results["replay"].cpu(), results["eager"].cpu())
-    return {name: 1e6 * statistics.median(each[WARM_UP:]) for name, each in times.items()}
+    for seed in range(CHECKED_STEPS):
+        results = []
+        for step in steps.values():
+            npu.manual_seed(seed)
+            results.append(step().cpu())
+        torch.testing.assert_close(*results)
+    return {name: 1e6 * each for name, each in median_seconds(steps, rounds).items()}
 
 
 def main() -> None:
@@ -102,8 +97,8 @@ def main() -> None:
             ratio = us["eager"] / us["replay"]
             print(
                 f"{build.__name__:11} {task.__name__:9}: eager {us['eager']:7.1f} us, replay "
-                f"{us['replay']:7.1f} us, {ratio:.2f} times as fast (floor {FLOOR}: "
-                f"{'met' if ratio >= FLOOR else 'MISSED'})"
+                f"{us['replay']:7.1f} us, {ratio:.2f} times as fast",
+                against(f"floor {FLOOR}", ratio >= FLOOR),
             )
 
 

@@ -6,12 +6,11 @@ and also without for comparison. Options not listed here are passed to the examp
 """
 
 import argparse
-import sys
 
 from example_job import run_example
+from outcome import run_benchmark
 
 from torch_npu.cli import _options
-from torch_npu.cli._errors import CommandError
 
 MODES = ("0", "1", "2", "3")
 KINDS = ("allocated", "active", "reserved")
@@ -43,7 +42,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except CommandError as error:
-        sys.exit(f"error: {error}")
+    run_benchmark(main)

@@ -8,15 +8,15 @@ import argparse
 import contextlib
 import io
 import json
-import multiprocessing
 import os
 import random
 import statistics
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from load import busy_loops
 
 os.environ.update(TORCH_NPU_DRIVER="host", TORCH_NPU_HOST_DEVICES="8")
 os.environ["TORCH_NPU_NODE_ID"] = f"preflight-benchmark-{os.getpid()}"
@@ -50,27 +50,6 @@ def seeded_fault(seed: int) -> Case:
     return Case(kind, f"{kind}:device={device},{option}", devices=[device])
 
 
-def hog(parent: int) -> None:
-    block = bytearray(16 << 20)
-    while os.getppid() == parent:
-        bytes(block)
-        sum(range(100_000))
-
-
-@contextlib.contextmanager
-def load(processes: int) -> Iterator[None]:
-    context = multiprocessing.get_context("fork")
-    hogs = [context.Process(target=hog, args=(os.getpid(),)) for _ in range(processes)]
-    for process in hogs:
-        process.start()
-    try:
-        yield
-    finally:
-        for process in hogs:
-            process.kill()
-            process.join()
-
-
 def is_judged_right(case: Case) -> bool:
     os.environ["TORCH_NPU_FAULTS"] = case.setting
     with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -97,7 +76,7 @@ def main() -> None:
     seconds: dict[tuple[str, bool], list[float]] = {}
     for number, case in enumerate(cases + [Case()] * args.healthy):
         key = (case.kind, number % 2 == 1 and args.hogs > 0)
-        with load(args.hogs * key[1]):
+        with busy_loops(args.hogs * key[1]):
             start = time.monotonic()
             right[key] += is_judged_right(case)
         seconds.setdefault(key, []).append(time.monotonic() - start)

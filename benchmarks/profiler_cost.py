@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from device_step import training_step
+from outcome import against
 
 import torch_npu
 from torch_npu.cli import _options
@@ -87,8 +88,8 @@ def main() -> None:
     for name, hook in zip(("kernel", "all_reduce"), hook_nanoseconds(), strict=True):
         share = hook / 1000 / statistics.median(run["never used"][name] for run in runs)
         print(
-            f"hooks of one {name}, off: {hook:.1f} ns, {share:.2%} of it"
-            f" (limit {LIMIT:.0%}: {'met' if share <= LIMIT else 'MISSED'})"
+            f"hooks of one {name}, off: {hook:.1f} ns, {share:.2%} of it",
+            against(f"limit {LIMIT:.0%}", share <= LIMIT),
         )
 
 

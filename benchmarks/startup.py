@@ -11,6 +11,9 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+from outcome import against, run_benchmark
+from turns import in_turn
+
 from torch_npu.cli import _launch, _options
 from torch_npu.cli._errors import CommandError
 
@@ -45,16 +48,11 @@ def import_ms(autoload: bool, folder: Path) -> float:
     return float(seconds) * 1000
 
 
-def verdict(value: float, limit: int, unit: str) -> str:
-    return f"(limit {limit} {unit}: {'met' if value < limit else 'MISSED'})"
-
-
 def report_import(rounds: int, folder: Path) -> None:
     import_ms(True, folder)  # Fills the page cache and the bytecode caches.
     times: dict[bool, list[float]] = {False: [], True: []}
     for number in range(rounds):
-        # Alternate the order, so that a drifting machine favours neither.
-        for autoload in (True, False) if number % 2 else (False, True):
+        for autoload in in_turn(times, number):
             times[autoload].append(import_ms(autoload, folder))
     for label, values in (("off", times[False]), ("on", times[True])):
         print(
@@ -62,7 +60,8 @@ def report_import(rounds: int, folder: Path) -> None:
             f" (median of {rounds}, {min(values):.0f} to {max(values):.0f})"
         )
     added = statistics.median(on - off for on, off in zip(times[True], times[False], strict=True))
-    print(f"median difference          {added:+6.0f} ms {verdict(added, IMPORT_LIMIT_MS, 'ms')}")
+    verdict = against(f"limit {IMPORT_LIMIT_MS} ms", added < IMPORT_LIMIT_MS)
+    print(f"median difference          {added:+6.0f} ms {verdict}")
 
 
 def report_build(folder: Path) -> None:
@@ -80,9 +79,8 @@ def report_build(folder: Path) -> None:
     start = time.perf_counter()
     _launch.run_command([*pip, f"--wheel-dir={folder}", str(source)], BUILD_TIMEOUT, env)
     seconds = time.perf_counter() - start
-    print(
-        f"cold build                 {seconds:6.0f} s  {verdict(seconds, BUILD_LIMIT_SECONDS, 's')}"
-    )
+    verdict = against(f"limit {BUILD_LIMIT_SECONDS} s", seconds < BUILD_LIMIT_SECONDS)
+    print(f"cold build                 {seconds:6.0f} s  {verdict}")
 
 
 def main() -> None:
@@ -98,7 +96,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (CommandError, subprocess.TimeoutExpired) as error:
-        sys.exit(f"error: {error}")
+    run_benchmark(main)

@@ -23,8 +23,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from example_job import EXAMPLE
+from outcome import against, run_benchmark
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
-from watchdog_job import against_floor, run_benchmark
+from turns import in_turn
 
 from torch_npu._C._distributed_c10d import _diagnose
 from torch_npu.cli import _options
@@ -55,7 +56,7 @@ def interleave(period: Callable[[], float], pairs: int, member: Member) -> Pairs
     results = []
     for number in range(pairs + 1):
         seconds = {}
-        for setting in "01" if number % 2 else "10":
+        for setting in in_turn("10", number):
             os.environ["TORCH_NPU_WATCHDOG"] = setting
             with default_group(
                 PrefixStore(f"{number}/{setting}", member.store), member, member.rank
@@ -103,7 +104,7 @@ def print_cost(label: str, pairs: Pairs, costs: list[float], unit: str, floor: f
     print(
         f"  costs {cost:+.2f}{unit} (95% interval {costs[outside]:+.2f} to"
         f" {costs[-1 - outside]:+.2f}; {len(costs)} pairs, {costs[0]:+.2f} to {costs[-1]:+.2f})",
-        against_floor(f"{floor}{unit}", cost < floor),
+        against(f"floor {floor}{unit}", cost < floor),
         flush=True,
     )
     return cost < floor
@@ -155,7 +156,7 @@ def measure_diagnosis(args: argparse.Namespace) -> bool:
     print(f"Diagnosis of {SNAPSHOT_RANKS:,} ranks in 3 groups each ({len(text) >> 20} MiB of JSON)")
     print(
         f"  takes {statistics.median(times):.3f} s (runs: {min(times):.3f} to {max(times):.3f})",
-        against_floor("1 s", max(times) < 1),
+        against("floor 1 s", max(times) < 1),
         flush=True,
     )
     return max(times) < 1
@@ -216,7 +217,7 @@ def measure_traffic(args: argparse.Namespace) -> bool:
     if not all(busiest):
         raise CommandError("the watchdog's traffic did not pass through the relay")
     growth = max(busiest) / busiest[0]
-    print(f"  grows {growth:.2f}x", against_floor(f"{TRAFFIC_GROWTH}x", growth < TRAFFIC_GROWTH))
+    print(f"  grows {growth:.2f}x", against(f"floor {TRAFFIC_GROWTH}x", growth < TRAFFIC_GROWTH))
     return growth < TRAFFIC_GROWTH
 
 

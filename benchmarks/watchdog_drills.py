@@ -19,8 +19,9 @@ from functools import partial
 from typing import Any
 
 import watchdog_drill_rank
+from outcome import against, run_benchmark
 from watchdog_drill_rank import TIMEOUT_SECONDS, Drill
-from watchdog_job import START_SECONDS, Job, against_floor, run_benchmark, start_job, wait_until
+from watchdog_job import START_SECONDS, Job, start_job, wait_until
 
 from torch_npu.cli import _options
 
@@ -246,7 +247,7 @@ def print_table(ours: list[Result], gloo: list[Result]) -> None:
     for name in sorted({label(result) for result in ours}):
         rows, peers = ([each for each in side if label(each) == name] for side in (ours, gloo))
         right = f"{sum(each.is_right for each in rows)}/{len(rows)}"
-        floor = against_floor(f"{rows[0].floor} s", all(each.is_timely for each in rows))
+        floor = against(f"floor {rows[0].floor} s", all(each.is_timely for each in rows))
         errors = f"{sum(each.delay is not None for each in peers)}/{len(peers)}"
         named = f"{sum(each.is_right for each in peers)}/{len(peers)}"
         print(f"{name:<24}{right:>7} {delays(rows)} {floor:<20}", end="| ")
@@ -294,7 +295,7 @@ def main() -> bool:
     print_table(ours, gloo)
     right = sum(result.is_right for result in ours)
     print(f"\nRight kind and culprit: {right / len(ours):.0%}", end=" ")
-    print(against_floor("100%", right == len(ours)))
+    print(against("floor 100%", right == len(ours)))
     misses = [result for result in ours if not (result.is_right and result.is_timely)]
     for result in misses:
         print(f"{'Late' if result.is_right else 'Wrong'}: {describe(result.drill)}")

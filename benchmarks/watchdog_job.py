@@ -23,7 +23,6 @@ import psutil
 import torch
 from torch._C._distributed_c10d import TCPStore
 
-from torch_npu.cli._errors import CommandError
 from torch_npu.cli._launch import LOOPBACK, ONE_MACHINE_ENV
 
 START_SECONDS = 180
@@ -192,18 +191,3 @@ def _run_program(argv: list[str], env: dict[str, str], listener: socket.socket |
         sys.exit(1)
     finally:
         atexit._run_exitfuncs()
-
-
-def against_floor(floor: str, met: bool) -> str:
-    return f"(floor {floor}: {'met' if met else 'MISSED'})"
-
-
-def run_benchmark(main: Callable[[], bool]) -> None:
-    """Exit with status 1 unless ``main`` returns true. A SIGTERM ends the jobs too."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        sys.exit(0 if main() else 1)
-    except CommandError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)

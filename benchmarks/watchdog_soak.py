@@ -14,19 +14,12 @@ import signal
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import watchdog_soak_rank
-from watchdog_job import (
-    CONTEXT,
-    START_SECONDS,
-    Job,
-    against_floor,
-    run_benchmark,
-    start_job,
-    wait_until,
-)
+from load import busy_loops
+from outcome import against, run_benchmark
+from watchdog_job import START_SECONDS, Job, start_job, wait_until
 
 LIMIT_SECONDS = 10
 SETTINGS = dict.fromkeys(
@@ -40,11 +33,6 @@ JOBS = (
     ("aaaabbbb", True, watchdog_soak_rank.TIMEOUT_SECONDS + 2),
     ("aaaaaaaa", False, watchdog_soak_rank.TIMEOUT_SECONDS + 2),
 )
-
-
-def keep_busy(parent: int) -> None:
-    while Path(f"/proc/{parent}").exists():
-        sum(range(1_000_000))
 
 
 def soak(job: Job, seconds: float, stop_after: float, stop_for: float) -> bool:
@@ -76,8 +64,6 @@ def main() -> bool:
         parser.error(f"--minutes must be positive, not {args.minutes}")
 
     cores = len(os.sched_getaffinity(0))
-    for _ in range(cores):
-        CONTEXT.Process(target=keep_busy, args=(os.getpid(),), daemon=True).start()
     choices = random.Random(args.seed)
     start = time.monotonic()
     jobs = ended_wrongly = 0
@@ -88,7 +74,7 @@ def main() -> bool:
         if seconds <= 0:
             break
         command = [watchdog_soak_rank.__file__, str(choices.randrange(2**32)), str(seconds)]
-        with start_job(command, nodes, torchrun, SETTINGS) as job:
+        with busy_loops(cores), start_job(command, nodes, torchrun, SETTINGS) as job:
             finished = soak(job, seconds, choices.uniform(0, seconds / 2), stop_for)
             incidents = incidents_of(job)
             phases.update(each["name"] for each in job.notes("phase") if each["rank"] == 0)
@@ -119,7 +105,7 @@ def main() -> bool:
         "other false alarms": warnings.total(),
     }
     for label, count in counts.items():
-        print(f"{label:<30}{count:4}  {against_floor('0', count == 0)}")
+        print(f"{label:<30}{count:4}  {against('floor 0', count == 0)}")
     print(f"{'stall warnings':<30}{stalls:4}  (one is due for each checkpoint)")
     return not any(counts.values())
 

@@ -1,0 +1,22 @@
+"""How a benchmark says whether it met its floor, and how it ends."""
+
+import signal
+import sys
+from collections.abc import Callable
+
+from torch_npu.cli._errors import CommandError
+
+
+def against(bound: str, is_met: bool) -> str:
+    return f"({bound}: {'met' if is_met else 'MISSED'})"
+
+
+def run_benchmark(main: Callable[[], bool | None]) -> None:
+    """Exit with status 1 if ``main`` fails or returns False. A SIGTERM ends its jobs too."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        sys.exit(1 if main() is False else 0)
+    except CommandError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
