@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from torch_npu.cli import bench, explain, exporter, info, preflight, selftest, status, trace
+from torch_npu.cli import _bench, _explain, _exporter, _info, _preflight, _selftest, _status, _trace
 from torch_npu.cli._errors import CommandError
 
 __all__ = ["main"]
@@ -17,8 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="torch-npu", description="Tools for the npu device and the hccl backend."
     )
     commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (info, selftest, preflight, status, explain, trace, exporter, bench):
-        module._add_command(commands)
+    for module in (_info, _selftest, _preflight, _status, _explain, _trace, _exporter, _bench):
+        module.add_command(commands)
     args, unknown = parser.parse_known_args(argv)
     if unknown:  # The command's own parser knows its usage and its exit status.
         commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}")

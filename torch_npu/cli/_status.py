@@ -16,8 +16,6 @@ from torch_npu.distributed.watchdog._board import Job, Seat
 from torch_npu.distributed.watchdog._board_records import Membership, Queue
 from torch_npu.distributed.watchdog._text import printable
 
-__all__: list[str] = []
-
 _HEADINGS = (
     *("rank", "pid", "state", "group", "operation", "sequence"),
     *("lag", "pending", "memory", "suspect", "call site"),
@@ -43,7 +41,7 @@ class _Row:
     memory_bytes: int | None = None
 
 
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "status",
         help="show what the ranks of running jobs are doing",

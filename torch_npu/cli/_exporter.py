@@ -12,12 +12,10 @@ from torch_npu.cli._errors import CommandError, UsageError
 from torch_npu.distributed.watchdog import _board, _metrics_server
 from torch_npu.distributed.watchdog._metrics_server import ADDRESS_VARIABLE, PORT_VARIABLE, warn
 
-__all__: list[str] = []
-
 _DEFAULT_PORT = 9479
 
 
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "exporter",
         help="serve Prometheus metrics for all of your jobs on this machine",

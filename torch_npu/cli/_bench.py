@@ -16,8 +16,6 @@ import torch_npu
 from torch_npu.cli import _cases, _launch, _measure, _options, _process_group
 from torch_npu.cli._errors import CommandError, UsageError
 
-__all__: list[str] = []
-
 _DEFAULT_SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20)
 _DEFAULT_GLOO_RANKS = 8
 _TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -25,7 +23,7 @@ _ROW = "{:<15} {:>12} {:>12} {:>12} {:>13} {:>13} {:>7}"
 _HEADINGS = ("operation", "size (B)", "count", "time (us)", "algbw (GB/s)", "busbw (GB/s)", "wrong")
 
 
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "bench",
         help="measure the latency and bandwidth of collectives",

@@ -7,10 +7,8 @@ from pathlib import Path
 
 from torch_npu.cli import _options
 
-__all__: list[str] = []
 
-
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "trace",
         help="merge the ranks' profiler traces, and say who waited for whom",

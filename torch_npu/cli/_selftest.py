@@ -14,13 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from torch_npu import npu
-from torch_npu.cli import _options, _selftest_collectives, _selftest_runtime, info
+from torch_npu.cli import _info, _options, _selftest_collectives, _selftest_runtime
 from torch_npu.cli._errors import CommandError, UsageError
 from torch_npu.cli._launch import Member, run_ranks
 from torch_npu.cli._process_group import process_group
 from torch_npu.distributed.watchdog._text import printable
-
-__all__: list[str] = []
 
 _SCHEMA = 1
 
@@ -32,7 +30,7 @@ class _Result:
     problem: str | None
 
 
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "selftest",
         help="check the driver, its operators and the collectives, and write a report",
@@ -122,7 +120,7 @@ def _run_part(
 
 def _survey(timeout: timedelta) -> tuple[dict[str, Any], int]:
     """In a child, since this process must stay fit to fork."""
-    return run_ranks(lambda _: (info._gather(), npu.device_count()), 1, timeout / 2, 0)
+    return run_ranks(lambda _: (_info.gather(), npu.device_count()), 1, timeout / 2, 0)
 
 
 def _run(args: argparse.Namespace) -> int:

@@ -15,12 +15,10 @@ from torch_npu import _C, _driver
 from torch_npu.cli import _options
 from torch_npu.cli._errors import CommandError
 
-__all__: list[str] = []
-
 _LONGEST = 86400
 
 
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "preflight",
         help="test this node's devices and links before a job",

@@ -16,8 +16,6 @@ from torch_npu import _C, _driver, npu
 from torch_npu.distributed.watchdog._text import printable
 from torch_npu.npu import _vendor
 
-__all__: list[str] = []
-
 _SETTING = re.compile(
     r"TORCH_(NPU|HCCL|TRANSFER|DEVICE_BACKEND)_|(P2P_)?HCCL_|ASCEND_|ACL_|NPU_|INF_NAN_|GLOO_"
     r"|PYTORCH_(NPU_|NO_NPU_|ALLOC_)|OOM_SNAPSHOT_|TASK_QUEUE_ENABLE|STREAMS_PER_DEVICE"
@@ -30,7 +28,7 @@ _HARDWARE = (
 )
 
 
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "info",
         help="show the driver, versions, devices and settings",
@@ -42,12 +40,12 @@ def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) 
 
 
 def _run(args: argparse.Namespace) -> int:
-    report = _gather()
+    report = gather()
     print(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0 if report["devices"] else 1
 
 
-def _gather() -> dict[str, Any]:
+def gather() -> dict[str, Any]:
     devices, problems = _devices()
     versions = {
         "torch_npu": torch_npu.__version__,

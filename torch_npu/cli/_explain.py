@@ -15,13 +15,11 @@ from torch_npu.distributed.watchdog import _incidents
 from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
 from torch_npu.distributed.watchdog._text import printable
 
-__all__: list[str] = []
-
 _FILES_SHOWN = 4
 _SOURCES = {"recorder": "Flight-recorder dumps", "status": "Status files"}
 
 
-def _add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser(
         "explain",
         help="say which rank made a job fail, from the files that it left",
