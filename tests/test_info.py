@@ -1,6 +1,8 @@
 """torch-npu info."""
 
+import contextlib
 import json
+import os
 import sys
 
 import torch
@@ -32,3 +34,13 @@ def test_it_reports_a_broken_setting_instead_of_failing_on_it():
     (problem,) = report["problems"]
     assert problem.startswith("TORCH_NPU_HOST_MEMORY='lots' is not valid")
     assert report["settings"]["TORCH_NPU_HOST_MEMORY"] == "lots"
+
+
+def test_output_survives_a_narrow_encoding_and_a_reader_that_leaves(monkeypatch):
+    monkeypatch.setenv("HCCL_ALGO", "环")
+    reader, writer = os.pipe()
+    with open(writer, "w", encoding="ascii") as pipe, contextlib.redirect_stdout(pipe):
+        assert cli.main(["info"]) == 0
+        assert rb"HCCL_ALGO=\u73af" in os.read(reader, 1 << 16)
+        os.close(reader)
+        assert cli.main(["info"]) == 0

@@ -43,7 +43,8 @@ def test_bad_options(option, message):
 
 
 def test_ctrl_c_leaves_no_rank_behind():
-    with Program([sys.executable, *BENCH, "--ranks=2", "--time-ms=600000"]) as program:
+    options = ["--ranks=2", "--time-ms=600000", "--timeout=86400"]  # 27 days for all cases.
+    with Program([sys.executable, *BENCH, *options]) as program:
         program.wait_for_output("busbw")
         program.process.send_signal(signal.SIGINT)
         assert program.wait().status == 130

@@ -15,6 +15,7 @@ import torch
 import torch_npu
 from torch_npu.cli import _cases, _launch, _measure, _options, _process_group
 from torch_npu.cli._errors import CommandError, UsageError
+from torch_npu.cli._output import show
 
 _DEFAULT_SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20)
 _DEFAULT_GLOO_RANKS = 8
@@ -72,7 +73,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     )
     parser.add_argument(
         "--timeout",
-        type=_options.positive_int,
+        type=_options.seconds(1),
         default=120,
         metavar="SECONDS",
         help="how long to wait for another rank (default: %(default)s)",
@@ -136,12 +137,12 @@ def _measure_cases(
     with _process_group.process_group(args.backend, member, timeout) as comm:
         driver = torch_npu.driver_name() if args.backend == "hccl" else None
         if prints_table:
-            print(f"# {_describe(driver)}, {member.ranks} ranks, {args.dtype}")
-            print(_ROW.format(*_HEADINGS), flush=True)
+            show(f"# {_describe(driver)}, {member.ranks} ranks, {args.dtype}")
+            show(_ROW.format(*_HEADINGS))
         for case in cases:
             results.append(_measure.measure(comm, case, args.time_ms / 1000))
             if prints_table:
-                print(_format_row(results[-1]), flush=True)
+                show(_format_row(results[-1]))
 
     wrong = sum(result.wrong for result in results)
     if member.rank == 0 and args.json:
@@ -153,7 +154,7 @@ def _measure_cases(
             "wrong": wrong,
             "results": [asdict(result) for result in results],
         }
-        print(json.dumps(report, indent=2), flush=True)
+        show(json.dumps(report, indent=2))
     return wrong
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import sys
 import time
 from dataclasses import asdict
 from pathlib import Path
 
 from torch_npu.cli._errors import CommandError
+from torch_npu.cli._output import show, warn
 from torch_npu.distributed.watchdog import _incidents
 from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
 from torch_npu.distributed.watchdog._text import printable
@@ -44,15 +44,13 @@ def _run(args: argparse.Namespace) -> int:
     if not reports:
         raise CommandError("\n".join(problems))
     for problem in problems:
-        print(f"torch-npu explain: warning: {problem}", file=sys.stderr)
+        warn("explain", problem)
     if args.json:
         gravest = max(reversed(reports), key=_gravity)
         every = {"reports": [asdict(report) for report in reports], "problems": findings.problems}
-        print(json.dumps(asdict(gravest) | every, indent=2))
+        show(json.dumps(asdict(gravest) | every, indent=2))
     else:
-        text = "\n\n".join(map(_format, reports))
-        encoding = sys.stdout.encoding or "utf-8"
-        print(text.encode(encoding, errors="backslashreplace").decode(encoding))
+        show("\n\n".join(map(_format, reports)))
     return 0
 
 

@@ -9,6 +9,7 @@ import sys
 
 from torch_npu.cli import _options
 from torch_npu.cli._errors import CommandError, UsageError
+from torch_npu.cli._output import show
 from torch_npu.distributed.watchdog import _board, _metrics_server
 from torch_npu.distributed.watchdog._metrics_server import ADDRESS_VARIABLE, PORT_VARIABLE, warn
 
@@ -55,7 +56,7 @@ def _run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with Server(listener, render, warn) as server:
         host, port = listener.getsockname()[:2]
-        print(f"Serving http://{f'[{host}]' if ':' in host else host}:{port}/metrics", flush=True)
+        show(f"Serving http://{f'[{host}]' if ':' in host else host}:{port}/metrics")
         server.serve_forever()
     return 0
 

@@ -13,6 +13,7 @@ import torch
 
 import torch_npu
 from torch_npu import _C, _driver, npu
+from torch_npu.cli._output import show
 from torch_npu.distributed.watchdog._text import printable
 from torch_npu.npu import _vendor
 
@@ -41,7 +42,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 def _run(args: argparse.Namespace) -> int:
     report = gather()
-    print(json.dumps(report, indent=2) if args.json else _as_text(report))
+    show(json.dumps(report, indent=2) if args.json else _as_text(report))
     return 0 if report["devices"] else 1
 
 
@@ -74,15 +75,20 @@ def gather() -> dict[str, Any]:
     }
 
 
+def inventory() -> tuple[int, str]:
+    """The number of devices, and why there are fewer than there should be. It never raises."""
+    if not _driver.chosen().registers:
+        return 0, _driver.chosen().problem
+    try:
+        return _C.inventory()
+    except RuntimeError as error:
+        return 0, _without_suffix(error)
+
+
 def _devices() -> tuple[list[dict[str, Any]], list[str]]:
     """Those that work, and what is wrong with the rest. A broken setup is what gets reported."""
-    if not _driver.chosen().registers:
-        return [], [_driver.chosen().problem]
+    count, problem = inventory()
     devices: list[dict[str, Any]] = []
-    try:
-        count, problem = _C.inventory()
-    except RuntimeError as error:
-        count, problem = 0, _without_suffix(error)
     problems = [problem]
     for index in range(count):
         try:

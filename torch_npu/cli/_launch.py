@@ -60,7 +60,7 @@ def run_ranks(work: Callable[[Member], _T], ranks: int, timeout: timedelta, step
 
         job = start_processes(rank_main, nprocs=ranks, join=False, daemon=True, start_method="fork")
         try:
-            while not job.join(max(0, deadline - time.monotonic()), grace_period=1):
+            while not job.join(1, grace_period=1):  # poll() cannot wait for 25 days at once.
                 if time.monotonic() >= deadline:
                     raise CommandError(f"the ranks did not finish within {limit:.0f} s")
         except ProcessException as error:

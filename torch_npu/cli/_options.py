@@ -1,12 +1,14 @@
 """Parsers for option values."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+_DAY = 86400
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMG])(?:I?B)?|B)?")
 
@@ -34,6 +36,18 @@ def positive_int(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def seconds(least: float) -> Callable[[str], float]:
+    """Make a parser for a time from ``least`` to a day."""
+
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= float(text) <= _DAY:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not from {least} to {_DAY} seconds")
+
+    return parse
 
 
 def output_file(text: str) -> Path:

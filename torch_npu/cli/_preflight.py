@@ -7,15 +7,12 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from torch_npu import _C, _driver
-from torch_npu.cli import _options
+from torch_npu.cli import _info, _options
 from torch_npu.cli._errors import CommandError
-
-_LONGEST = 86400
+from torch_npu.cli._output import show
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -41,14 +38,14 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     )
     parser.add_argument(
         "--duration",
-        type=_seconds(0),
+        type=_options.seconds(0),
         default=1,
         metavar="SECONDS",
         help="of sustained load, beyond the least that a verdict needs (%(default)s)",
     )
     parser.add_argument(
         "--timeout",
-        type=_seconds(1),
+        type=_options.seconds(1),
         default=30,
         metavar="SECONDS",
         help="after which a device or link that does not finish a step has hung (%(default)s)",
@@ -78,15 +75,6 @@ def _metrics_file(text: str) -> Path:
     return path
 
 
-def _seconds(least: float) -> Callable[[str], float]:
-    def seconds(text: str) -> float:
-        if not least <= float(text) <= _LONGEST:
-            raise argparse.ArgumentTypeError(f"{text!r} is not from {least} to {_LONGEST} seconds")
-        return float(text)
-
-    return seconds
-
-
 def _run(args: argparse.Namespace) -> int:
     from torch_npu.cli import _preflight_output
     from torch_npu.health._baseline import read_baseline
@@ -107,7 +95,7 @@ def _run(args: argparse.Namespace) -> int:
     report = run_preflight(Plan(indices, args.duration, args.timeout, baseline, progress))
     if problem and (missing or not args.devices):
         report.node.mark("not_run", problem)
-    print(json.dumps(report.as_json(), indent=2) if args.json else _preflight_output.tables(report))
+    show(json.dumps(report.as_json(), indent=2) if args.json else _preflight_output.tables(report))
     status = VERDICTS.index(report.verdict)
     if args.prometheus:
         try:
@@ -120,12 +108,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def _visible_devices() -> tuple[list[int], str]:
     """Their physical ids, and why there are fewer than there should be."""
-    if not _driver.chosen().registers:
-        return [], _driver.chosen().problem
-    try:
-        count, problem = _C.inventory()
-    except RuntimeError as error:
-        return [], str(error).partition("\n")[0]
+    count, problem = _info.inventory()
     listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     ids = map(int, listed.split(",")[:count]) if listed else range(count)
     return list(ids), problem or ("" if count else "no device was found")

@@ -1,8 +1,8 @@
 """A pre-flight report as tables for people, and as metrics."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
+from torch_npu.cli._output import aligned
 from torch_npu.distributed.watchdog._text import printable
 from torch_npu.health._report import VERDICTS, Link, Report
 
@@ -14,7 +14,7 @@ def tables(report: Report) -> str:
     checks = [
         [each.name, "ok" if each.ok else "WARNING", each.detail] for each in report.host_checks
     ]
-    sections.append(_aligned([["host", "", ""], *checks]))
+    sections.append(aligned([["host", "", ""], *checks]))
     setting = f"{report.host}, {report.driver or 'no'} driver, {report.seconds:.1f} s"
     verdict = f"Verdict: {report.verdict} ({setting})"
     sections.append([verdict, *(f"  {finding}" for finding in report.findings())])
@@ -36,7 +36,7 @@ def _devices(report: Report) -> list[str]:
                 each.vendor_test or "-",
             ]
         )
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def _links(report: Report) -> list[str]:
@@ -46,16 +46,11 @@ def _links(report: Report) -> list[str]:
     cells = {frozenset(link.devices): cell(link) for link in report.links}
     ids = [device.id for device in report.devices]
     rows = [[str(a), *(cells.get(frozenset((a, b)), ".") for b in ids)] for a in ids]
-    return _aligned([["link GB/s", *map(str, ids)], *rows])
+    return aligned([["link GB/s", *map(str, ids)], *rows])
 
 
 def _giga(value: float | None) -> str:
     return "-" if value is None else f"{value / 1e9:.1f}"
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def write_metrics(report: Report, path: Path) -> None:

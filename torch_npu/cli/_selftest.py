@@ -17,6 +17,7 @@ from torch_npu import npu
 from torch_npu.cli import _info, _options, _selftest_collectives, _selftest_runtime
 from torch_npu.cli._errors import CommandError, UsageError
 from torch_npu.cli._launch import Member, run_ranks
+from torch_npu.cli._output import show
 from torch_npu.cli._process_group import process_group
 from torch_npu.distributed.watchdog._text import printable
 
@@ -50,7 +51,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="default: %(default)s",
     )
     parser.add_argument(
-        "--timeout", type=_options.positive_int, default=300, help="seconds for each part (300)"
+        "--timeout", type=_options.seconds(1), default=300, help="seconds for each part (300)"
     )
     parser.add_argument("--json", action="store_true", help="print the report instead of a table")
 
@@ -145,16 +146,16 @@ def _run(args: argparse.Namespace) -> int:
     text = json.dumps(report | {"results": [asdict(each) for each in results]}, indent=2)
     _write_private(args.report, text + "\n")
     if ranks < 2 and not args.json:
-        print("collectives: not run, since they need two devices")
-    print(text if args.json else f"{'Passed' if passed else 'FAILED'}. Report: {args.report}")
+        show("collectives: not run, since they need two devices")
+    show(text if args.json else f"{'Passed' if passed else 'FAILED'}. Report: {args.report}")
     return 0 if passed else 1
 
 
 def _print_part(results: list[_Result]) -> None:
     failures = [each for each in results if each.problem]
-    print(f"{results[0].part}: {len(results) - len(failures)} of {len(results)} passed", flush=True)
+    show(f"{results[0].part}: {len(results) - len(failures)} of {len(results)} passed")
     for each in failures:
-        print(f"  {each.name}: {printable(str(each.problem).splitlines()[0])}", flush=True)
+        show(f"  {each.name}: {printable(str(each.problem).splitlines()[0])}")
 
 
 def _write_private(path: Path, text: str) -> None:

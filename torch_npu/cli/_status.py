@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-import os
 import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+from torch_npu.cli import _options
+from torch_npu.cli._output import aligned, show, warn
 from torch_npu.distributed.watchdog import _board
 from torch_npu.distributed.watchdog._board import Job, Seat
 from torch_npu.distributed.watchdog._board_records import Membership, Queue
@@ -52,21 +53,12 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser.add_argument(
         "--watch",
-        type=_interval,
+        type=_options.seconds(0.001),
         nargs="?",
         const=1.0,
         metavar="SECONDS",
         help="repeat until interrupted, every second by default; with --json, a line each time",
     )
-
-
-def _interval(text: str) -> float:
-    try:
-        if 0 < float(text) <= 86400:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, up to a day")
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -80,20 +72,14 @@ def _run(args: argparse.Namespace) -> int:
             )
             if args.watch:
                 text = _CLEAR_SCREEN + text if sys.stdout.isatty() else text + "\n"
-        encoding = sys.stdout.encoding or "ascii"
-        try:
-            print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-        except BrokenPipeError:  # As in `torch-npu status --watch | head`.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 0
-        if not args.watch:
+        if not show(text) or not args.watch:
             return 0
         time.sleep(args.watch)
 
 
 @functools.cache
 def _warn(message: str) -> None:
-    print(f"torch-npu status: warning: {printable(message)}", file=sys.stderr)
+    warn("status", message)
 
 
 def _rows(job: Job) -> Iterator[_Row]:
@@ -157,10 +143,8 @@ def _as_json(job: Job) -> dict[str, object]:
 
 
 def _as_table(job: Job) -> str:
-    table = [_HEADINGS, *map(_cells, _rows(job))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = [f"job {_cell(job.info.run_id)}: {len(job.seats)} of {job.info.size} ranks are here"]
-    lines += ("  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table)
+    lines += aligned([_HEADINGS, *map(_cells, _rows(job))])
     if job.incident:
         severity = "fatal" if job.incident.fatal else "warning"
         lines.append(f"{severity}: {printable(job.incident.summary)}")

@@ -2,12 +2,12 @@
 
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torch_npu.cli._errors import CommandError, UsageError
+from torch_npu.cli._output import show, warn
 from torch_npu.distributed.watchdog._text import printable
 from torch_npu.profiler import _analysis, _clocks, _merging, _trace, _waiting
 from torch_npu.profiler._chrome import TraceError
@@ -31,9 +31,9 @@ def run(paths: list[Path], step_name: str | None, output: Path | None, as_json: 
         except OSError as error:
             raise CommandError(printable(f"cannot write {output}: {error}")) from None
     for problem in job.problems:
-        print(f"torch-npu trace: warning: {printable(problem)}", file=sys.stderr)
+        warn("trace", problem)
     report = _report(job, clocks, waits)
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    show(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
 
 
 def _files(path: Path) -> Iterator[Path]:
