@@ -9,7 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -182,6 +186,23 @@ def test_a_kill_while_an_old_checkpoint_is_removed_leaves_no_half_of_it(tmp_path
 
     run_ranks(wait_for_the_kill, 2, killed=[0])
     assert names(tmp_path) == ["step-1.partial", "step-2"]
+
+
+def test_a_new_optimizer_is_not_left_without_the_saved_moments(tmp_path):
+    def body(me):
+        trained, new = Training(), Training()
+        with CheckpointFolder(tmp_path) as checkpoints:
+            checkpoints.save({"optimizer": trained.optimizer}, 0)
+            assert checkpoints.load({"optimizer": new.optimizer}) == 0
+            trained.run(0, 1)
+            checkpoints.save({"model": trained.model, "optimizer": trained.optimizer}, 1)
+            state = {"model": new.model, "optimizer": new.optimizer}
+            with pytest.raises(ValueError, match=r"'optimizer' has no state yet.*step-1"):
+                checkpoints.load(state)
+            get_optimizer_state_dict(new.model, new.optimizer)
+            assert_goes_on_from(checkpoints.load(state), new)
+
+    run_ranks(body, 1, init=False)
 
 
 def test_mistakes_raise_on_every_rank_and_lose_nothing(tmp_path):

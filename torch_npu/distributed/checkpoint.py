@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
@@ -70,6 +71,7 @@ class CheckpointFolder:
         if step is None or step not in steps:
             which = f"no step {step}, only {steps}" if steps else "no checkpoint"
             raise FileNotFoundError(f"{self._path} has {which}." + dist_error(ErrCode.NOT_FOUND))
+        _check_optimizers(state, self._whole(step))
         load(state, checkpoint_id=self._whole(step), **self._ranks())
         return step
 
@@ -189,6 +191,19 @@ def _check_int(name: str, value: object, least: int) -> None:
             f"{name} must be an integer of at least {least}, but got {value!r}."
             + dist_error(ErrCode.VALUE)
         )
+
+
+def _check_optimizers(state: dict[str, Any], checkpoint: Path) -> None:
+    """PyTorch fills only what exists, so it would skip a new optimizer's moments without a word."""
+    for key, each in state.items():
+        if isinstance(each, torch.optim.Optimizer) and not any(each.state.values()):
+            saved = FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+            if any(name.startswith(f"{key}.state.") for name in saved):
+                raise ValueError(
+                    f"The optimizer {key!r} has no state yet, so that in {checkpoint} would be "
+                    "left out. Create it first, with torch.distributed.checkpoint.state_dict."
+                    "get_optimizer_state_dict(model, optimizer)." + dist_error(ErrCode.PARAM)
+                )
 
 
 def _new_group() -> Any:
