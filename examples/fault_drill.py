@@ -113,7 +113,9 @@ def main() -> None:
         train(args.fault, args.rank)
     except dist.DistBackendError as error:
         # Every surviving rank gets the whole verdict. The watchdog has printed it once already.
-        sys.exit(f"Rank {dist.get_rank()} was told: {str(error).splitlines()[0]}")
+        # One write with its line end, so that the ranks' lines do not run into each other.
+        sys.stderr.write(f"Rank {dist.get_rank()} was told: {str(error).splitlines()[0]}\n")
+        sys.exit(1)
     dist.destroy_process_group()
 
 
