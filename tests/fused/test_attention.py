@@ -235,7 +235,7 @@ def test_bad_arguments_are_refused_with_the_cause():
     refusals = [
         (dense(layout="NBSD"), "input_layout must be one of", 3),
         (dense(layout="BSH"), "must have 3 dimensions", 1),
-        (dense(heads=3), "has not 3 heads", 1),
+        (dense(heads=3), "does not have 3 heads", 1),
         (dense(x[:, :3]), "a multiple of the key's 3", 1),
         (dense(x[..., :4]), "the query's size, 8", 1),
         (dense(x[:1]), "the query's batch size", 1),

@@ -171,7 +171,9 @@ def _head_dim(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str
             return width // heads
         if "N" in layout and query.shape[layout.index("N")] == heads:
             return width
-    raise invalid(OP, f"the query {list(query.shape)} in layout {layout} has not {heads} heads")
+    raise invalid(
+        OP, f"the query {list(query.shape)} in layout {layout} does not have {heads} heads"
+    )
 
 
 def _check_keys_and_values(call: Call) -> None:
