@@ -7,9 +7,9 @@ import random
 from pathlib import Path
 
 import pytest
-from traces import MadeUp, end_of, events_of, report_on, run_trace
+from traces import BASE_NS, MadeUp, end_of, events_of, report_on, run_trace
 
-from torch_npu.profiler import _chrome
+from torch_npu.profiler import _chrome, _view, analyse
 
 SAMPLE = Path(__file__).parent / "samples/profile-v1"
 PARTS = ("compute", "transfer", "waiting", "idle")
@@ -250,3 +250,25 @@ def test_the_sample_of_version_1():
     expected = json.loads((SAMPLE / "report.txt").read_text())
     assert {key: report[key] for key in expected} == expected
     assert report["causes"][0]["rank"] == 1 and report["problems"] == []
+
+
+def test_analysis_keeps_the_keys_that_follow_the_events_and_names_a_missing_one(tmp_path):
+    (rank,) = data_parallel([MadeUp(0, 1)], slow=0)
+    content = json.loads(rank.write(tmp_path).read_text())
+    collection = [BASE_NS + 1000, BASE_NS + 3000]
+    content[_view.EXTRAS] = json.loads(_view.pack({"note": "mine"}, [collection]))
+    raw = tmp_path / "FRAMEWORK/trace.json"
+    view = tmp_path / "ASCEND_PROFILER_OUTPUT/trace_view.json"
+    raw.parent.mkdir()
+    (tmp_path / "profiler_info.json").write_text('{"version": 1}')
+
+    raw.write_text(json.dumps({"traceEvents": []} | content))
+    analyse(tmp_path)
+    found = json.loads(view.read_text())
+    assert (found["torch_npu"], found["note"]) == (content["torch_npu"], "mine")
+    assert [(event["ts"], event["dur"]) for event in events_of(view, "gc")] == [(1, 2)]
+
+    del content["torch_npu"]
+    raw.write_text(json.dumps(content))
+    with pytest.raises(ValueError, match="no torch_npu object"):
+        analyse(tmp_path)

@@ -170,14 +170,20 @@ class _Parser:
 
 
 def write(path: Path, header: dict[str, Any], events: Iterable[Event]) -> None:
+    """Keys that `header` gains while `events` are read come after those."""
     with replacing(path) as file:
+        early = dict(header)
         file.write("{\n")
-        for key, value in header.items():
+        for key, value in early.items():
             file.write(f"{json.dumps(key)}: {json.dumps(value)},\n")
         file.write('"traceEvents": [')
         for number, event in enumerate(events):
             file.write((",\n" if number else "\n") + json.dumps(event))
-        file.write("\n]}\n")
+        file.write("\n]")
+        for key, value in header.items():
+            if key not in early:
+                file.write(f",\n{json.dumps(key)}: {json.dumps(value)}")
+        file.write("}\n")
 
 
 @contextlib.contextmanager

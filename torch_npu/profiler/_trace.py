@@ -126,6 +126,10 @@ def load(
         _read_header(trace)
         if damage is not None:
             raise damage
+    elif trace.calls:
+        raise TraceError(
+            "is damaged: it has collectives, but no torch_npu object with their groups"
+        )
     _settle_steps(trace, step_name, is_whole)
     return trace
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch_npu.profiler import _chrome
 from torch_npu.profiler._chrome import Event
+from torch_npu.profiler._trace import get
 
 EXTRAS = "torch_npu_extras"  # A key of a raw trace's header.
 RESERVED_KEYS = (EXTRAS, "torch_npu", "traceEvents", "baseTimeNanoseconds", "distributedInfo")
@@ -21,22 +22,31 @@ def pack(metadata: dict[str, object], collections: list[list[int]]) -> str:
 
 def write(raw: Path, path: Path) -> None:
     header: dict[str, Any] = {}
-    events = _chrome.read(raw, header)
-    first = list(itertools.islice(events, 1))  # The header comes before it.
-    collections = []
+    recorded = _chrome.read(raw, header)
+    first = list(itertools.islice(recorded, 1))  # Kineto puts most of the header before it.
+    collections = _unpack(header)
+
+    def events() -> Iterator[Event]:
+        yield from itertools.chain(first, recorded)
+        late = _unpack(header)  # A tool may have changed the order of the keys.
+        base = get(header, "baseTimeNanoseconds", int, 0)
+        where = {"ph": "X", "cat": "gc", "name": "Python GC", "pid": "Python GC", "tid": 0}
+        for start, end in collections + late:
+            yield where | {"ts": (start - base) / 1000, "dur": (end - start) / 1000}
+
+    _chrome.write(path, header, with_memory(events()))
+
+
+def _unpack(header: dict[str, Any]) -> list[tuple[int, int]]:
+    """Replaces what `pack` made with its metadata, and returns its collections."""
+    if EXTRAS not in header:
+        return []
     try:
-        if EXTRAS in header:
-            extras = json.loads(bytes.fromhex(header.pop(EXTRAS)))
-            base = header.get("baseTimeNanoseconds", 0)
-            header |= extras["metadata"]
-            collections = [
-                {"ph": "X", "cat": "gc", "name": "Python GC", "pid": "Python GC", "tid": 0}
-                | {"ts": (start - base) / 1000, "dur": (end - start) / 1000}
-                for start, end in extras["gc"]
-            ]
-    except (ValueError, TypeError, KeyError):
+        extras = json.loads(bytes.fromhex(header.pop(EXTRAS)))
+        header |= extras["metadata"]
+        return [(int(start), int(end)) for start, end in extras["gc"]]
+    except (ValueError, TypeError, KeyError, OverflowError):
         raise _chrome.TraceError(f"is damaged: {EXTRAS} cannot be decoded") from None
-    _chrome.write(path, dict(header), with_memory(itertools.chain(first, events, collections)))
 
 
 def is_device_memory(event: Event) -> bool:
