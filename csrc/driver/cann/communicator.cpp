@@ -10,85 +10,18 @@
 #include <thread>
 #include <utility>
 
-#include "driver/cann/links.h"
 #include "driver/cann/rank_table.h"
-#include "driver/cann/receipt.h"
+#include "driver/cann/unit.h"
 
 namespace npu::cann {
 namespace {
 
 using driver::Kind;
 using driver::Launch;
-using driver::Operation;
-using Receipts = std::vector<std::shared_ptr<Receipt>>;
 
 // For a cancelled launch to return by itself, and then after its links have been destroyed.
 constexpr auto kCancelPatience = std::chrono::milliseconds(200);
 constexpr auto kStuckPatience = std::chrono::seconds(2);
-
-// HCCL cannot send to the rank itself. The n-th such receive copies from the n-th such send.
-void copy_to_self(std::span<const Launch> unit, const Receipts& receipts, int rank) {
-  std::vector<size_t> sends, receives;
-  for (size_t i = 0; i < unit.size(); ++i) {
-    const Operation& operation = unit[i].operation;
-    if (is_transfer(operation.kind) && operation.peer == rank)
-      (operation.kind == Kind::kSend ? sends : receives).push_back(i);
-  }
-  for (size_t i = 0; i < std::min(sends.size(), receives.size()); ++i) {
-    const Operation &send = unit[sends[i]].operation, &receive = unit[receives[i]].operation;
-    if (send.inputs[0].count != receive.outputs[0].count || send.dtype != receive.dtype) {
-      throw dist_error(
-          Code::kHccl,
-          "Transfer mismatch: a rank's send to itself and its receive differ in size or dtype.");
-    }
-    Receipt &sent = *receipts[sends[i]], &received = *receipts[receives[i]];
-    Event copied(received.stream().device(), Event::kPlain);
-    received.enclose([&] {
-      received.stream().copy(receive.outputs[0].data, send.inputs[0].data,
-                             send.inputs[0].count * send.dtype.size,
-                             driver::CopyKind::kDeviceToDevice);
-      copied.record(received.stream());
-    });
-    sent.enclose([&] { sent.stream().wait(copied); });
-  }
-}
-
-// A stream's queue is bounded, and holds the caller when it is full. If all of one stream's
-// transfers went first, they could wait for transfers that never get enqueued.
-std::vector<size_t> round_robin(std::span<const Launch> unit) {
-  std::map<const driver::Stream*, size_t> lengths;
-  std::vector<size_t> order, places;
-  for (const Launch& launch : unit) {
-    order.push_back(order.size());
-    places.push_back(lengths[launch.stream]++);
-  }
-  std::ranges::stable_sort(order, {}, [&](size_t i) { return places[i]; });
-  return order;
-}
-
-// In a turn.
-void enqueue_unit(Links& links, std::span<const Launch> unit, const Receipts& receipts, int rank) {
-  copy_to_self(unit, receipts, rank);
-  for (const size_t i : round_robin(unit)) {
-    const Operation& operation = unit[i].operation;
-    if (is_transfer(operation.kind) && operation.peer == rank) continue;
-    receipts[i]->enclose(
-        [&] { enqueue(operation, links.endpoint_for(operation), receipts[i]->stream()); });
-  }
-}
-
-void connect_and_enqueue(Links& links, const std::vector<Launch>& unit, const Receipts& receipts,
-                         int rank) {
-  pthread_setname_np(pthread_self(), "hccl-connect");
-  // If each rank takes its peers in ascending order, no cycle of ranks waits for each other.
-  std::vector<const Operation*> order;
-  for (const Launch& launch : unit) order.push_back(&launch.operation);
-  std::ranges::stable_sort(
-      order, {}, [](const Operation* each) { return is_transfer(each->kind) ? each->peer : -1; });
-  for (const Operation* operation : order) links.connect(*operation);
-  const auto turn = links.take_turn();
-  enqueue_unit(links, unit, receipts, rank);
-}
 
 class Communicator final : public driver::Communicator, private Tenant {
  public:
@@ -138,6 +71,7 @@ class Communicator final : public driver::Communicator, private Tenant {
       connecting_ = done.get_future();
       std::thread([links = links, copy = std::vector(unit.begin(), unit.end()), receipts,
                    rank = spec_.rank, done = std::move(done)]() mutable {
+        pthread_setname_np(pthread_self(), "hccl-connect");
         std::exception_ptr error;
         try {
           connect_and_enqueue(*links, copy, receipts, rank);

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "driver/host/copy.h"
+#include "driver/host/wire.h"
 
 namespace npu::host {
 namespace {
@@ -11,9 +12,6 @@ namespace {
 using driver::Kind;
 using driver::Operation;
 using driver::Reduction;
-using Message = driver::Network::Message;
-
-constexpr int kCollectiveChannel = 0;
 
 // One piece of the sequence from one node to another.
 struct Route {
@@ -43,11 +41,9 @@ class Crossing {
   void reduce_data();
   void share_result(uint64_t done, uint64_t frame_count, uint64_t share);
 
-  std::byte* outgoing_data(int to, bool first);
-  size_t header_bytes(int node, bool first) const;
-  void write_header(int to);
-  void check_header(int from, const std::byte* frame) const;
-  std::byte* exchange(int to, size_t bytes, int from, bool expects, bool first);
+  std::byte* exchange(int to, size_t bytes, int from, bool expects, bool first) {
+    return wire_.exchange(to, bytes, from, expects, first, open_delivery().frame);
+  }
 
   Delivery& open_delivery();
   void deliver(int node, const std::byte* data, uint64_t begin, uint64_t count);
@@ -61,6 +57,7 @@ class Crossing {
   const Operation& operation_;
   const Descriptors& descriptors_;
   const size_t element_;
+  Wire wire_{group_, descriptors_};
   uint64_t deliveries_ = 0;
   bool has_unpublished_ = false;
 };
@@ -132,7 +129,6 @@ void Crossing::follow() {
 }
 
 void Crossing::lead() {
-  group_.collectives.outgoing_frame.resize(kFrameCapacity);
   operation_.reduction == Reduction::kNone ? move_data() : reduce_data();
   if (!has_unpublished_) open_delivery().count = 0;
   publish(/*is_last=*/true);
@@ -149,7 +145,7 @@ void Crossing::move_data() {
          done += frame_count) {
       const uint64_t sending = part_of(to_send, done, frame_count);
       const uint64_t receiving = part_of(to_receive, done, frame_count);
-      std::byte* frame = outgoing_data(to, done == 0);
+      std::byte* frame = wire_.outgoing_data(to, done == 0);
       for_window(outgoing, done, sending,
                  [&](const Route& route, uint64_t in_route, uint64_t in_frame, uint64_t count) {
                    const std::byte* input = descriptors_.input(route.source, route.destination);
@@ -194,7 +190,7 @@ void Crossing::reduce_data() {
     const uint64_t count = reduce_for(topology_.node, done, partial);
     for (int step = 1; step < nodes; ++step) {
       const int to = ahead(step), from = behind(step);
-      const uint64_t sending = reduce_for(to, done, outgoing_data(to, done == 0));
+      const uint64_t sending = reduce_for(to, done, wire_.outgoing_data(to, done == 0));
       std::byte* received = exchange(to, sending * wide, from, count > 0, done == 0);
       // In the order of the nodes, so that two nodes that both finish a result get the same bits.
       const void* sources[] = {partial, received};
@@ -221,93 +217,13 @@ void Crossing::share_result(uint64_t done, uint64_t frame_count, uint64_t share)
                    frame_count);
   };
   const size_t bytes = count_of(topology_.node) * element_;
-  std::memcpy(group_.collectives.outgoing_frame.data(), group_.collectives.partial_result.data(),
-              bytes);
+  std::memcpy(wire_.outgoing_data(ahead(1), /*first=*/false),
+              group_.collectives.partial_result.data(), bytes);
   for (int step = 1; step < topology_.node_count(); ++step) {
     const int from = behind(step);
     const std::byte* received = exchange(ahead(step), bytes, from, count_of(from) > 0, false);
     deliver(from, received, from * share + done, count_of(from));
   }
-}
-
-// The first frame of a collective between two nodes always travels, and starts with a header: the
-// signature, then the count for each source of the one node and destination of the other.
-size_t Crossing::header_bytes(int node, bool first) const {
-  static_assert(sizeof(Signature) <= kCacheLine);
-  const size_t pairs = topology_.locals().size() * topology_.members[node].size();
-  return first ? round_up(sizeof(Signature) + pairs * sizeof(uint64_t), kCacheLine) : 0;
-}
-
-std::byte* Crossing::outgoing_data(int to, bool first) {
-  if (first) write_header(to);
-  return group_.collectives.outgoing_frame.data() + header_bytes(to, first);
-}
-
-void Crossing::write_header(int to) {
-  const Signature& signature = descriptors_.signature();
-  std::byte* frame = group_.collectives.outgoing_frame.data();
-  std::memcpy(frame, &signature, sizeof(signature));
-  auto* count = reinterpret_cast<uint64_t*>(frame + sizeof(signature));
-  for (int source : topology_.locals()) {
-    for (int destination : topology_.members[to]) {
-      *count++ =
-          signature.flows(source, destination) ? descriptors_.offered(source, destination) : 0;
-    }
-  }
-}
-
-void Crossing::check_header(int from, const std::byte* frame) const {
-  const Signature& ours = descriptors_.signature();
-  Signature theirs;
-  std::memcpy(&theirs, frame, sizeof(theirs));
-  if (!ours.agrees_with(theirs)) {
-    const auto line = [&](int node, const Signature& signature) {
-      return concat("  ", group_.name_ranks(topology_.members[node]), " called ",
-                    signature.describe(group_.global_ranks()), "\n");
-    };
-    throw descriptors_.mismatch(line(topology_.node, ours) + line(from, theirs));
-  }
-  const auto* count = reinterpret_cast<const uint64_t*>(frame + sizeof(theirs));
-  for (int source : topology_.members[from]) {
-    for (int destination : topology_.locals()) {
-      const uint64_t offered = *count++;
-      if (!ours.flows(source, destination)) continue;
-      const uint64_t expected = descriptors_.expected(destination, source);
-      if (offered != expected) {
-        throw descriptors_.count_mismatch(source, offered, destination, expected);
-      }
-    }
-  }
-}
-
-// Sends the outgoing frame and receives one into a delivery. Returns where its data starts.
-std::byte* Crossing::exchange(int to, size_t bytes, int from, bool expects, bool first) {
-  std::byte* frame = open_delivery().frame;
-  std::optional<Message> send, receive;
-  if (first || bytes > 0) {
-    send = {topology_.members[to].front(), kCollectiveChannel,
-            group_.collectives.outgoing_frame.data(), header_bytes(to, first) + bytes};
-  }
-  if (first || expects) {
-    receive = {topology_.members[from].front(), kCollectiveChannel, frame, kFrameCapacity};
-  }
-  group_.check();  // A rank that left early may have reused the buffer that was just read.
-  std::atomic<int32_t>& awaited = group_.control().header().awaited_node;
-  awaited = (receive ? from : to) + 1;
-  try {
-    group_.network().exchange(send, receive);
-  } catch (const std::exception&) {
-    group_.check();
-    std::vector<int> ranks = topology_.members[from];
-    if (to != from)
-      ranks.insert(ranks.end(), topology_.members[to].begin(), topology_.members[to].end());
-    throw dist_error(Code::kHccl, name_of(operation_.kind), " in group '", group_.name(),
-                     "' lost its connection to another node. A rank there has exited, failed or ",
-                     "destroyed the group: see the output of ", group_.name_ranks(ranks), ".");
-  }
-  awaited = 0;
-  if (first) check_header(from, frame);
-  return frame + header_bytes(from, first);
 }
 
 // A filled delivery is held back until the next is needed, which tells whether it is the last.
