@@ -2,8 +2,6 @@
 // valid when zeroed, and pages that a group never needs are never touched.
 #pragma once
 
-#include <sched.h>
-
 #include <atomic>
 #include <span>
 
@@ -77,7 +75,6 @@ struct alignas(kCacheLine) ControlHeader {
   alignas(kCacheLine) Doorbell meetings;
   alignas(kCacheLine) std::atomic<uint32_t> state;
   std::atomic<int32_t> awaited_node;  // Plus one; 0 while the leader is not on the network.
-  std::atomic<uint64_t> cores[CPU_SETSIZE / 64];  // That any of the ranks may run on.
   Code failure_code;
   char failure_text[2048];
   Delivery deliveries[2];  // Used in turn: one is filled while the other is read.

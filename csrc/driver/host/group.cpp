@@ -1,36 +1,25 @@
 #include "driver/host/group.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <thread>
 
 namespace npu::host {
-namespace {
-
-void add_own_cores(ControlHeader& header) {
-  cpu_set_t own;
-  if (sched_getaffinity(0, sizeof(own), &own) != 0) return;
-  for (int core = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &own)) header.cores[core / 64].fetch_or(uint64_t{1} << (core % 64));
-  }
-}
-
-size_t count_cores(const ControlHeader& header) {
-  size_t count = 0;
-  for (const auto& word : header.cores) count += std::popcount(word.load());
-  return count;
-}
-
-}  // namespace
 
 std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
   const PeerListener listener;
-  std::vector<std::string> addresses, identities;
-  for (const std::string& card : spec.all_gather(listener.address() + " " + node_identity())) {
-    addresses.push_back(card.substr(0, card.find(' ')));
-    identities.push_back(card.substr(card.find(' ') + 1));
+  const std::string machine = loopback_identity();
+  std::vector<std::string> addresses, identities, cores_here;
+  for (const std::string& card :
+       spec.all_gather(concat(listener.address(), " ", own_cores(), " ", node_identity()))) {
+    std::istringstream fields(card);
+    std::string cores;
+    fields >> addresses.emplace_back() >> cores >> std::ws;
+    std::getline(fields, identities.emplace_back(), '\0');
+    if (identities.back().starts_with(machine)) cores_here.push_back(cores);
   }
+  // Now, since the default group has all the ranks but may never run an operation.
+  if (outnumber_cores(cores_here)) Patience::set_crowded();
   Topology topology(identities, spec.rank);
   for (const std::vector<int>& members : topology.members) {
     if (members.size() > kMostDevices) {
@@ -43,12 +32,8 @@ std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
   // Every member is past the exchange above, so a peer that takes long now has died.
   const auto patience = std::min<driver::Timeout>(spec.timeout, std::chrono::seconds(30));
   group->connect_node(listener, addresses, Clock::now() + patience);
-  if (group->topology_.node_count() > 1) {
-    const auto is_here = [host = loopback_identity()](const std::string& id) {
-      return id.starts_with(host);
-    };
-    group->network_ = spec.connect_network(std::ranges::all_of(identities, is_here));
-  }
+  if (group->topology_.node_count() > 1)
+    group->network_ = spec.connect_network(/*is_one_host=*/cores_here.size() == identities.size());
   return group;
 }
 
@@ -89,7 +74,6 @@ void Group::connect_node(const PeerListener& listener, const std::vector<std::st
     file = std::move(note->file);
   }
   control_.attach(Mapping::of(file, Mapping::kReadWrite));
-  add_own_cores(control_.header());
 }
 
 std::string Group::name_ranks(std::vector<int> ranks) const {
@@ -103,7 +87,6 @@ void Group::bind(Device& device) {
     device_ = &device;
   }
   control_.seat(topology_.seat).device.store(device.physical_id() + 1);
-  if (neighbours_.size() > count_cores(control_.header())) Patience::set_crowded();
 }
 
 void Group::share_memory_with(int rank) {

@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <set>
+
 namespace npu::host {
 namespace {
 
@@ -21,6 +23,25 @@ void relax() {
 }
 
 }  // namespace
+
+std::string own_cores() {
+  cpu_set_t allowed;
+  // It fails on a machine with more cores than the set holds.
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return std::string(CPU_SETSIZE, '1');
+  std::string digits;
+  for (int core = 0; core < CPU_SETSIZE; ++core) digits += CPU_ISSET(core, &allowed) ? '1' : '0';
+  return digits.substr(0, digits.rfind('1') + 1);
+}
+
+bool outnumber_cores(const std::vector<std::string>& cores_by_rank) {
+  std::set<size_t> cores;
+  for (const std::string& digits : cores_by_rank) {
+    for (size_t core = 0; core < digits.size(); ++core) {
+      if (digits[core] == '1') cores.insert(core);
+    }
+  }
+  return cores_by_rank.size() > cores.size();
+}
 
 bool Patience::linger() {
   ++rounds_;
