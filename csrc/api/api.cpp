@@ -4,8 +4,6 @@
 #include "core/stream.h"
 #include "distributed/monitor.h"
 #include "distributed/process_group.h"
-#include "driver/absent.h"
-#include "driver/cann/driver.h"
 #include "driver/cann/stream.h"
 #include "driver/choice.h"
 #include "install.h"
@@ -49,10 +47,7 @@ void finalize_npu() {
 }
 
 std::string driver_name() {
-  const npu::driver::Driver& driver = npu::chosen_driver();
-  if (dynamic_cast<const npu::driver::AbsentDriver*>(&driver) != nullptr)
-    npu::raise(npu::framework_error(Code::kUnavailable, driver.inventory().problem));
-  return npu::cann::is_cann(driver) ? "cann" : "host";
+  return npu::with_torch_errors([] { return npu::chosen_driver().name(); });
 }
 
 c10::DeviceIndex device_count() {

@@ -9,6 +9,7 @@ class AbsentDriver final : public Driver {
  public:
   explicit AbsentDriver(std::string reason) : reason_(std::move(reason)) {}
 
+  std::string name() const override { throw refusal(); }
   Inventory inventory() const override { return {0, reason_}; }
   std::unique_ptr<Device> open(int) override { throw refusal(); }
   void* allocate_pinned(size_t) override { throw refusal(); }

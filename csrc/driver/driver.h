@@ -19,6 +19,8 @@ class Driver {
  public:
   virtual ~Driver() = default;
 
+  // "host" or "cann". Throws, with the reason, if there is no driver.
+  virtual std::string name() const = 0;
   // Starts no thread and opens no device, so it is safe before a fork.
   virtual Inventory inventory() const = 0;
   // At most once per index. The device must outlive all that it creates.

@@ -15,13 +15,12 @@ namespace npu::driver {
 
 using Timeout = std::chrono::nanoseconds;
 
-class Event;
-
-inline Error cannot_share() {
-  return framework_error(
-      Code::kNotSupported,
-      "This driver does not support sharing memory or events between processes.");
+// The time on the steady clock, which receipts use.
+inline Timeout steady_now() {
+  return std::chrono::steady_clock::now().time_since_epoch();
 }
+
+class Event;
 
 enum class CopyKind { kHostToDevice, kDeviceToHost, kDeviceToDevice };
 
@@ -57,7 +56,7 @@ class Event {
   virtual std::chrono::microseconds timestamp() const { throw unsupported("An event's time"); }
   // Of an event from create_shared_event(): at most 64 bytes for import_event(), valid while the
   // event exists.
-  virtual std::string export_handle() const { throw cannot_share(); }
+  virtual std::string export_handle() const { throw unsupported("Sharing an ordinary event"); }
 };
 
 struct MemoryInfo {
@@ -92,10 +91,10 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string name() const = 0;
-  virtual Properties properties() const { throw unsupported("Reading a device's properties"); }
+  virtual Properties properties() const = 0;
   // In percent.
   virtual int utilization() const { throw unsupported("Reading a device's utilization"); }
-  virtual bool can_access(const Device& /*peer*/) const { throw unsupported("Peer access"); }
+  virtual bool can_access(const Device& peer) const = 0;
   virtual MemoryInfo memory_info() const = 0;
   virtual MemoryRules memory_rules() const = 0;
 
@@ -118,19 +117,17 @@ class Device {
 
   // Sharing with this user's other processes on this machine. A whole result of allocate() is
   // exported once, and a process imports a key once. Each side closes the key, importers first.
-  virtual std::string export_memory(void* /*memory*/, size_t /*bytes*/) { throw cannot_share(); }
-  virtual void* import_memory(const std::string& /*key*/) { throw cannot_share(); }
-  virtual void close_memory(const std::string& /*key*/) { throw cannot_share(); }
+  virtual std::string export_memory(void* memory, size_t bytes) = 0;
+  virtual void* import_memory(const std::string& key) = 0;
+  virtual void close_memory(const std::string& key) = 0;
   // Such events have no timing. Any process that has one may record it.
-  virtual std::unique_ptr<Event> create_shared_event() { throw cannot_share(); }
-  virtual std::unique_ptr<Event> import_event(const std::string& /*handle*/) {
-    throw cannot_share();
-  }
+  virtual std::unique_ptr<Event> create_shared_event() = 0;
+  virtual std::unique_ptr<Event> import_event(const std::string& handle) = 0;
 
   // Recovery, in this order. The abort drops all work and fails the device's communicators.
-  virtual std::vector<MemoryRange> bad_memory() { throw unsupported("Locating memory errors"); }
-  virtual void abort(const Error& /*reason*/) { throw unsupported("Aborting a device's work"); }
-  virtual void repair() { throw unsupported("Repairing a device"); }
+  virtual std::vector<MemoryRange> bad_memory() = 0;
+  virtual void abort(const Error& reason) = 0;
+  virtual void repair() = 0;
   // The vendor's own stress test, where there is one. It blocks for as long as it likes.
   virtual TestResult test_cores(MemoryRange /*workspace*/) { return TestResult::kNotRun; }
 

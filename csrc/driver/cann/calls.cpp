@@ -105,17 +105,20 @@ bool can_reduce(const std::string& chip, Arithmetic arithmetic, Reduction reduct
   }
 }
 
-std::string route_of(const driver::Operation& operation) {
+Route route_of(const driver::Operation& operation) {
   // The sizes of these differ from rank to rank, and they connect all pairs at once.
-  if (may_block(operation.kind)) return name_of(operation.kind);
+  if (may_block(operation.kind)) return {operation.kind};
   uint64_t largest = 0;
   for (const auto* spans : {&operation.inputs, &operation.outputs}) {
     for (const Span& span : *spans) largest = std::max(largest, span.count);
   }
-  std::string route = std::string(name_of(operation.kind)) + "/" + operation.dtype.name + "/" +
-                      name_of(operation.reduction) + "/" + std::to_string(operation.peer) + "/" +
-                      std::to_string(std::bit_width(largest));
-  return even_count(operation) ? route : route + "/uneven";
+  return {.kind = operation.kind,
+          .arithmetic = operation.dtype.arithmetic,
+          .element_size = operation.dtype.size,
+          .reduction = operation.reduction,
+          .root = operation.peer,
+          .count_bits = static_cast<int>(std::bit_width(largest)),
+          .is_even = even_count(operation).has_value()};
 }
 
 void enqueue(const driver::Operation& operation, const Endpoint& endpoint, Stream& stream) {

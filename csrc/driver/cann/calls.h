@@ -1,6 +1,8 @@
 // An operation as HCCL's calls.
 #pragma once
 
+#include <compare>
+
 #include "driver/cann/stream.h"
 #include "driver/operation.h"
 
@@ -9,9 +11,20 @@ namespace npu::cann {
 bool can_reduce(const std::string& chip, driver::Arithmetic arithmetic,
                 driver::Reduction reduction);
 
-// HCCL connects at the first use of each algorithm. This names what it chooses one by, and is equal
-// on all ranks.
-std::string route_of(const driver::Operation& operation);
+// HCCL connects at the first use of each algorithm. This is what it chooses one by, and is equal on
+// all ranks.
+struct Route {
+  driver::Kind kind;
+  driver::Arithmetic arithmetic{};
+  uint8_t element_size = 0;
+  driver::Reduction reduction{};
+  int root = -1;
+  int count_bits = 0;  // Of the largest span.
+  bool is_even = true;
+
+  auto operator<=>(const Route&) const = default;
+};
+Route route_of(const driver::Operation& operation);
 
 // Across servers, some algorithms wait for the peers on the calling thread at every call.
 inline bool may_block(driver::Kind kind) {

@@ -6,6 +6,7 @@
 
 #include "driver/cann/installation.h"
 #include "driver/cann/stream.h"
+#include "driver/occupancy.h"
 #include "driver/round_up.h"
 
 namespace npu::cann {
@@ -21,6 +22,11 @@ std::mutex open_mutex;
 std::map<int, Device*>& open_devices() {
   static auto& devices = *new std::map<int, Device*>;
   return devices;
+}
+
+int physical_id_of(int index) {
+  const auto ids = settings::visible_devices(INT16_MAX).physical_ids;
+  return index < std::ssize(ids) ? ids[index] : index;
 }
 
 template <typename Call, typename... Arguments>
@@ -41,7 +47,12 @@ int32_t copy_code(driver::CopyKind kind) {
 }
 
 Device::Device(int index, bool saturates)
-    : index_(index), saturates_(saturates), process_(getpid()), serial_(++devices_opened) {
+    : index_(index),
+      physical_id_(physical_id_of(index)),
+      mark_(mark_as_held("cann", physical_id_)),
+      saturates_(saturates),
+      process_(getpid()),
+      serial_(++devices_opened) {
   aclrtSetDevice(index);
   bound_serial = serial_;
   aclrtGetCurrentContext(&context_);

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "driver/cann/acl.h"
+#include "driver/os.h"
 #include "driver/runtime.h"
 
 namespace npu::cann {
@@ -55,6 +56,7 @@ class Device final : public driver::Device {
   driver::TestResult test_cores(driver::MemoryRange workspace) override;
 
   int index() const { return index_; }
+  int physical_id() const { return physical_id_; }
   bool saturates() const { return saturates_; }
   // Makes this the calling thread's device, which the vendor needs before any call.
   void bind() const;
@@ -90,6 +92,8 @@ class Device final : public driver::Device {
   void free_unfreed();
 
   const int index_;
+  const int physical_id_;
+  const Fd mark_;
   const bool saturates_;
   const int process_;
   const uint64_t serial_;

@@ -3,7 +3,7 @@
 #include "driver/cann/communicator.h"
 #include "driver/cann/installation.h"
 #include "driver/cann/stream.h"
-#include "driver/occupancy.h"
+#include "driver/settings.h"
 
 namespace npu::cann {
 namespace {
@@ -15,6 +15,7 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
  public:
   explicit Driver(std::string advice) : advice_(std::move(advice)) {}
 
+  std::string name() const override { return "cann"; }
   driver::Inventory inventory() const override {
     driver::Inventory found = take_inventory();
     if (found.count == 0) found.problem += " " + advice_;
@@ -34,10 +35,7 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
           "the cann driver. Unset it, or set TORCH_NPU_DRIVER=host.");
     }
     start_runtime();
-    auto device = std::make_unique<Device>(index, saturates_);
-    const auto ids = settings::visible_devices(std::size(marks_)).physical_ids;
-    if (index < std::ssize(ids)) marks_[index] = mark_as_held("cann", ids[index]);
-    return device;
+    return std::make_unique<Device>(index, saturates_);
   }
 
   void* allocate_pinned(size_t bytes) override {
@@ -108,17 +106,12 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
 
   const std::string advice_;
   bool saturates_ = false;
-  Fd marks_[64];
 };
 
 }  // namespace
 
 std::unique_ptr<driver::Driver> create_driver(std::string advice) {
   return std::make_unique<Driver>(std::move(advice));
-}
-
-bool is_cann(const driver::Driver& driver) {
-  return dynamic_cast<const Driver*>(&driver) != nullptr;
 }
 
 }  // namespace npu::cann

@@ -6,6 +6,5 @@ namespace npu::cann {
 
 // It loads nothing until it is asked for its inventory. If that is empty, it ends with `advice`.
 std::unique_ptr<driver::Driver> create_driver(std::string advice = "");
-bool is_cann(const driver::Driver& driver);
 
 }  // namespace npu::cann

@@ -31,11 +31,6 @@ uint32_t read_pair_megabytes() {
   return given > 0 ? given : 20;
 }
 
-int physical_id(int index) {
-  const auto ids = settings::visible_devices(INT16_MAX).physical_ids;
-  return index < std::ssize(ids) ? ids[index] : index;
-}
-
 }  // namespace
 
 Links::Links(Device& device, driver::GroupSpec spec, std::shared_ptr<driver::Bulletin> bulletin,
@@ -81,7 +76,7 @@ void Links::connect(const Operation& operation) {
     peers_.insert(operation.peer);
   } else {
     if (handle() == nullptr) make_link(kAll);
-    // Not by the route's name, so that ranks that disagree reach HCCL, which refuses them at once.
+    // Not by the route itself, so that ranks that disagree reach HCCL, which refuses them at once.
     meet(concat(name_of(operation.kind), "/", routes_.size()), std::ssize(spec_.global_ranks));
     const std::lock_guard lock(mutex_);
     routes_.insert(route_of(operation));
@@ -132,13 +127,13 @@ void Links::make_link(Ends ends) {
     if (config.expansion_mode == kVectorCores) config.expansion_mode = 0;
   }
 
-  const std::string place = concat(key, "/", node_identity(), "/", physical_id(device_.index()));
+  const std::string place = concat(key, "/", node_identity(), "/", device_.physical_id());
   bulletin_->add(place, 1);
   const std::shared_ptr<Link> world = world_link(device_.index());
   const bool splits = meet(key, size, world != nullptr) == size && (is_pair || !spec_.is_world);
   if (bulletin_->add(place, 0) > 1) {
     throw dist_error(Code::kUnavailable, "Rank ", everyone[spec_.rank], " shares device ",
-                     physical_id(device_.index()), " with another rank of group '", spec_.name,
+                     device_.physical_id(), " with another rank of group '", spec_.name,
                      "'. Call torch.npu.set_device(local_rank) on each rank.");
   }
 

@@ -57,7 +57,7 @@ class Links {
 
   std::mutex mutex_;
   std::map<Ends, std::shared_ptr<Link>> links_;
-  std::set<std::string> routes_;
+  std::set<Route> routes_;
   std::set<int> peers_;
 };
 

@@ -3,15 +3,9 @@
 #include <utility>
 
 namespace npu::cann {
-namespace {
 
 using driver::Stage;
-
-driver::Timeout steady_now() {
-  return std::chrono::steady_clock::now().time_since_epoch();
-}
-
-}  // namespace
+using driver::steady_now;
 
 void Receipt::start_now() const {
   const std::lock_guard lock(mutex_);

@@ -3,6 +3,7 @@
 #include "driver/host/arena.h"
 #include "driver/host/machine.h"
 #include "driver/host/shared_event.h"
+#include "driver/occupancy.h"
 #include "driver/runtime.h"
 
 namespace npu::host {
@@ -67,6 +68,7 @@ class Device final : public driver::Device {
 
  private:
   const int physical_id_;
+  const Fd mark_ = mark_as_held("host", physical_id_);
   Arena arena_;
 
   std::mutex recovery_mutex_;  // Guards the rest.

@@ -5,7 +5,6 @@
 #include "driver/host/communicator.h"
 #include "driver/host/device.h"
 #include "driver/host/faults.h"
-#include "driver/occupancy.h"
 #include "driver/settings.h"
 
 namespace npu::host {
@@ -27,6 +26,7 @@ class Driver final : public driver::Driver {
  public:
   explicit Driver(driver::OperatorControls* controls) : controls_(controls) {}
 
+  std::string name() const override { return "host"; }
   driver::Inventory inventory() const override {
     const auto visible = visible_devices();
     return {static_cast<int>(visible.physical_ids.size()), visible.problem};
@@ -41,7 +41,6 @@ class Driver final : public driver::Driver {
     }
     const auto capacity =
         settings::bytes("TORCH_NPU_HOST_MEMORY", Arena::kGranularity, kLargestCapacity);
-    marks_[index] = mark_as_held("host", ids[index]);
     return std::make_unique<Device>(ids[index], capacity ? *capacity : usable_memory());
   }
 
@@ -68,7 +67,6 @@ class Driver final : public driver::Driver {
 
  private:
   driver::OperatorControls* const controls_;
-  Fd marks_[kMostDevices];
 };
 
 }  // namespace

@@ -28,7 +28,7 @@ class OperationTask : public Task {
     driver::Timeout ended_at() const override { return ended.load(std::memory_order_relaxed); }
     void set(driver::Stage stage) {
       (stage == driver::Stage::kRunning ? started : ended)
-          .store(Clock::now().time_since_epoch(), std::memory_order_relaxed);
+          .store(driver::steady_now(), std::memory_order_relaxed);
       current.store(stage, std::memory_order_release);
     }
 

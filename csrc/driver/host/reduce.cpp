@@ -1,7 +1,5 @@
 #include "driver/host/reduce.h"
 
-#include <strings.h>
-
 #include "driver/settings.h"
 
 namespace npu::host {
@@ -41,9 +39,10 @@ void reduce(const ReduceJob& job) {
   static const auto run = [] {
     const auto kernels = reduce_kernels();
     // PyTorch's variable, and PyTorch warns about a value that it does not know.
-    const std::string wanted = settings::text("ATEN_CPU_CAPABILITY").value_or("");
+    const std::string wanted =
+        settings::lowered(settings::text("ATEN_CPU_CAPABILITY").value_or(""));
     for (const ReduceKernel& kernel : kernels) {
-      if (strcasecmp(kernel.name, wanted.c_str()) == 0) return kernel.run;
+      if (kernel.name == wanted) return kernel.run;
     }
     return kernels.back().run;
   }();
