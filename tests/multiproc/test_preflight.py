@@ -288,6 +288,9 @@ def test_a_bad_baseline_is_refused_with_its_reason(tmp_path, capsys):
             path.write_text(content if isinstance(content, str) else json.dumps(content))
         assert cli.main(["preflight", "--baseline", str(path)]) == 1
         assert reason in capsys.readouterr().err
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert cli.main(["preflight", "--baseline", str(pipe)]) == 1
+    assert "not a regular file" in capsys.readouterr().err
 
 
 def test_the_host_warns_of_low_limits_and_space():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch_npu._files import read_bounded
 from torch_npu.health._links import Pair
 from torch_npu.health._report import SCHEMA
 from torch_npu.health._timing import YARDSTICKS
@@ -31,14 +32,9 @@ class Baseline:
 def read_baseline(path: Path) -> Baseline:
     """Raises ValueError with the reason."""
     try:
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+        report = json.loads(read_bounded(path, _LARGEST_FILE))
     except OSError as error:
-        raise ValueError(f"it cannot be read: {error.strerror}") from None
-    if len(data) > _LARGEST_FILE:
-        raise ValueError(f"it is larger than {_LARGEST_FILE >> 20} MiB, which no report is")
-    try:
-        report = json.loads(data)
+        raise ValueError(error.strerror) from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not JSON ({error}). Make it with --json") from None
     if not isinstance(report, dict) or not {"schema", "verdict"} <= report.keys():

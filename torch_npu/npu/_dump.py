@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torch_npu import _C
+from torch_npu._files import read_bounded
 from torch_npu._warnings import warn
 from torch_npu.npu._runtime import index_of, init
 from torch_npu.utils._error_code import ErrCode, pta_error
+
+_LARGEST_FILE = 4 << 20
 
 _is_open = False
 
@@ -72,7 +75,8 @@ def _refuse(path: Path, problem: str, code: ErrCode = ErrCode.VALUE) -> NoReturn
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        document = json.loads(path.read_bytes())  # From bytes, it also takes a byte-order mark.
+        # From bytes, it also takes a byte-order mark.
+        document = json.loads(read_bounded(path, _LARGEST_FILE))
     except OSError as error:
         _refuse(path, str(error.strerror), ErrCode.NOT_FOUND)
     except (ValueError, RecursionError) as error:

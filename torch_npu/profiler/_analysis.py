@@ -4,6 +4,7 @@ import csv
 import json
 from pathlib import Path
 
+from torch_npu._files import read_bounded
 from torch_npu._warnings import warn
 from torch_npu.profiler import _chrome, _clocks, _tables, _trace, _view, _waiting
 from torch_npu.profiler._communication import Communication
@@ -81,8 +82,7 @@ def _write_tables(folder: Path) -> _trace.Trace:
 
 def _read_info(folder: Path) -> dict[str, object]:
     try:
-        with (folder / _INFO).open("rb") as file:
-            info = json.loads(file.read(1 << 20))
+        info = json.loads(read_bounded(folder / _INFO, 1 << 20))
         version = info["version"]
     except (OSError, ValueError, RecursionError, TypeError, KeyError):
         raise _chrome.TraceError(

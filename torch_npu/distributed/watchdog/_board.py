@@ -87,7 +87,7 @@ class Job:
 def running_boards(warn: Callable[[str], None]) -> list[Path]:
     """This user's boards that have a live rank, oldest first. Removes those of killed jobs."""
     running = []
-    for root in dict.fromkeys((_private_folder("/dev/shm"), _private_folder())):
+    for root in dict.fromkeys((private_folder("/dev/shm"), private_folder())):
         for folder, status in _entries(root, "boards", warn):
             if not stat.S_ISDIR(status.st_mode):
                 continue
@@ -100,7 +100,7 @@ def running_boards(warn: Callable[[str], None]) -> list[Path]:
 
 def kept_verdicts(max_age: float, warn: Callable[[str], None]) -> list[Incident]:
     """The fatal verdicts of the last ``max_age`` seconds, newest first."""
-    files = sorted(_entries(_private_folder(), "verdicts", warn), key=lambda e: -e[1].st_mtime)
+    files = sorted(_entries(private_folder(), "verdicts", warn), key=lambda e: -e[1].st_mtime)
     recent = (
         _read_json(Incident, path)
         for path, status in files
@@ -136,7 +136,7 @@ def read_jobs(folders: list[Path], as_of: float) -> list[Job]:
     return list(jobs.values())
 
 
-def _private_folder(parent: str | None = None) -> Path:
+def private_folder(parent: str | None = None) -> Path:
     return Path(parent or os.environ.get("TMPDIR") or "/tmp", f"torch_npu-{os.geteuid()}")
 
 

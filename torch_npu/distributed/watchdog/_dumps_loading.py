@@ -5,12 +5,13 @@ import io
 import json
 import pickle
 import resource
-import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import psutil
+
+from torch_npu._files import read_bounded
 
 MAX_FILE_BYTES = 256 << 20
 MAX_RANKS = 1 << 20
@@ -40,14 +41,9 @@ class _DataUnpickler(pickle.Unpickler):
 def load(path: Path) -> object:
     """Return the content of a JSON file, or of a pickle of plain data."""
     try:
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise UnreadableError("is not a regular file")
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+        data = read_bounded(path, MAX_FILE_BYTES)
     except OSError as error:
         raise UnreadableError(f"cannot be read: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise UnreadableError(f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
     if not data.strip(b"\0 \r\n\t"):
         raise UnreadableError("is empty; its writer may have been killed, or the disk was full")
     try:

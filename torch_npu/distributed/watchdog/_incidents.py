@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from torch_npu.distributed.watchdog import _dumps_loading as loading
 from torch_npu.distributed.watchdog import _dumps_recorder, _dumps_status
+from torch_npu.distributed.watchdog._board import private_folder
 from torch_npu.distributed.watchdog._dumps import Dump, to_snapshot
 from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
 
@@ -49,7 +50,7 @@ class Findings:
 def default_folder() -> Path:
     if chosen := os.environ.get("TORCH_NPU_INCIDENT_DIR"):
         return Path(chosen)
-    private = Path(os.environ.get("TMPDIR") or "/tmp", f"torch_npu-{os.geteuid()}")
+    private = private_folder()
     if os.path.lexists(private):
         info = private.lstat()
         if not stat.S_ISDIR(info.st_mode) or info.st_uid != os.geteuid():
