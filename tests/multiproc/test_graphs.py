@@ -28,7 +28,8 @@ def sequence_number():
     return dist.group.WORLD._get_backend(torch.device("npu"))._get_sequence_number_for_group()
 
 
-def test_collectives_move_data_and_are_numbered_only_at_a_replay():
+@pytest.mark.parametrize("nodes", ["aa", "ab"])
+def test_collectives_move_data_and_are_numbered_only_at_a_replay(nodes):
     def body(me):
         source, table, peer = ones(2), torch.arange(8.0, device="npu"), 1 - me.rank
 
@@ -82,7 +83,7 @@ def test_collectives_move_data_and_are_numbered_only_at_a_replay():
         with pytest.raises(RuntimeError, match="destroyed"):
             graph.replay()
 
-    run_ranks(body, 2)
+    run_ranks(body, 2, nodes=nodes)
 
 
 def test_a_replay_is_ordered_while_its_collective_waits_for_a_late_peer():
@@ -148,7 +149,7 @@ def test_a_parallel_training_step_replays_as_it_runs_eagerly(wrap):
     run_ranks(body, 2)
 
 
-def test_the_watchdog_names_a_rank_that_skips_a_replay(tmp_path):
+def test_the_watchdog_names_a_rank_that_skips_a_replay(env):
     def body(me):
         data = ones()
         graph, _ = captured(lambda: dist.all_reduce(data))
@@ -162,7 +163,7 @@ def test_the_watchdog_names_a_rank_that_skips_a_replay(tmp_path):
         entries = json.loads(_dump_hccl_trace_json())["entries"]
         return error, [each["collective_seq_id"] for each in entries]
 
-    first, _, last = run_ranks(body, 3, env={"TORCH_NPU_INCIDENT_DIR": str(tmp_path)})
+    first, _, last = run_ranks(body, 3, env=env)
     for error, numbers in first, last:
         assert gist(error) == ("stalled", [1]) and "all_reduce" in error, error
         assert numbers == [1, 2]

@@ -27,11 +27,6 @@ EXAMPLE = CHECKOUT / "examples" / "recover_in_process.py"
 ON_HOST = os.environ["TORCH_NPU_DRIVER"] == "host"
 
 
-@pytest.fixture
-def env(tmp_path):
-    return {"TORCH_NPU_INCIDENT_DIR": str(tmp_path)}
-
-
 def backend_of(group=None):
     return (group or dist.group.WORLD)._get_backend(torch.device("npu"))
 
@@ -56,6 +51,19 @@ def recover(me, **options):
     assert torch.npu.stop_device(me.rank) == 0
     torch.npu.restart_device(me.rank, **options)
     assert dist.reinit_process_group() is dist.group.WORLD
+
+
+def test_a_group_inside_pytorchs_debug_wrapper_is_rebuilt():
+    def body(me):
+        dist.set_debug_level(dist.DebugLevel.DETAIL)
+        torch.npu.set_device(me.rank)
+        me.init()
+        assert backend_of().wrapped_pg
+        recover(me)
+        dist.all_reduce(data := ones(1))
+        assert data.item() == 2
+
+    run_ranks(body, 2, init=False)
 
 
 @pytest.mark.parametrize("nodes", ["aaa", "abb"])

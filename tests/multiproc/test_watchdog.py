@@ -32,11 +32,6 @@ HOUR = 3600
 HERE = "<dynamic-code>"  # The file of a function that has been sent to a rank.
 
 
-@pytest.fixture
-def env(tmp_path):
-    return {"TORCH_NPU_INCIDENT_DIR": str(tmp_path)}
-
-
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

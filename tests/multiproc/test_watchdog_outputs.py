@@ -24,11 +24,6 @@ from torch_npu.cli import main
 from torch_npu.distributed import watchdog
 
 
-@pytest.fixture
-def env(tmp_path):
-    return {"TORCH_NPU_INCIDENT_DIR": str(tmp_path)}
-
-
 def disagree(me, group=None):
     return error_of(lambda: dist.all_reduce(ones(5 if me.rank == 2 else 4), group=group))
 

@@ -30,8 +30,7 @@ def gist(error):
 
 def set_timeout(seconds, group=None):
     """Apart from the group's creation, which a loaded machine can make slow."""
-    backend = (group or dist.group.WORLD)._get_backend(torch.device("npu"))
-    backend._set_default_timeout(timedelta(seconds=seconds))
+    (group or dist.group.WORLD).set_timeout(timedelta(seconds=seconds))
 
 
 def incidents(folder):

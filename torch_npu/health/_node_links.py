@@ -12,10 +12,10 @@ from dataclasses import astuple
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
-import torch
 import torch.distributed as dist
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu.distributed.hccl._groups import hccl_backend
 from torch_npu.health import _speeds
 from torch_npu.health._links import Pair, Tally, Traffic, payload_bytes
 from torch_npu.health._timing import YARDSTICKS
@@ -54,7 +54,7 @@ class NodeLinks:
         return cast(dist.ProcessGroup, self._group())
 
     def backend(self) -> ProcessGroupHCCL:
-        return cast(ProcessGroupHCCL, self.group._get_backend(torch.device("npu")))
+        return cast(ProcessGroupHCCL, hccl_backend(self.group))
 
     def test(self) -> tuple[list[str], list[str]]:
         """Describes the links that corrupt data and those that are slow, alike on all ranks."""

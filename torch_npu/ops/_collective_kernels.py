@@ -2,22 +2,18 @@
 
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu.distributed.hccl._groups import hccl_backend
 from torch_npu.ops._checks import invalid
 from torch_npu.ops._define import Gradient, npu, operator
 from torch_npu.utils._error_code import ErrCode
 
 
 def _communicator_name(group: dist.ProcessGroup) -> str | None:
-    if torch.device("npu") not in group._device_types:
-        return None
-    backend = group._get_backend(torch.device("npu"))
-    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    if not isinstance(backend, ProcessGroupHCCL):
+    backend = hccl_backend(group)
+    if backend is None:
         return None
     return backend.get_hccl_comm_name(0, init_comm=False) or None
 

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import AllgatherOptions, ReduceScatterOptions
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu.distributed.hccl._groups import hccl_backend
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 
@@ -58,8 +59,7 @@ def _backend_of(group: dist.ProcessGroup | None, call: str) -> ProcessGroupHCCL 
     if dist.get_rank(group) < 0:
         warnings.warn(f"{call} does nothing on a rank outside the group.", stacklevel=3)
         return None
-    backend = (group or dist.group.WORLD)._get_backend(torch.device("npu"))  # type: ignore[union-attr]
-    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-    if not isinstance(backend, ProcessGroupHCCL):
+    backend = hccl_backend(group or dist.group.WORLD)  # type: ignore[arg-type]
+    if backend is None:
         raise RuntimeError(f"{call} needs an hccl group." + dist_error(ErrCode.NOT_SUPPORT))
     return backend

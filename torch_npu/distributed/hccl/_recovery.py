@@ -1,9 +1,9 @@
 """Rebuilds process groups in place."""
 
-import torch
 import torch.distributed as dist
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu.distributed.hccl._groups import hccl_backend
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 
@@ -46,6 +46,4 @@ def reinit_process_group(
 
 
 def _hccl_backends(groups: list[dist.ProcessGroup]) -> list[ProcessGroupHCCL]:
-    npu = torch.device("npu")
-    backends = (group._get_backend(npu) for group in groups if npu in group._device_types)
-    return [backend for backend in backends if isinstance(backend, ProcessGroupHCCL)]
+    return [backend for backend in map(hccl_backend, groups) if backend is not None]
