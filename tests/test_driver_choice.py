@@ -103,7 +103,11 @@ def test_a_job_meant_for_a_card_never_runs_on_the_cpu():
             with pytest.raises(RuntimeError, match="RANK_TABLE_FILE is set.*TORCH_NPU_DRIVER=host"):
                 use()
         torch.manual_seed(0)
-        torch.ones((), requires_grad=True).backward()
+        with torch.profiler.profile() as profile:
+            torch.ones((), requires_grad=True).backward()
+        assert "aten::ones" in profile.key_averages().table()
+        with pytest.raises(RuntimeError, match="RANK_TABLE_FILE is set"):
+            torch.npu.synchronize(0)
     """
     env = {"TORCH_NPU_DRIVER": None, "RANK_TABLE_FILE": "ranks.json"}
     assert run_python(program, env).stdout == "cann False\n"
@@ -115,7 +119,8 @@ def test_a_malformed_choice_fails_at_first_use():
         for use in (torch.ones(1).npu, torch.npu.is_available, torch_npu.driver_name):
             with pytest.raises(RuntimeError, match="DRIVER='cpu' is not valid.*auto, cann or host"):
                 use()
-        print(torch.ones(2).sum().item())
+        with torch.profiler.profile():
+            print(torch.ones(2).sum().item())
     """
     assert run_python(program, {"TORCH_NPU_DRIVER": "cpu"}).stdout == "2.0\n"
 

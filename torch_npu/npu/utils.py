@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_npu import _C
+from torch_npu import _C, _driver
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,
@@ -97,8 +97,15 @@ class device_of(device):
         super().__init__(obj.device if obj.device.type == "npu" else -1)
 
 
+def _is_unused() -> bool:
+    return not (_C.is_initialized() or _C.in_bad_fork())
+
+
 def synchronize(device: Device = None) -> None:
     """Waits for all streams of a device."""
+    # torch.profiler calls this in any program, also in one that has no device and wants none.
+    if device is None and _driver.chosen().registers and _is_unused():
+        return
     _C.synchronize(given_index(device))
 
 
