@@ -89,6 +89,20 @@ def test_kernels_and_copies_lie_on_their_streams(square, tmp_path):
     assert "Self NPU" in profile.key_averages().table(sort_by="self_device_time_total")
 
 
+def test_each_replay_of_a_graph_shows_its_kernels(square, tmp_path):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        (square @ square).relu()
+    with torch.profiler.profile(activities=BOTH) as profile:
+        graph.replay()
+        graph.replay()
+    kernels = events_of(exported(profile, tmp_path), "kernel")
+    is_host = torch_npu.driver_name() == "host"
+    replay = ["host::mm", "host::relu"] if is_host else ["npuGraphReplay"]
+    assert [(each["name"], each["tid"]) for each in kernels] == [(name, 0) for name in replay] * 2
+    assert all(each["dur"] > 0 for each in kernels)
+
+
 def test_only_the_asked_activities_are_recorded(square, tmp_path):
     for activity, counts in ((ProfilerActivity.CPU, (0, 1)), (ProfilerActivity.NPU, (1, 0))):
         with torch.profiler.profile(activities=[activity]) as profile:
