@@ -1,7 +1,6 @@
 #pragma once
 
-#include <torch/csrc/distributed/c10d/Store.hpp>
-
+#include "distributed/look_up.h"
 #include "driver/communicator.h"
 
 namespace npu::hccl {
@@ -15,9 +14,7 @@ class StoreBulletin final : public driver::Bulletin {
   std::string name() const override { return name_; }
   int64_t add(const std::string& key, int64_t amount) override { return store_->add(key, amount); }
   void post(const std::string& key, const std::string& text) override { store_->set(key, text); }
-  std::string read(const std::string& key) override {
-    return store_->check({key}) ? store_->get_to_str(key) : "";
-  }
+  std::string read(const std::string& key) override { return look_up(*store_, key).value_or(""); }
 
  private:
   const c10::intrusive_ptr<c10d::Store> store_;

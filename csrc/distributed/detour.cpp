@@ -1,6 +1,7 @@
 #include "distributed/detour.h"
 
 #include "core/stream.h"
+#include "distributed/dtypes.h"
 
 namespace npu::hccl {
 namespace {

@@ -25,6 +25,12 @@ std::vector<int64_t> counts_of(const std::vector<driver::Span>& spans) {
 
 }  // namespace
 
+std::string title_of(driver::Kind kind, int rank, int peer) {
+  const std::string title = concat("hccl:", name_of(kind));
+  if (!is_transfer(kind)) return title;
+  return concat(title, " ", rank, kind == driver::Kind::kSend ? "->" : "<-", peer);
+}
+
 void Flight::note_call(const Request& request) {
   const driver::Operation& operation = request.operation;
   reduction = operation.reduction;
@@ -46,12 +52,12 @@ void Flight::note_call(const Request& request) {
   if (kind != driver::Kind::kBarrier)
     scalar_type = (inputs.empty() ? request.outputs : inputs).front().scalar_type();
   site = request.site;
-  created_at = std::chrono::steady_clock::now().time_since_epoch();
+  created_at = driver::steady_now();
   worked_time = created_at - blocked_time();
 }
 
 diagnosis::Call Flight::as_call() const {
-  const auto age = std::chrono::steady_clock::now().time_since_epoch() - created_at;
+  const auto age = driver::steady_now() - created_at;
   return {.op = name_of(kind),
           .sequence = sequence,
           .count = count,

@@ -17,6 +17,9 @@ struct GroupIdentity {
   int number;  // Counts this process's groups.
 };
 
+// "hccl:all_reduce" or "hccl:send 0->1", as PyTorch's backends name their calls.
+std::string title_of(driver::Kind kind, int rank, int peer);
+
 struct Request;
 
 struct Flight {

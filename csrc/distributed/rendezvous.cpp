@@ -6,6 +6,7 @@
 
 #include "core/errors.h"
 #include "core/wait.h"
+#include "distributed/look_up.h"
 #include "distributed/running_clock.h"
 
 namespace npu::hccl {
@@ -45,13 +46,14 @@ std::vector<std::string> Rendezvous::gather(const std::string& mine) {
   std::vector<std::string> used_keys{greeting_key(0)};
   const auto has_answered = [&](int rank) {
     const std::string key = concat(token_, "/", rank);
-    if (auto text = look_up(key)) {
+    if (auto text = look_up(*store_, key)) {
       texts[rank] = std::move(*text);
       used_keys.insert(used_keys.end(), {key, greeting_key(rank)});
       return true;
     }
     // A greeting that changes was a leftover.
-    if (auto greeting = look_up(greeting_key(rank)); greeting && *greeting != greetings[rank]) {
+    if (auto greeting = look_up(*store_, greeting_key(rank));
+        greeting && *greeting != greetings[rank]) {
       greetings[rank] = std::move(*greeting);
       store_->set(used_keys.emplace_back("reply/" + greetings[rank]), token_);
     }
@@ -80,7 +82,7 @@ std::vector<std::string> Rendezvous::gather(const std::string& mine) {
 std::vector<std::string> Rendezvous::take_part(const std::string& mine) {
   const auto await_key = [&](const std::string& key) {
     std::optional<std::string> value;
-    await([&] { return (value = look_up(key)).has_value(); },
+    await([&] { return (value = look_up(*store_, key)).has_value(); },
           [&] { return ranks_without_greeting(); });
     return *value;
   };
@@ -105,12 +107,6 @@ c10::intrusive_ptr<c10d::Store> Rendezvous::fresh_store() const {
   return c10::make_intrusive<c10d::PrefixStore>(token_, store_);
 }
 
-// Store::get would block beyond the reach of signals.
-std::optional<std::string> Rendezvous::look_up(const std::string& key) const {
-  if (!store_->check({key})) return std::nullopt;
-  return store_->get_to_str(key);
-}
-
 std::vector<int> Rendezvous::ranks_without_greeting() const {
   std::vector<int> ranks;
   for (int rank = 0; rank < size(); ++rank) {
@@ -125,7 +121,7 @@ void Rendezvous::await(c10::function_ref<bool()> done,
     Attendance found{missing(), ""};
     int first = 0;
     while (std::ranges::binary_search(found.missing, first)) ++first;
-    found.token = look_up(greeting_key(first)).value_or("");
+    found.token = look_up(*store_, greeting_key(first)).value_or("");
     // It goes into a file name.
     if (!std::ranges::all_of(found.token, [](uint8_t c) { return std::isxdigit(c); }))
       found.token = "";

@@ -36,7 +36,6 @@ class Rendezvous {
  private:
   std::vector<std::string> gather(const std::string& mine);
   std::vector<std::string> take_part(const std::string& mine);
-  std::optional<std::string> look_up(const std::string& key) const;
   std::vector<int> ranks_without_greeting() const;
   void await(c10::function_ref<bool()> done, c10::function_ref<std::vector<int>()> missing);
 

@@ -1,13 +1,13 @@
 #include "distributed/request.h"
 
 #include "core/errors.h"
+#include "distributed/dtypes.h"
 
 namespace npu::hccl {
 namespace {
 
 using at::Tensor;
 using c10d::ReduceOp;
-using driver::Arithmetic;
 using driver::Kind;
 using driver::Reduction;
 using driver::Span;
@@ -15,43 +15,6 @@ using driver::Span;
 template <typename... Parts>
 [[noreturn]] void refuse(Kind kind, Code code, const Parts&... parts) {
   raise(dist_error(code, "hccl ", name_of(kind), ": ", parts...));
-}
-
-Arithmetic arithmetic_of(at::ScalarType type) {
-  switch (type) {
-    case at::kBool:
-      return Arithmetic::kBool;
-    case at::kChar:
-      return Arithmetic::kInt8;
-    case at::kByte:
-      return Arithmetic::kUInt8;
-    case at::kShort:
-      return Arithmetic::kInt16;
-    case at::kUInt16:
-      return Arithmetic::kUInt16;
-    case at::kInt:
-      return Arithmetic::kInt32;
-    case at::kUInt32:
-      return Arithmetic::kUInt32;
-    case at::kLong:
-      return Arithmetic::kInt64;
-    case at::kUInt64:
-      return Arithmetic::kUInt64;
-    case at::kHalf:
-      return Arithmetic::kFloat16;
-    case at::kBFloat16:
-      return Arithmetic::kBFloat16;
-    case at::kFloat:
-      return Arithmetic::kFloat32;
-    case at::kDouble:
-      return Arithmetic::kFloat64;
-    case at::kComplexFloat:
-      return Arithmetic::kComplex64;
-    case at::kComplexDouble:
-      return Arithmetic::kComplex128;
-    default:
-      return Arithmetic::kOpaque;
-  }
 }
 
 void check_tensor(Kind kind, const Tensor& tensor, const Tensor& first) {
@@ -170,19 +133,6 @@ void stage_inputs(Request& request) {
 }
 
 }  // namespace
-
-const driver::DType& dtype_of(at::ScalarType type) {
-  static const auto table = [] {
-    std::array<driver::DType, c10::NumScalarTypes> all;
-    for (size_t i = 0; i < static_cast<size_t>(at::ScalarType::Undefined); ++i) {
-      const auto each = static_cast<at::ScalarType>(i);
-      all[i] = {c10::getDtypeNames(each).first, static_cast<uint8_t>(c10::elementSize(each)),
-                arithmetic_of(each)};
-    }
-    return all;
-  }();
-  return table[static_cast<size_t>(type)];
-}
 
 Request RequestBuilder::start(Kind kind, Tensors inputs, Tensors outputs) const {
   if (inputs.empty() && outputs.empty()) refuse(kind, Code::kParam, "No tensors were given.");

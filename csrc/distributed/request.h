@@ -8,8 +8,6 @@
 
 namespace npu::hccl {
 
-const driver::DType& dtype_of(at::ScalarType type);
-
 // What a driver is asked for in place of an operation that it cannot take as it is.
 struct Route {
   at::ScalarType seen_as;  // The same bytes, as the type that is computed with.

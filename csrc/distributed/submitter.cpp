@@ -136,8 +136,7 @@ bool Submitter::run_here(Request& request, c10::Stream stream, const Manner& man
   if (trace::is_on()) trace_flight(*flight, stream);
   const bool is_done = receipt->stage() == Stage::kDone;
   if (enrolment_.watchdog) {
-    const auto now =
-        is_done ? receipt->ended_at() : std::chrono::steady_clock::now().time_since_epoch();
+    const auto now = is_done ? receipt->ended_at() : driver::steady_now();
     add_blocked_time(now - flight->created_at);
   }
   last_collective_.reset();

@@ -7,10 +7,7 @@ namespace {
 
 std::string call_title(std::span<const Request> requests, int rank) {
   const driver::Operation& first = requests.front().operation;
-  if (requests.size() > 1) return "hccl:coalesced";
-  const std::string title = concat("hccl:", name_of(first.kind));
-  if (!is_transfer(first.kind)) return title;
-  return concat(title, " ", rank, first.kind == driver::Kind::kSend ? "->" : "<-", first.peer);
+  return requests.size() > 1 ? "hccl:coalesced" : title_of(first.kind, rank, first.peer);
 }
 
 std::string json_list(const auto& numbers) {

@@ -30,4 +30,9 @@ std::vector<int> unpack_ranks(const std::vector<int>& runs) {
   return ranks;
 }
 
+Incident without_evidence(Incident incident) {
+  incident.evidence.ranks.clear();
+  return incident;
+}
+
 }  // namespace npu::diagnosis

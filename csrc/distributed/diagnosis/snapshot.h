@@ -159,4 +159,7 @@ struct Incident {
              number, time, resolved, evidence)
 };
 
+// Without the ranks' states, which are nearly all of its size.
+Incident without_evidence(Incident incident);
+
 }  // namespace npu::diagnosis

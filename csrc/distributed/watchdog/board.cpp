@@ -111,7 +111,7 @@ Board::~Board() {
   remove_if_deserted(folder_);
 }
 
-void Board::publish(const RankState& state, uint64_t gathered_at) {
+void Board::publish(const RankState& state, std::chrono::nanoseconds gathered_at) {
   std::string text = serialize(state);
   // The oldest groups matter most, and the first is the default group.
   for (RankState part; text.size() > BoardHeader::kTextBytes; text = serialize(part)) {
@@ -123,7 +123,7 @@ void Board::publish(const RankState& state, uint64_t gathered_at) {
   std::memcpy(header.texts[serial % 2], text.data(), text.size());
   header.lengths[serial % 2] = static_cast<uint32_t>(text.size());
   header.serial = serial;
-  header.heartbeat = gathered_at;
+  header.heartbeat = gathered_at.count();
 }
 
 void Board::observe(double elapsed) {

@@ -11,6 +11,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <filesystem>
 #include <map>
 #include <optional>
@@ -72,7 +73,7 @@ class Board {
   BoardHeader& own() const { return seats_.at(rank_).header(); }
   const std::map<int, Seat>& seats() const { return seats_; }
 
-  void publish(const diagnosis::RankState& state, uint64_t gathered_at);
+  void publish(const diagnosis::RankState& state, std::chrono::nanoseconds gathered_at);
   // Looks at the peers' heartbeats and locks, `elapsed` seconds after the last look.
   void observe(double elapsed);
   // Nothing if the rank has no file, or an unreadable one.

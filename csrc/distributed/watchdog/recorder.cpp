@@ -3,7 +3,6 @@
 namespace npu::watchdog {
 namespace {
 
-using driver::Kind;
 using hccl::Flight;
 
 struct Frame {
@@ -58,13 +57,6 @@ std::string description_of(const hccl::GroupIdentity& group) {
   return group.name == "0" ? "default_pg" : "undefined";
 }
 
-std::string profiling_name(const Flight& flight) {
-  const std::string name = concat("hccl:", name_of(flight.kind));
-  if (!is_transfer(flight.kind)) return name;
-  return concat(name, " ", flight.group->rank, flight.kind == Kind::kSend ? "->" : "<-",
-                flight.peer);
-}
-
 // `epoch` is the Unix time at which the steady clock read zero.
 Entry make_entry(const Flight& flight, int64_t id, driver::Timeout epoch, bool with_frames) {
   Entry entry{id,
@@ -74,7 +66,7 @@ Entry make_entry(const Flight& flight, int64_t id, driver::Timeout epoch, bool w
               flight.transfers,
               flight.collectives + flight.transfers,
               is_transfer(flight.kind),
-              profiling_name(flight)};
+              hccl::title_of(flight.kind, flight.group->rank, flight.peer)};
   if (flight.input_sizes) {
     entry.input_sizes.emplace_back(flight.input_sizes->begin(), flight.input_sizes->end());
     entry.input_dtypes.emplace_back(c10::toString(flight.scalar_type));
@@ -129,8 +121,8 @@ std::string Recorder::dump(Format format, Selection selection) {
   const auto ring = ring_;
   const size_t end = added_;
   lock.unlock();
-  const driver::Timeout epoch = std::chrono::system_clock::now().time_since_epoch() -
-                                std::chrono::steady_clock::now().time_since_epoch();
+  const driver::Timeout epoch =
+      std::chrono::system_clock::now().time_since_epoch() - driver::steady_now();
   Dump dump;
   for (size_t id = end - ring.size(); id < end; ++id) {
     const Flight& flight = *ring[id % ring.size()];

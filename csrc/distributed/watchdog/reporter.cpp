@@ -36,12 +36,11 @@ double unix_time() {
 }
 
 // For the exporter, which outlives the job and does not know its incident folder.
-void keep_verdict(const Path& folder, const std::string& name, Incident incident) {
+void keep_verdict(const Path& folder, const std::string& name, const Incident& incident) {
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     if (age_of(entry.path()) > kVerdictKeptSeconds) unlink(entry.path().c_str());
   }
-  incident.evidence.ranks.clear();
-  write_whole(folder / name, serialize(incident));
+  write_whole(folder / name, serialize(without_evidence(incident)));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "distributed/diagnosis/diagnose.h"
+#include "distributed/look_up.h"
 #include "distributed/running_clock.h"
 
 namespace npu::watchdog {
@@ -149,11 +150,7 @@ void StoreLink::take_turn(const Outbox& outbox, double elapsed, Inbox& inbox) {
 
 void StoreLink::send(const Incident& incident) {
   std::string text = serialize(incident);
-  if (text.size() > kLargestValue) {
-    Incident bare = incident;
-    bare.evidence.ranks.clear();
-    text = serialize(bare);
-  }
+  if (text.size() > kLargestValue) text = serialize(without_evidence(incident));
   // The first fatal verdict is the job's. It comes back as news, to its sender too.
   incident.fatal ? (void)store_->compareSet("verdict", std::string(), text)
                  : store_->set("warning", text);
@@ -210,7 +207,7 @@ void StoreLink::fetch_nodes(double elapsed) {
 }
 
 std::string StoreLink::look_up(const std::string& key) {
-  return store_->check({key}) ? store_->get_to_str(key) : "";
+  return hccl::look_up(*store_, key).value_or("");
 }
 
 }  // namespace npu::watchdog

@@ -23,8 +23,8 @@ class StoreLink {
     bool has_concern = false;
     bool is_urgent = false;
     std::vector<int> stacks_wanted;
-    std::optional<std::vector<diagnosis::RankState>>
-        ranks;  // This node's, when they are asked for.
+    // This node's, when they are asked for.
+    std::optional<std::vector<diagnosis::RankState>> ranks;
     std::vector<diagnosis::Incident> incidents;
   };
 

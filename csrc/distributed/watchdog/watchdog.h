@@ -71,14 +71,18 @@ class Watchdog {
   diagnosis::RankState own_state(double elapsed);
   bool has_failure();
 
-  void run();
   void wake() const;
+
+  // The thread's, in watchdog_thread.cpp.
+  void run();
   // False when a SIGTERM may take its course.
   bool tick(double elapsed);
   void read_notices();
   void adopt_verdict(const diagnosis::Incident& incident);
   bool has_pending_verdict(const diagnosis::RankState& own) const;
   void leave();
+
+  static inline std::atomic<int> running_count_{0};  // In this process.
 
   const Config config_;
   const Roster roster_;
