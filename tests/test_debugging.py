@@ -6,6 +6,7 @@ import pytest
 import torch
 from multiproc.harness import run_ranks
 
+import torch_npu
 from torch_npu.npu import mstx, utils
 
 
@@ -96,10 +97,25 @@ def test_overflow_gives_infinity_by_default():
         torch.npu.clear_npu_overflow_flag()
 
 
+@pytest.mark.both_drivers
+def test_clearing_the_overflow_flag_covers_work_that_is_still_queued():
+    def body(me):
+        large, square = ones(1, dtype=torch.float16) * 60000, ones(400, 400)
+        assert (large * 2).item() == 65504 and torch.npu.get_npu_overflow_flag()
+        square @ square
+        large * 2
+        torch.npu.clear_npu_overflow_flag()
+        return torch.npu.get_npu_overflow_flag()
+
+    assert run_ranks(body, 1, env={"INF_NAN_MODE_FORCE_DISABLE": "1"}) == [False]
+
+
+@pytest.mark.both_drivers
 def test_saturating_mode_keeps_a_flag_that_the_scaler_shares_between_ranks():
     def body(me):
         large = ones(1, dtype=torch.float16) * 60000
-        large.masked_fill(large > 0, float("-inf")).exp()
+        if torch_npu.driver_name() == "host":  # The double saturates a given infinity too.
+            large.masked_fill(large > 0, float("-inf")).exp()
         assert not utils.is_support_inf_nan() and not torch.npu.get_npu_overflow_flag()
         assert (large * 2).item() == (large.float() * 2).half().item() == 65504
         assert (large * 0 / 0).item() == 0

@@ -79,6 +79,7 @@ def clear_npu_overflow_flag() -> None:
     if is_support_inf_nan():
         warn("Overflow gives infinity on this device, so there is no flag to clear.")
     else:
+        _C.synchronize(index_of(None))  # Or queued work could set it again.
         _C.clear_overflow()
 
 

@@ -275,7 +275,7 @@ API aclrtGetOverflowStatus(void* status, size_t size, Handle handle) {
     char* out = device_memory(status, size, stream->context->device, task.uses);
     task.run = [=](Stream& running) {
       memset(out, 0, size);
-      out[0] = running.overflowed;
+      out[0] = device_at(running.context->device).overflowed;
     };
     stream->enqueue(std::move(task));
   });
@@ -283,7 +283,8 @@ API aclrtGetOverflowStatus(void* status, size_t size, Handle handle) {
 
 API aclrtResetOverflowStatus(Handle stream) {
   return serve(__func__, [&] {
-    overflow_stream(stream)->enqueue({[](Stream& running) { running.overflowed = false; }});
+    overflow_stream(stream)->enqueue(
+        {[](Stream& running) { device_at(running.context->device).overflowed = false; }});
   });
 }
 

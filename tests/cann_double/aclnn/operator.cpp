@@ -135,7 +135,8 @@ int launch(const char* symbol, void* workspace, u64 bytes, Handle handle, Handle
         if (scratch) memset(scratch, 0xff, size);
         kernel();
       }
-      running.overflowed |= std::exchange(self().overflowed, false) && running.overflow_switch;
+      if (std::exchange(self().overflowed, false) && running.overflow_switch)
+        machine().devices[running.context->device].overflowed = true;
     };
     stream->enqueue(std::move(task));
     if (!executor->repeatable) retire(handle);

@@ -62,7 +62,6 @@ struct Stream : Object, std::enable_shared_from_this<Stream> {
   bool failure_mode_set = false;
   bool saturates = false;
   bool overflow_switch = false;
-  bool overflowed = false;
   bool has_host_functions = false;
   u64 subscriber = 0;
   Error failure;  // In failure mode 0, kept for the next synchronize.
@@ -75,6 +74,7 @@ struct Device {
   u64 used = 0;
   int events = 0;
   int saturation_mode = 1;
+  bool overflowed = false;  // On any of its streams.
   std::shared_ptr<Context> default_context;
   Streams streams;
   std::set<int> peers;
