@@ -60,7 +60,10 @@ def test_inputs_are_kept_from_before_the_call_and_outputs_from_after(dumping, tm
 def test_backward_casts_and_lists_are_dumped(dumping, tmp_path):
     x = torch.ones(2, device="npu", requires_grad=True)
     with dumping(
-        dump_list=[{"layer": ["Cos", "aten::copy_"]}, {"layer": ["_foreach_mul_.Scalar"]}]
+        dump_list=[
+            {"layer": ["aten.Cos.default", "aten::copy_"]},
+            {"layer": ["_foreach_mul_.Scalar"]},
+        ]
     ):
         x.sin().sum().backward()
         halves = [x.detach().half()]
@@ -109,6 +112,7 @@ def test_a_dump_that_is_switched_off_says_so(dumping, tmp_path):
         ({"dump_mode": "both"}, "one of output, input, all"),
         ({"dump_list": {}}, "list of objects"),
         ({"dump_list": [{"layer": "mm"}]}, "list of operator names"),
+        ({"dump_list": [{"layer": ["mm", "mm, gelu"]}]}, 'not have an operator named "mm, gelu"'),
         ({"dump_step": "0|5"}, 'does not have "dump_step"'),
         ({"dump_data": "stats"}, 'does not have "dump_data": "stats"'),
     ],

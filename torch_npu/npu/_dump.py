@@ -5,6 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, NoReturn
 
+import torch
+
 from torch_npu import _C
 from torch_npu._files import read_bounded
 from torch_npu._warnings import warn
@@ -96,7 +98,7 @@ def _take_choice(path: Path, options: dict[str, Any], name: str, choices: tuple[
 
 
 def _read_list(path: Path, entries: object) -> tuple[list[str], list[str]]:
-    """The operators to dump, or none for all, and the entries' other options."""
+    """The operators to dump, or none for all, and what else the entries ask for."""
     if not isinstance(entries, list) or not all(isinstance(each, dict) for each in entries):
         _refuse(path, '"dump_list" must be a list of objects, such as [{}]')
     layers = [each.get("layer", []) for each in entries]
@@ -104,9 +106,20 @@ def _read_list(path: Path, entries: object) -> tuple[list[str], list[str]]:
         if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
             _refuse(path, '"layer" must be a list of operator names, such as ["addmm"]')
     operators = [
-        name.strip().removeprefix("aten::").removeprefix("aten.")
+        name.strip().rpartition("::")[2].removeprefix("aten.").removesuffix(".default")
         for names in layers
         for name in names
     ]
     others = {json.dumps(name) for each in entries for name in each if name != "layer"}
+    others |= {f"an operator named {json.dumps(name)}" for name in _unknown(operators)}
     return operators if all(layers) else [], sorted(others)
+
+
+def _unknown(operators: list[str]) -> list[str]:
+    """CANN may know them. The fused operators count too, since they run as ATen's kernels."""
+    known = set()
+    for each in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = each.lower().partition("::")
+        if namespace != "npu":
+            known |= {name, name.partition(".")[0]}
+    return [name for name in operators if name.lower() not in known]
