@@ -29,14 +29,16 @@ using DeviceCopy = void (*)(const at::Tensor& destination, const at::Tensor& sou
 // For every driver.
 void register_factories();
 void register_views();
+// Calls the five below. They can wait for the first use of a device.
+void register_common_operators(DeviceCopy device_copy, bool has_sparse);
 void register_copy(DeviceCopy device_copy);
 void register_recurrent_cells();
 void register_sync_batch_norm();
-void register_refusals(bool has_sparse = false);
+void register_refusals(bool has_sparse);
 void register_autocast();
 
 // The rest of ATen on the host driver. The fallback is needed from the start, since a factory may
-// be the first use of a device; the others, with the host's part of the copy, can wait for that.
+// be the first use of a device; the others can wait for that.
 void register_host_fallback();
 void register_host_operators();
 driver::OperatorControls& host_controls();

@@ -46,6 +46,12 @@ Tensor fresh_as(const Tensor& meta, const Tensor& neighbour) {
   return at::empty_strided(meta.sizes(), meta.strides(), neighbour.options().dtype(meta.dtype()));
 }
 
+at::DimVector statistics_sizes(const Tensor& input, size_t normalised) {
+  at::DimVector sizes(input.sizes());
+  std::fill(sizes.end() - normalised, sizes.end(), 1);
+  return sizes;
+}
+
 void check_cast(Dtype result, const Tensor& target) {
   if (c10::canCast(result, target.scalar_type())) return;
   raise(ops_error(Code::kType, "result type ", result, " can't be cast to the desired output type ",

@@ -3,6 +3,7 @@
 
 #include "ops/arguments.h"
 #include "ops/cann/vendor.h"
+#include "ops/limits.h"
 
 namespace npu::ops::aclnn {
 
@@ -24,8 +25,6 @@ inline constexpr Types kNumbers = kReals | kIntegers;
 inline constexpr Types kUsual = kReals | kBits;
 inline constexpr Types kConvertible = kUsual | types(at::kUInt16, at::kUInt32, at::kUInt64);
 inline constexpr Types kEvery = ~Types{0};
-
-inline constexpr int64_t kMostDimensions = 8;
 
 class Call {
  public:
@@ -75,6 +74,8 @@ inline Tensor fresh(const Tensor& like) {
 }
 // With the sizes, strides and dtype that one of ATen's meta functions has worked out.
 Tensor fresh_as(const Tensor& meta, const Tensor& neighbour);
+// The input's, with ones for the last dimensions, which are normalised.
+at::DimVector statistics_sizes(const Tensor& input, size_t normalised);
 // Throws if a result of this dtype may not be written to the target.
 void check_cast(Dtype result, const Tensor& target);
 

@@ -6,7 +6,7 @@
 namespace npu::ops::aclnn {
 namespace {
 
-constexpr int64_t kMostHeads = 256, kLargestHead = 768, kLongestSequence = 1 << 20;
+constexpr int64_t kLongestSequence = 1 << 20;
 constexpr int64_t kCopiesOfStatistics = 8, kTriangleSize = 2048;
 constexpr int64_t kCareForBlindRows = 2;
 

@@ -20,16 +20,11 @@ Dtype shared_type(std::initializer_list<Tensor> tensors) {
   return std::ranges::any_of(tensors, differs) ? at::kFloat : first;
 }
 
-at::DimVector rstd_sizes(const Tensor& x, const Tensor& gamma) {
-  at::DimVector sizes(x.sizes());
-  std::fill(sizes.end() - gamma.dim(), sizes.end(), 1);
-  return sizes;
-}
-
 Results normalise(const Tensor& x, const Call& call) {
   const Tensor gamma = call.tensor("gamma");
   const Dtype type = shared_type({x, gamma});
-  const Tensor out = fresh(x, x.sizes(), type), rstd = fresh(x, rstd_sizes(x, gamma), at::kFloat);
+  const Tensor out = fresh(x, x.sizes(), type),
+               rstd = fresh(x, statistics_sizes(x, gamma.dim()), at::kFloat);
   RmsNorm(x.to(type), gamma.to(type), call.real("epsilon"), out, rstd);
   return {out.to(x.scalar_type()), rstd};
 }
@@ -78,7 +73,8 @@ bool can_rms_norm(const Call& call) {
   return has_floats(call) && gamma.dim() > 0 && gamma.dim() <= x.dim() &&
          x.sizes().slice(x.dim() - gamma.dim()) == gamma.sizes() &&
          (!x2.defined() || (x2.sizes() == x.sizes() && x2.dtype() == x.dtype())) &&
-         (!dy.defined() || (dy.sizes() == x.sizes() && rstd.sizes() == rstd_sizes(x, gamma)));
+         (!dy.defined() ||
+          (dy.sizes() == x.sizes() && rstd.sizes() == statistics_sizes(x, gamma.dim())));
 }
 
 Results rms_norm(const Call& call) {

@@ -18,13 +18,6 @@ Tensor class_weights(const Call& call) {
   return weight.defined() ? weight.reshape(-1) : fresh(self, {self.size(-1)}).fill_(1);
 }
 
-// The input's, with ones for the dimensions that are normalised.
-at::DimVector statistics_sizes(const Tensor& input, size_t normalised) {
-  at::DimVector sizes(input.sizes());
-  std::fill(sizes.end() - normalised, sizes.end(), 1);
-  return sizes;
-}
-
 }  // namespace
 
 bool can_softmax(const Call& call) {

@@ -92,11 +92,7 @@ void register_cann_fallback() {
 
 void register_cann_operators() {
   using c10::DispatchKey;
-  register_copy(aclnn::copy);
-  register_recurrent_cells();
-  register_sync_batch_norm();
-  register_refusals();
-  register_autocast();
+  register_common_operators(aclnn::copy, /*has_sparse=*/false);
   const auto kernel = c10::KernelFunction::makeFromBoxedFunction<aclnn::dispatch>();
   for (const auto& [name, row] : aclnn::natives()) {
     register_kernel(name, DispatchKey::PrivateUse1, kernel);

@@ -5,10 +5,9 @@
 
 namespace npu::ops::aclnn {
 
-#define NPU_ACLNN(name, ...)                                                          \
-  inline constinit const Operator<__VA_ARGS__> name("aclnn" #name "GetWorkspaceSize", \
-                                                    "acln"                            \
-                                                    "n" #name)
+#define NPU_ACLNN_SYMBOLS(name) "aclnn" #name "GetWorkspaceSize", "aclnn" #name
+#define NPU_ACLNN(name, ...) \
+  inline constinit const Operator<__VA_ARGS__> name(NPU_ACLNN_SYMBOLS(name))
 
 NPU_ACLNN(InplaceCopy, Out, In);
 NPU_ACLNN(InplaceFillScalar, Out, Number);

@@ -25,4 +25,12 @@ void register_kernel(const c10::OperatorName& name, c10::DispatchKey key,
                                                                     nullptr, "torch_npu"));
 }
 
+void register_common_operators(DeviceCopy device_copy, bool has_sparse) {
+  register_copy(device_copy);
+  register_recurrent_cells();
+  register_sync_batch_norm();
+  register_refusals(has_sparse);
+  register_autocast();
+}
+
 }  // namespace npu::ops

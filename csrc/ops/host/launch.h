@@ -13,7 +13,7 @@ namespace npu::ops {
 class Launch {
  public:
   // A profiler shows it as the kernel `name`.
-  explicit Launch(DeviceIndex device, std::string_view name = "kernel");
+  Launch(DeviceIndex device, std::string_view name);
   Launch(const Launch&) = delete;
   Launch& operator=(const Launch&) = delete;
   ~Launch();

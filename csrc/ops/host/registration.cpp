@@ -89,11 +89,7 @@ void register_sparse(DispatchKey key, const std::vector<c10::OperatorHandle>& co
 
 void register_host_operators() {
   capture_rules().runs_work = true;
-  register_copy(copy_on_host);
-  register_recurrent_cells();
-  register_sync_batch_norm();
-  register_refusals(/*has_sparse=*/true);
-  register_autocast();
+  register_common_operators(copy_on_host, /*has_sparse=*/true);
   torch::Library& aten = open_library("aten");
   aten.impl("histc", torch::CppFunction::makeFromBoxedFunction<histc>());
   aten.impl("native_dropout", TORCH_FN(native_dropout));

@@ -2,6 +2,7 @@
 
 #include "core/errors.h"
 #include "driver/host/card_limits.h"
+#include "ops/limits.h"
 #include "ops/registration.h"
 
 namespace npu::ops {
@@ -11,10 +12,7 @@ using at::ScalarType;
 using at::Tensor;
 using c10::OperatorHandle;
 
-constexpr int64_t kMostDimensions = 8;
 constexpr int64_t kMostMatmulDimensions = 6;
-constexpr int64_t kMostHeads = 256;
-constexpr int64_t kLargestHead = 768;
 
 constexpr std::string_view kMatrixProducts[] = {
     "aten::mm",       "aten::addmm",
