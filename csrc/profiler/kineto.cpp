@@ -36,7 +36,7 @@ class Session final : public libkineto::IActivityProfilerSession {
   ~Session() override { stop(); }
 
   void start() override {
-    epoch_ = std::chrono::system_clock::now().time_since_epoch() - now();
+    epoch_ = std::chrono::system_clock::now().time_since_epoch() - steady_now();
     Recording::start();
     status_ = libkineto::TraceStatus::RECORDING;
   }

@@ -25,7 +25,7 @@ bool has_reached(const StreamClock::Stamp& stamp, Time patience) try {
 void time_collective(Span& span, const driver::Receipt& receipt, const StreamClock::Stamp* end) {
   const driver::Stage stage = receipt.stage();
   const bool has_ended = stage >= driver::Stage::kDone;
-  span.end = has_ended ? receipt.ended_at() : now();
+  span.end = has_ended ? receipt.ended_at() : steady_now();
   span.start = receipt.started_at() == Time() ? span.end : receipt.started_at();
   if (stage != driver::Stage::kDone) {
     span.details.emplace_back("state", in_quotes(has_ended ? "failed" : "unfinished"));
@@ -146,9 +146,9 @@ void Recording::collect(Pending& pending, Time patience) try {
 Result Recording::finish() {
   const std::lock_guard lock(mutex_);
   has_finished_ = true;
-  const Time deadline = now() + kStopPatience;
+  const Time deadline = steady_now() + kStopPatience;
   for (auto& [stream, queue] : pending_) {
-    for (Pending& pending : queue) collect(pending, deadline - now());
+    for (Pending& pending : queue) collect(pending, deadline - steady_now());
   }
   pending_.clear();
   clock_ = {};

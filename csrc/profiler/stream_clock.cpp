@@ -21,10 +21,10 @@ std::shared_ptr<const StreamClock::Anchor> drop_anchor(DeviceIndex device) {
   Time least = Time::max();
   for (int i = 0; i < kAnchorTries; ++i) {
     auto event = open_device(device).create_event(/*timing=*/true);
-    const Time before = now();
+    const Time before = steady_now();
     event->record(stream);
     if (!event->synchronize(kAnchorPatience)) throw std::runtime_error("The device is stuck.");
-    const Time after = now();
+    const Time after = steady_now();
     if (after - before >= least) continue;
     least = after - before;
     *best = {std::move(event), after};
@@ -45,12 +45,12 @@ Time StreamClock::Stamp::since(const Stamp& earlier) const {
 StreamClock::Stamp StreamClock::place(c10::Stream stream) {
   const DeviceIndex device = stream.device_index();
   auto& [anchor, spare] = devices_[device];
-  if (!anchor || now() - anchor->seen_at > kAnchorLife) {
+  if (!anchor || steady_now() - anchor->seen_at > kAnchorLife) {
     try {
       anchor = drop_anchor(device);
     } catch (const std::exception&) {
       // Or every later kernel would wait as long.
-      anchor = std::make_shared<Anchor>(Anchor{nullptr, now() + 30 * kAnchorPatience});
+      anchor = std::make_shared<Anchor>(Anchor{nullptr, steady_now() + 30 * kAnchorPatience});
     }
   }
   if (!anchor->event) throw std::runtime_error("The device's clock cannot be read.");

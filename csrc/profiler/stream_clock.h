@@ -9,9 +9,7 @@
 
 namespace npu::trace {
 
-inline Time now() {
-  return std::chrono::steady_clock::now().time_since_epoch();
-}
+using driver::steady_now;
 
 // Not safe for several threads at once.
 class StreamClock {

@@ -34,7 +34,8 @@ void Scope::begin(Work work, std::string_view name, c10::Stream stream, size_t b
   // What is enqueued on a captured stream does not run.
   if (!recording || (!runs_here(work) && capture_of(stream))) return;
   if (work == Work::kHostKernel && std::exchange(is_in_host_kernel, true)) return;
-  open_ = new Open{recording, {work, shown_name(work, name), stream, current_caller(), now()}, {}};
+  open_ = new Open{
+      recording, {work, shown_name(work, name), stream, current_caller(), steady_now()}, {}};
   if (bytes > 0) open_->span.details.emplace_back("bytes", std::to_string(bytes));
   if (!runs_here(work)) open_->start = recording->place(stream);
 }
@@ -46,7 +47,7 @@ void Scope::end() noexcept {
   if (in_bad_fork()) return;
   if (!runs_here(span.work)) return recording->add_enqueued(std::move(span), std::move(start));
   span.start = span.launched_at;
-  span.end = now();
+  span.end = steady_now();
   recording->add_timed(std::move(span));
 }
 
