@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from programs import run_python
 
 from torch_npu.utils import _error_code
 from torch_npu.utils._error_code import ErrCode, pta_error
@@ -30,6 +31,23 @@ def test_errors_end_with_their_code(monkeypatch, attempt, tail):
         attempt()
     time, process = r"\d{4}-\d\d-\d\d-\d\d:\d\d:\d\d", rf"PID:{os.getpid()}, Device:-?\d+, RankID:5"
     assert re.search(rf".\n\[ERROR\] {time} \({process}\) {tail}$", str(error.value))
+
+
+def test_the_device_is_the_one_that_was_set_or_else_the_first_that_was_used():
+    program = """
+        import re, threading, torch
+        from torch_npu.utils._error_code import ErrCode, pta_error
+
+        def use(index):
+            torch.ones(1, device=f"npu:{index}")
+            print(re.search(r"Device:(-?\\d+)", pta_error(ErrCode.VALUE))[1])
+
+        use(1)
+        use(2)
+        torch.npu.set_device(3)
+        threading.Thread(target=use, args=[4]).start()
+    """
+    assert run_python(program).stdout.split() == ["1", "1", "3"]
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ def test_a_child_forked_after_use_keeps_the_cpu_and_is_refused_the_device():
                 lambda: torch.ones(1, device="npu"), lambda: torch.ones(1, device="npu:1"),
                 lambda: tensor + 1, tensor.zero_, tensor.cpu, lambda: tensor.copy_(pinned),
                 lambda: tensor.untyped_storage().resize_(64), lambda: torch.npu.set_device(0),
-                torch.ones(1).pin_memory, stream.synchronize, event.query,
+                torch.ones(1).pin_memory, stream.synchronize, event.query, event.recorded_time,
                 torch.npu.synchronize, torch.npu.init,
             ):
                 with pytest.raises(RuntimeError, match="forked subprocess.*'spawn'"):

@@ -26,9 +26,7 @@ void install_once() {
 
 void init_npu(c10::DeviceIndex index) {
   install_once();
-  npu::check_not_forked();
-  npu::select_device(index);
-  npu::set_suffix_device(npu::current_device());
+  npu::set_device(index);
 }
 
 void init_npu(const std::string& device) {
@@ -56,7 +54,7 @@ c10::DeviceIndex device_count() {
 }
 
 void synchronize(c10::DeviceIndex index) {
-  npu::synchronize_device(npu::checked_index(index));
+  c10::impl::getDeviceGuardImpl(npu::kNpu)->synchronizeDevice(npu::checked_index(index));
 }
 
 c10::Stream current_stream(c10::DeviceIndex index) {
@@ -71,8 +69,9 @@ void* acl_stream(c10::Stream stream) {
     npu::raise(npu::framework_error(Code::kNotSupported, "The host driver has no aclrtStream. ",
                                     "Register a CPU kernel, which it runs on device memory."));
   }
+  void* handle = stream.native_handle();  // In a capture, not the driver's stream's own.
   found->device().bind();
-  return found->handle();
+  return handle;
 }
 
 c10::intrusive_ptr<c10d::Backend> create_hccl_group(const c10::intrusive_ptr<c10d::Store>& store,

@@ -62,6 +62,8 @@ class Allocator final : public c10::DeviceAllocator {
   // under the mutex, on the thread that allocates. The latest route comes first.
   uint64_t begin_routing(DeviceIndex device, std::shared_ptr<MemoryPool> pool,
                          std::function<bool(c10::Stream)> applies);
+  // The same for all requests of the calling thread.
+  uint64_t route_this_thread(DeviceIndex device, std::shared_ptr<MemoryPool> pool);
   void end_routing(uint64_t route);
   // Whether an allocation was made in the route's pool since the route began.
   bool was_routed(const void* data, uint64_t route);

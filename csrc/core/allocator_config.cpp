@@ -164,10 +164,8 @@ AllocatorConfig with_options(AllocatorConfig config, const char* origin, const s
   config.divisions = {};
   config.text = text;
 
-  std::string plain;
-  for (const uint8_t letter : text) {
-    if (!std::isspace(letter)) plain += static_cast<char>(std::tolower(letter));
-  }
+  std::string plain = settings::lowered(text);
+  std::erase_if(plain, [](uint8_t letter) { return std::isspace(letter); });
   for (const auto& [key, value] : split_options(plain)) {
     const auto reader = option_readers().find(key);
     if (reader == option_readers().end()) {

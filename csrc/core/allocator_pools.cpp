@@ -1,4 +1,6 @@
 // Which pool serves a request, how much all of them may hold, and giving memory back.
+#include <thread>
+
 #include "core/allocator.h"
 #include "core/errors.h"
 
@@ -77,6 +79,12 @@ uint64_t Allocator::begin_routing(DeviceIndex device, std::shared_ptr<MemoryPool
   }
   routes_.insert(routes_.begin(), {++serial_, device, std::move(pool), std::move(applies)});
   return serial_;
+}
+
+uint64_t Allocator::route_this_thread(DeviceIndex device, std::shared_ptr<MemoryPool> pool) {
+  return begin_routing(device, std::move(pool), [thread = std::this_thread::get_id()](c10::Stream) {
+    return std::this_thread::get_id() == thread;
+  });
 }
 
 void Allocator::end_routing(uint64_t route) {

@@ -19,6 +19,7 @@ struct Runtime {
       std::make_unique<driver::AbsentDriver>("torch_npu has not registered its device.");
   std::mutex mutex;
   std::string notice;
+  std::atomic<bool> has_suffix_device{false};  // The one that was set, or else the first opened.
   void (*operators)() = nullptr;
   std::once_flag has_operators;
   driver::Inventory inventory;  // Set before `count`.
@@ -94,6 +95,12 @@ bool is_initialized() {
   return runtime->count.load() > 0;
 }
 
+driver::OperatorControls& operator_controls() {
+  check_not_forked();
+  initialize();
+  return runtime->driver->operator_controls();
+}
+
 DeviceIndex checked_index(int64_t index) {
   initialize();
   if (index == -1) return current;
@@ -117,7 +124,7 @@ driver::Device& open_device(DeviceIndex index) {
   std::lock_guard lock(runtime->mutex);
   if (slot.load() == nullptr) {
     slot = with_torch_errors([&] { return claim_driver().open(checked_index(index)).release(); });
-    if (!selected) set_suffix_device(checked_index(index));
+    if (!runtime->has_suffix_device.exchange(true)) set_suffix_device(checked_index(index));
     const std::string notice = std::exchange(runtime->notice, "");
     if (settings::text("LOCAL_RANK").value_or("0") == "0") std::fputs(notice.c_str(), stderr);
   }
@@ -143,6 +150,13 @@ DeviceIndex exchange_device(DeviceIndex checked) noexcept {
 void select_device(int64_t index) {
   current = checked_index(index);
   selected = true;
+}
+
+void set_device(int64_t index) {
+  check_not_forked();
+  select_device(index);
+  runtime->has_suffix_device = true;
+  set_suffix_device(current);
 }
 
 bool has_selected_device() {

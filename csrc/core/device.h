@@ -31,6 +31,8 @@ driver::Inventory inventory();
 // Fixes the number of devices and the switches, and throws if there are none. Opens nothing.
 void initialize();
 bool is_initialized();
+// The driver's, once initialize() has started them.
+driver::OperatorControls& operator_controls();
 
 // Turns -1 into the current device, and refuses an index out of range.
 DeviceIndex checked_index(int64_t index);
@@ -42,8 +44,10 @@ void check_fault(DeviceIndex index);
 // Each thread has its own current device, at first 0.
 DeviceIndex current_device();
 DeviceIndex exchange_device(DeviceIndex checked) noexcept;
-// As exchange_device, but as the user's choice and not for the length of a call.
+// As exchange_device, but not just for the length of a call.
 void select_device(int64_t index);
+// The program's own choice, which also goes into errors from now on. A forked child is refused.
+void set_device(int64_t index);
 bool has_selected_device();
 
 }  // namespace npu

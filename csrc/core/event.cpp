@@ -66,12 +66,18 @@ double Event::milliseconds_until(const Event& end) const {
 }
 
 std::chrono::microseconds Event::timestamp() const {
+  check_not_forked();
   if (mark_) refuse_captured_time();
-  return event_->timestamp();
+  return with_torch_errors([&] { return event_->timestamp(); });
 }
 
 void Event::share() {
   event_ = with_torch_errors([&] { return open_device(device_).create_shared_event(); });
+}
+
+std::string Event::export_handle() const {
+  check_not_forked();
+  return event_->export_handle();
 }
 
 void Event::import_handle(const std::string& handle) {

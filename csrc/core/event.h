@@ -25,7 +25,7 @@ class Event {
 
   // Makes this an event that other processes can import. It then counts as reached.
   void share();
-  std::string export_handle() const { return event_->export_handle(); }
+  std::string export_handle() const;
   // Makes this the event that another process has exported.
   void import_handle(const std::string& handle);
 

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 
+#include "core/device.h"
 #include "core/errors.h"
 #include "driver/settings.h"
 
@@ -47,6 +48,10 @@ Switches read_switches() {
 Switches& switches() {
   static constinit Switches fixed;
   return fixed;
+}
+
+Switches prospective_switches() {
+  return is_initialized() ? switches() : read_switches();
 }
 
 void set_sync_debug_mode(SyncDebugMode mode) {

@@ -20,6 +20,8 @@ struct Switches {
 Switches read_switches();
 // As they were when initialize() was called, which alone writes them.
 Switches& switches();
+// The same, or what they would be if initialize() were called now.
+Switches prospective_switches();
 
 enum class SyncDebugMode { kOff, kWarn, kError };
 

@@ -366,6 +366,14 @@ uintptr_t ProcessGroupHCCL::communicator_handle() {
   return group->handle();
 }
 
+driver::TestResult ProcessGroupHCCL::test_links(driver::MemoryRange workspace) {
+  communicator_handle();  // Connects the members.
+  const auto group = submitter();
+  const auto communicator = group->communicator();
+  if (!communicator) group->raise_ending();
+  return communicator->test_links(workspace);
+}
+
 std::string ProcessGroupHCCL::communicator_name(int64_t rank, bool bind) {
   if (rank < 0)
     raise(dist_error(Code::kValue, "The rank must not be negative, but is ", rank, "."));

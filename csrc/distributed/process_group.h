@@ -77,6 +77,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   // These bind the group to a device, if it has none yet.
   uintptr_t communicator_handle();
   std::string communicator_name(int64_t rank, bool bind);
+  driver::TestResult test_links(driver::MemoryRange workspace);
   void set_communicator_name(const std::string& name);
 
   const c10::intrusive_ptr<hccl::Options>& options() const { return options_; }

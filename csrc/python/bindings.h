@@ -1,6 +1,7 @@
 // Bindings hold no logic, and release the GIL around anything that can block.
 #pragma once
 
+#include <torch/csrc/Event.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -9,6 +10,11 @@
 namespace npu::python {
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Python must have checked that it is a torch.Event.
+inline c10::Event& event_of(py::handle event) {
+  return reinterpret_cast<THPEvent*>(event.ptr())->event;
+}
 
 void bind_device(py::module_& module);
 void bind_controls(py::module_& module);

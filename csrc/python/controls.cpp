@@ -12,9 +12,7 @@ namespace {
 
 template <typename Use>
 auto with_controls(Use use) {
-  check_not_forked();
-  initialize();
-  return with_torch_errors([&] { return use(chosen_driver().operator_controls()); });
+  return with_torch_errors([&] { return use(operator_controls()); });
 }
 
 }  // namespace
@@ -31,8 +29,7 @@ void bind_controls(py::module_& module) {
   module.def("native_operators", ops::native_operators);
   module.def("cpu_fallback_counts", ops::cpu_fallback_counts);
   module.def("allow_hf32_products", ops::allow_hf32_products);
-  module.def("saturates",
-             [] { return (is_initialized() ? switches() : read_switches()).saturates; });
+  module.def("saturates", [] { return prospective_switches().saturates; });
   module.def("set_sync_debug_mode",
              [](int mode) { set_sync_debug_mode(static_cast<SyncDebugMode>(mode)); });
   module.def("sync_debug_mode", [] { return static_cast<int>(sync_debug_mode()); });

@@ -1,4 +1,3 @@
-#include <torch/csrc/Event.h>
 #include <torch/csrc/Generator.h>
 
 #include "core/allocator.h"
@@ -23,11 +22,7 @@ void bind_device(py::module_& module) {
   module.def("in_bad_fork", in_bad_fork);
 
   module.def("checked_index", [](int64_t index) -> int { return checked_index(index); });
-  module.def("select_device", [](int64_t index) {
-    check_not_forked();
-    select_device(index);
-    set_suffix_device(current_device());
-  });
+  module.def("select_device", set_device);
   module.def("exchange_device",
              [](int64_t index) -> int { return exchange_device(checked_index(index)); });
   module.def("device_name", [](int64_t index) { return open_device(checked_index(index)).name(); });
@@ -68,13 +63,11 @@ void bind_device(py::module_& module) {
   });
   // The caller checks that it is an event of this device, and recorded.
   module.def("event_timestamp", [](py::handle event) {
-    const void* ours = reinterpret_cast<THPEvent*>(event.ptr())->event.eventId();
-    return with_torch_errors([&] { return static_cast<const Event*>(ours)->timestamp().count(); });
+    return static_cast<const Event*>(event_of(event).eventId())->timestamp().count();
   });
   // torch.Event.elapsed_time refuses subclasses. The caller checks that both are events.
   module.def("elapsed_time", [](py::handle start, py::handle end) {
-    return reinterpret_cast<THPEvent*>(start.ptr())
-        ->event.elapsedTime(reinterpret_cast<THPEvent*>(end.ptr())->event);
+    return event_of(start).elapsedTime(event_of(end));
   });
   module.def("erase_stream", [](const at::Tensor& tensor, c10::Stream stream) {
     allocator().erase_stream(tensor.storage().data_ptr(), stream);

@@ -29,12 +29,8 @@ void bind_health(py::module_& module) {
   module.def(
       "test_links",
       [](hccl::ProcessGroupHCCL& group, uintptr_t address, size_t bytes) {
-        group.communicator_handle();  // Connects the members.
-        const auto submitter = group.submitter();
-        const auto communicator = submitter->communicator();
-        if (!communicator) submitter->raise_ending();
         return run_vendors_test(address, bytes, [&](driver::MemoryRange workspace) {
-          return communicator->test_links(workspace);
+          return group.test_links(workspace);
         });
       },
       WithoutGil());

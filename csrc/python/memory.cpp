@@ -1,7 +1,4 @@
 #include <ATen/core/CachingHostAllocator.h>
-#include <torch/csrc/Event.h>
-
-#include <thread>
 
 #include "core/allocator.h"
 #include "core/errors.h"
@@ -92,10 +89,7 @@ void bind_pools(py::module_& module) {
       .def("id", [](const PoolHandle& self) { return self.pool->options().id; })
       .def("use_count", [](const PoolHandle& self) { return self.pool.use_count(); })
       .def("route_this_thread", [](const PoolHandle& self, int64_t index) {
-        return allocator().begin_routing(checked_index(index), self.pool,
-                                         [thread = std::this_thread::get_id()](c10::Stream) {
-                                           return std::this_thread::get_id() == thread;
-                                         });
+        return allocator().route_this_thread(checked_index(index), self.pool);
       });
   module.def("end_routing", [](uint64_t route) { allocator().end_routing(route); });
   module.def("replace_source",
@@ -105,7 +99,7 @@ void bind_pools(py::module_& module) {
 
 // A torch.Event gets its backend at its first record. The caller gives one that is new.
 Event& backend_of(py::handle event, int64_t index) {
-  c10::Event& generic = reinterpret_cast<THPEvent*>(event.ptr())->event;
+  c10::Event& generic = event_of(event);
   generic.record(current_stream(checked_index(index)));
   return *static_cast<Event*>(generic.eventId());
 }
@@ -126,9 +120,7 @@ void bind_sharing(py::module_& module) {
     backend_of(event, index).import_handle(handle);
   });
   module.def("export_event", [](py::handle event) {
-    check_not_forked();
-    void* backend = reinterpret_cast<THPEvent*>(event.ptr())->event.eventId();
-    return py::bytes(static_cast<Event*>(backend)->export_handle());
+    return py::bytes(static_cast<Event*>(event_of(event).eventId())->export_handle());
   });
 }
 

@@ -31,7 +31,7 @@ void synchronize(c10::DeviceIndex index = -1);
 c10::Stream current_stream(c10::DeviceIndex index = -1);
 
 // On the cann driver, the aclrtStream to launch a kernel on. The device's context is then current
-// on this thread. Throws on the host driver.
+// on this thread. Call it for each launch, since a capture changes it. Throws on the host driver.
 void* acl_stream(c10::Stream stream);
 
 }  // namespace torch_npu
