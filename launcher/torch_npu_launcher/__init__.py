@@ -8,8 +8,8 @@ def _etcd_v3_handler() -> Callable[[Any], Any]:
     """The entry point. Every torchrun loads it, so etcd's client is imported only when chosen."""
 
     def create(parameters: Any) -> Any:
-        from torch_npu_launcher.etcd import create_handler
+        from torch_npu_launcher.etcd._handler import EtcdHandler
 
-        return create_handler(parameters)
+        return EtcdHandler(parameters)
 
     return create

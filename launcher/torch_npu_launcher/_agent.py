@@ -30,12 +30,9 @@ from torch_npu_launcher._policy import Arrival, Decision, Ledger, Limits, Node, 
 from torch_npu_launcher._preflight import Preflight, RoundOverError
 from torch_npu_launcher._rendezvous import Rounds
 from torch_npu_launcher._verdicts import STUCK_KINDS, Verdicts
-from torch_npu_launcher._waiting import POLL_SECONDS, Signals, Stopwatch, result_of
-from torch_npu_launcher._workers import describe
+from torch_npu_launcher._waiting import Signals, result_of
 
-_VERDICT_SECONDS = 2.5  # The watchdog's longest wait for votes, and a little.
 _CONNECT_SECONDS = 30
-_STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,6 @@ class Agent(LocalAgent):
         self._progress = _metrics.Progress(Ledger(run_id))
         self._meeting: Meeting | None = None
         self._workers_store: ParallelStore | None = None
-        self._last_result = RunResult(WorkerState.INIT)
         _metrics.serve(self._progress)
 
     def _invoke_run(self, role: str = "") -> RunResult:
@@ -84,7 +80,8 @@ class Agent(LocalAgent):
             raise
         except RendezvousGracefulExitError as error:
             outcome = getattr(self._rounds, "outcome", None)  # Only etcd keeps it.
-            if not outcome.succeeded if outcome else self._last_result.is_failed():
+            has_failed = not outcome.succeeded if outcome else self._last_result.is_failed()
+            if has_failed:
                 raise LaunchError(first_line(error)) from None
             say("the run has finished")
             raise
@@ -180,16 +177,16 @@ class Agent(LocalAgent):
         return not unfit
 
     def _attempt(self, meeting: Meeting, roster: Roster, host: str) -> bool:
-        verdicts = Verdicts(roster.ledger.run_id)
+        verdicts, name = Verdicts(roster.ledger.run_id), roster.nodes[meeting.index].name
         self._launch(roster, meeting.index, host)
         self._progress.note_start(meeting.size)
         if meeting.size > 1 or roster.ledger.generation:
             ranks = roster.ranks_of(meeting.index)
             say(
-                f"generation {roster.ledger.generation}: node {roster.nodes[meeting.index].name} "
+                f"generation {roster.ledger.generation}: node {name} "
                 f"has ranks {ranks[0]} to {ranks[-1]}, of {_count(meeting.size, 'node')}"
             )
-        report = self._watch(meeting, verdicts, roster.nodes[meeting.index].name)
+        report = self._watch(meeting, verdicts, self._progress, name)
         close = functools.partial(_policy.close_round, roster, limits=self._options.limits)
         decision = meeting.agree("end", report, close, Decision)
         self._progress.ledger = decision.ledger
@@ -214,45 +211,12 @@ class Agent(LocalAgent):
             )
         say(decision.consequence)
         self._last_result = RunResult(WorkerState.INIT)  # That failure has been dealt with.
-        if decision.ledger.excludes(name := roster.nodes[meeting.index].name):
+        if decision.ledger.excludes(name):
             meeting.linger()
             raise LaunchError(
                 f"node {name} is excluded: it has been blamed {_policy.BLAME_LIMIT} times"
             )
         return False
-
-    def _watch(self, meeting: Meeting, verdicts: Verdicts, name: str) -> Report:
-        """Returns when this node's part of the attempt has ended, with the workers left alone."""
-        group, running_for = self._worker_group, Stopwatch()
-        while True:
-            self._last_result = result = self._monitor_workers(group)
-            if result.state == WorkerState.SUCCEEDED:
-                return Report("succeeded")
-            verdict = verdicts.fatal()
-            has_failed = result.state != WorkerState.HEALTHY or bool(
-                verdict and verdict.kind in STUCK_KINDS
-            )
-            if has_failed or meeting.is_over():
-                break
-            if running_for.read() > _STANDBY_DELAY_SECONDS:
-                self._standbys.prepare()
-            self._pause(min(group.spec.monitor_interval, 1))  # Being cut off cannot wait.
-
-        self._progress.note_stop(verdicts.trouble_began())
-        is_first = meeting.raise_alarm()
-        waited = Stopwatch()
-        while self._workers and self._workers.running() and not verdicts.fatal():
-            if waited.read() > _VERDICT_SECONDS or (is_first and not has_failed):
-                break
-            self._pause(POLL_SECONDS)
-            meeting.is_over()
-        verdicts.look()
-        self._last_result = result = self._monitor_workers(group)
-        if result.state == WorkerState.SUCCEEDED:
-            return Report("succeeded")
-        failures = [describe(rank, name, failure) for rank, failure in result.failures.items()]
-        state = "failed" if has_failed or failures else "interrupted"
-        return Report(state, is_first, failures[0] if failures else "", verdicts.fatal())
 
     def _is_round_over(self) -> bool:
         self._signals.check()

@@ -9,16 +9,28 @@ from string import Template
 from typing import Any
 
 from torch.distributed.elastic import events
-from torch.distributed.elastic.agent.server.api import Worker, WorkerGroup, WorkerSpec, WorkerState
+from torch.distributed.elastic.agent.server.api import (
+    RunResult,
+    Worker,
+    WorkerGroup,
+    WorkerSpec,
+    WorkerState,
+)
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.events.api import EventSource
 from torch.distributed.elastic.utils.api import macros
 from torch.distributed.launcher.api import LaunchConfig
 
 from torch_npu_launcher._family import Family
-from torch_npu_launcher._policy import Ledger, Roster
-from torch_npu_launcher._waiting import Signals
-from torch_npu_launcher._workers import Standbys, Workers
+from torch_npu_launcher._meeting import Meeting
+from torch_npu_launcher._metrics import Progress
+from torch_npu_launcher._policy import Ledger, Report, Roster
+from torch_npu_launcher._verdicts import STUCK_KINDS, Verdicts
+from torch_npu_launcher._waiting import POLL_SECONDS, Signals, Stopwatch
+from torch_npu_launcher._workers import Standbys, Workers, describe
+
+_VERDICT_SECONDS = 2.5  # The watchdog's longest wait for votes, and a little.
+_STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
 
 
 class LocalAgent(LocalElasticAgent):
@@ -36,6 +48,7 @@ class LocalAgent(LocalElasticAgent):
         self._standbys = Standbys(family, spec, warm)
         self._workers: Workers | None = None
         self._started_for = Ledger("")
+        self._last_result = RunResult(WorkerState.INIT)
 
     def _launch(self, roster: Roster, index: int, store_host: str) -> None:
         """Takes the ranks from the roster. PyTorch's own exchange cannot notice a lost node."""
@@ -116,6 +129,39 @@ class LocalAgent(LocalElasticAgent):
             )
             for worker in self._worker_group.workers
         }
+
+    def _watch(self, meeting: Meeting, verdicts: Verdicts, progress: Progress, name: str) -> Report:
+        """Returns when this node's part of the attempt has ended, with the workers left alone."""
+        group, running_for = self._worker_group, Stopwatch()
+        while True:
+            self._last_result = result = self._monitor_workers(group)
+            if result.state == WorkerState.SUCCEEDED:
+                return Report("succeeded")
+            verdict = verdicts.fatal()
+            has_failed = result.state != WorkerState.HEALTHY or bool(
+                verdict and verdict.kind in STUCK_KINDS
+            )
+            if has_failed or meeting.is_over():
+                break
+            if running_for.read() > _STANDBY_DELAY_SECONDS:
+                self._standbys.prepare()
+            self._pause(min(group.spec.monitor_interval, 1))  # Being cut off cannot wait.
+
+        progress.note_stop(verdicts.trouble_began())
+        is_first = meeting.raise_alarm()
+        waited = Stopwatch()
+        while self._workers and self._workers.running() and not verdicts.fatal():
+            if waited.read() > _VERDICT_SECONDS or (is_first and not has_failed):
+                break
+            self._pause(POLL_SECONDS)
+            meeting.is_over()
+        verdicts.look()
+        self._last_result = result = self._monitor_workers(group)
+        if result.state == WorkerState.SUCCEEDED:
+            return Report("succeeded")
+        failures = [describe(rank, name, failure) for rank, failure in result.failures.items()]
+        state = "failed" if has_failed or failures else "interrupted"
+        return Report(state, is_first, failures[0] if failures else "", verdicts.fatal())
 
     def _stop(
         self,

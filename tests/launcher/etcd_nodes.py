@@ -3,14 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from torch.distributed.elastic.rendezvous import RendezvousParameters
-from torch_npu_launcher.etcd import create_handler
+from torch_npu_launcher.etcd._handler import EtcdHandler
 
 from launcher.etcd_server import new_run_id
 
 
 def handler(endpoint, run_id="job", nnodes=(1, 1), **options):
     parameters = RendezvousParameters("etcd-v3", endpoint, run_id, *nnodes, "127.0.0.1", **options)
-    return create_handler(parameters)
+    return EtcdHandler(parameters)
 
 
 class Run:

@@ -1,6 +1,5 @@
 """The `etcd-v3` rendezvous, and a `Store` on etcd."""
 
-from torch_npu_launcher.etcd._handler import create_handler
 from torch_npu_launcher.etcd._store import EtcdStore
 
-__all__ = ["EtcdStore", "create_handler"]
+__all__ = ["EtcdStore"]

@@ -71,7 +71,7 @@ class _RoundStore(LeasedStore):
 
 
 class EtcdHandler(RendezvousHandler):
-    """For one thread, the agent's."""
+    """For one thread, the agent's. It connects at the first `next_rendezvous()`."""
 
     def __init__(self, parameters: RendezvousParameters) -> None:
         options = known_options(parameters.config, _OPTIONS)
@@ -270,8 +270,3 @@ class EtcdHandler(RendezvousHandler):
         was_in, self._left = not self._left, True
         if was_in and self._membership:
             self._membership.leave(printable(reason), succeeded_in)
-
-
-def create_handler(parameters: RendezvousParameters) -> EtcdHandler:
-    """Checks the settings. The first `next_rendezvous()` connects."""
-    return EtcdHandler(parameters)
