@@ -57,7 +57,7 @@ def _become_worker(descriptor: int, script: str) -> None:
         for statement in statements:
             exec(statement, {})
     except Exception:
-        statements = ["failed"]  # The script will fail in the same way, with its own traceback.
+        statements = ["failed"]  # A new interpreter tries again, with the script's own traceback.
 
     with open(descriptor, "rb") as pipe:
         if not (text := pipe.read()):
@@ -67,10 +67,10 @@ def _become_worker(descriptor: int, script: str) -> None:
         if path:
             with open(path, "w") as file:
                 os.dup2(file.fileno(), stream)
-    if leading_imports(script) != statements:  # It has been edited since.
+    sys.argv[1:] = sys.orig_argv[3:] = order["arguments"]
+    if leading_imports(script) != statements:  # They have failed, or it has been edited since.
         os.execve(sys.executable, sys.orig_argv, environment | order["env"])
     os.environ.update(order["env"])
-    sys.argv[1:] = sys.orig_argv[3:] = order["arguments"]
 
     # Not with runpy, which takes `__main__` away again before threads and exit handlers are done.
     path = os.path.join(os.getcwd(), script)

@@ -1,6 +1,8 @@
+import json
 import os
 import signal
 import socket
+import subprocess
 import sys
 from datetime import timedelta
 
@@ -8,7 +10,8 @@ import psutil
 import pytest
 import torch.distributed as dist
 from programs import free_port
-from torch_npu_launcher import _standby, run
+from torch_npu_launcher import _agent, _standby, run
+from torch_npu_launcher._console import LaunchError
 
 import torch_npu
 from launcher.jobs import HCCL, IDLE, Job, values
@@ -41,6 +44,33 @@ def test_orphans_that_ignore_sigterm_end_with_their_attempt_and_strangers_live(j
     # Device memory is a memory file, which goes with the last process that has it.
     assert [each.pid for each in node.processes()] == [int((job.folder / "stranger").read_text())]
     assert "Root cause: dead: culprit rank 1" in node.outcome().stderr
+
+
+@pytest.mark.long
+def test_as_pid_1_it_ends_its_own_orphans_and_spares_those_of_others(job):
+    container = ["unshare", "--map-root-user", "--pid", "--kill-child", "--mount-proc"]
+    if subprocess.run([*container, "true"], timeout=60, check=False).returncode:
+        pytest.skip("this machine gives no pid namespace")
+    # The stranger comes late and with a session of its own, as after `kubectl exec`.
+    visitor = '(until [ -e "$JOB_FOLDER/visit" ]; do sleep 0.1; done; setsid sleep 601 &) &'
+    worker = f'(setsid sleep "70$TORCH_NPU_GENERATION" &); exec {sys.executable} {IDLE}'
+    before = [*container, "sh", "-c", f'{visitor} exec "$@"', "sh"]
+    node = job.start("a", "--max-restarts=1", "--no-python", "sh", "-c", worker, before=before)
+    job.working(1)
+    (launcher,) = psutil.Process(node.process.pid).children()
+
+    def adopted():
+        found = psutil.process_iter(["ppid", "cmdline"])
+        ours = [each for each in found if each.info["ppid"] == launcher.pid]
+        return {" ".join(each.info["cmdline"] or ()): each for each in ours}
+
+    job.touch("visit")
+    job.until(lambda: {"sleep 601", "sleep 700"} <= adopted().keys())
+    adopted()[f"{sys.executable} {IDLE}"].kill()
+    job.working(1, after=0)
+    assert adopted().keys() & {"sleep 601", "sleep 700"} == {"sleep 601"}
+    job.touch("finish")
+    assert node.wait().status == 0, job
 
 
 @pytest.mark.parametrize(
@@ -120,6 +150,17 @@ def test_a_script_sees_the_same_in_an_interpreter_that_stood_by(job):
     assert warm.removesuffix("True\n") == cold.removesuffix("False\n")
 
 
+def test_a_standby_whose_imports_have_failed_starts_anew_with_the_workers_arguments(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/torch.py").write_text("import os\nos.environ['IS_WORKER']")
+    (tmp_path / "script.py").write_text("import sys, torch\nprint(sys.argv[1:])")
+    order = {"env": {"IS_WORKER": ""}, "stdout": "", "stderr": "", "arguments": ["3"]}
+    command = [sys.executable, _standby.__file__, "0", tmp_path / "script.py", "${local_rank}"]
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "lib")}
+    output = subprocess.check_output(command, input=json.dumps(order).encode(), env=env, timeout=60)
+    assert output == b"['3']\n"
+
+
 @pytest.mark.parametrize(
     ("source", "early"),
     [
@@ -172,6 +213,29 @@ def test_bad_options_are_refused_before_anything_starts(monkeypatch, options, en
 )
 def test_a_node_that_no_other_can_replace_is_known_as_alone(options, is_alone):
     assert run._choose_rendezvous(run._parser().parse_args([*options, "script.py"])) == is_alone
+
+
+@pytest.mark.long
+def test_a_local_addr_that_this_node_lacks_is_named(job):
+    wrong = "::1%unplugged"  # Refused without a lookup.
+    outcome = job.start("a", *job.rendezvous("c10d"), f"--local-addr={wrong}", IDLE).wait()
+    last = outcome.stderr.splitlines()[-1]
+    assert outcome.status == 1 and f"cannot reach itself as {wrong}" in last, outcome
+    assert "--local-addr" in last and not job.notes("working")
+
+
+@pytest.mark.long
+def test_the_wait_for_a_local_addr_that_never_answers_ends(monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+
+        def served_elsewhere(host, port, is_server, timeout):
+            return dist.TCPStore(*deaf.getsockname(), timeout=timeout)
+
+        monkeypatch.setattr(_agent, "ParallelStore", served_elsewhere)
+        monkeypatch.setattr(_agent, "_CONNECT_SECONDS", 1)
+        with pytest.raises(LaunchError, match=r"timed out after 1000ms.*Check --local-addr"):
+            _agent._serve_workers("127.0.0.1")
 
 
 def test_parallel_store_is_a_store_that_listens_where_it_is_told():

@@ -1,10 +1,12 @@
 import os
 import re
 import signal
+import time
 
 import pytest
 from programs import free_port
 from scrapes import fetch, promtool, series
+from torch_npu_launcher._meeting import PATIENCE_SECONDS
 
 from launcher.etcd_server import Relay
 from launcher.jobs import HCCL, IDLE, Job, generation_of, letters, pid_on, values
@@ -150,6 +152,24 @@ def test_a_node_that_is_cut_off_from_etcd_kills_its_workers_and_comes_back(job, 
         assert letters(job.working(2, after=0)) == "ab"
         job.touch("finish")
         assert_exits(0, a, b)
+
+
+@long
+def test_a_failure_during_an_outage_of_etcd_costs_no_other_node_its_place(job, etcd):
+    with Relay(etcd.ports[0]) as relay:
+        options = [*job.rendezvous("etcd-v3", etcd=relay), "--rdzv-conf=ttl=120"]
+        a, b = (job.start(each, *options, "--nnodes=2", "--max-restarts=1", IDLE) for each in "ab")
+        first = job.working(2)
+        relay.cut()
+        os.kill(pid_on(first, "b"), signal.SIGKILL)
+        time.sleep(4 * PATIENCE_SECONDS)  # Longer than any wait that takes no account of the lease.
+        relay.restore()
+        assert letters(job.working(2, after=0)) == "ab"
+        job.touch("finish")
+        assert_exits(0, a, b)
+    for said in (a.outcome().stderr, b.outcome().stderr):
+        assert "Root cause: exit" in said and "cut off" not in said, job
+        assert re.findall(r"blame 1 of 3 for node (\S+)", said) == [job.name("b")]
 
 
 def test_a_node_with_too_few_devices_fails_the_preflight(job):
