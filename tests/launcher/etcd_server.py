@@ -75,8 +75,15 @@ class Etcd:
         self.post("kv/put", {"key": key, "value": value})
 
     def leader(self):
-        statuses = [self.post("maintenance/status", {}, member) for member in range(self._size)]
-        return [status["header"]["member_id"] for status in statuses].index(statuses[0]["leader"])
+        def leaders():  # None during an election.
+            statuses = (self.post("maintenance/status", {}, at) for at in range(self._size))
+            return [
+                at
+                for at, status in enumerate(statuses)
+                if status.get("leader") == status["header"]["member_id"]
+            ]
+
+        return wait_until(leaders)[0]
 
     def _start(self, stack):
         self.ports = [free_port() for _ in range(self._size)]
