@@ -342,6 +342,8 @@ def attention_on_dtensors(me, variant):
     torch.manual_seed(0)
     given = [torch.randn(2, heads, 6, 8) for heads in (4, key_heads, key_heads, 4)]
     mask = mask_shape and torch.randn(mask_shape)
+    if mask_shape and torch_npu.driver_name() == "cann":  # The vendor's kernel takes no bias.
+        mask = mask > -1
 
     def attend(mask, *tensors):
         *inputs, upstream = (each.requires_grad_() for each in tensors)
@@ -365,3 +367,22 @@ nodes.add(pipeline_with_fsdp2)
 nodes.add(expert_parallel)
 nodes.add(context_parallel_by, alltoall="alltoall")
 test_follows_the_cpu_across_nodes = nodes.as_test()
+
+vendors_kernel = Cases(RANKS)
+vendors_kernel.add(context_parallel_by, allgather="allgather")
+vendors_kernel.add(ring_attention_refuses_what_it_cannot_do)
+vendors_kernel.add(
+    attention_on_dtensors, mask_by_head=([Shard(0), Shard(1)], 4, (1, 4, 6, 6), True)
+)
+
+
+@vendors_kernel.add
+def dropout_differs_between_shards(me):
+    torch.manual_seed(0)
+    x = distribute_tensor(torch.ones(RANKS, 2, 16, 8), line(), [Shard(0)]).requires_grad_()
+    output = functional.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+    output.sum().backward()
+    assert len(whole(output).unique(dim=0)) == len(whole(x.grad).unique(dim=0)) == RANKS
+
+
+test_attention_with_the_vendors_kernel = pytest.mark.cann_only(vendors_kernel.as_test())

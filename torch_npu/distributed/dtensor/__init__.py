@@ -4,7 +4,7 @@ from torch_npu.distributed.dtensor import (  # noqa: F401
     _aten,
     _attention,
     _collective_matmul,
-    _host_attention,
     _operators,
     _random,
+    _sdpa,
 )

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_npu.utils._error_code import ErrCode, dist_error
 
-_DROPOUT_POSITION = 4
+_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p")
 
 
 @contextlib.contextmanager
@@ -52,13 +52,12 @@ class _RefuseOtherAttention(TorchFunctionMode):
                 "Under context_parallel, npu_fusion_attention would see only this rank's part of "
                 "the sequence. Use scaled_dot_product_attention." + dist_error(ErrCode.NOT_SUPPORT)
             )
-        if name == "scaled_dot_product_attention" and _dropout(args, kwargs):
-            raise NotImplementedError(
-                "Context parallel attention has no dropout. Pass dropout_p=0."
-                + dist_error(ErrCode.NOT_SUPPORT)
-            )
+        if name == "scaled_dot_product_attention":
+            # Such a call may be composed of other operators, and never reach the ring.
+            given = dict(zip(_ARGUMENTS, args, strict=False)) | kwargs
+            if given.get("attn_mask") is not None or given.get("dropout_p"):
+                raise NotImplementedError(
+                    "Context parallel attention takes no attn_mask and no dropout. Use "
+                    "is_causal=True and dropout_p=0." + dist_error(ErrCode.NOT_SUPPORT)
+                )
         return func(*args, **kwargs)
-
-
-def _dropout(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return args[_DROPOUT_POSITION] if len(args) > _DROPOUT_POSITION else kwargs.get("dropout_p")

@@ -1,4 +1,4 @@
-"""`scaled_dot_product_attention` on DTensors, for the kernel that the host driver gives it.
+"""`scaled_dot_product_attention` on DTensors, for the kernels that the two drivers give it.
 
 PyTorch has strategies and ring attention only for the kernels of other devices.
 """
@@ -13,37 +13,53 @@ from torch_npu.distributed.dtensor._rules import REPLICATE, aligned, handler
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 aten = torch.ops.aten
-_FORWARD = aten._scaled_dot_product_flash_attention_for_cpu.default
-_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+# Each driver's kernel, and its name for the mask.
+_FORWARDS = {
+    aten._scaled_dot_product_flash_attention_for_cpu.default: "attn_mask",
+    aten._scaled_dot_product_fused_attention_overrideable.default: "attn_bias",
+}
+_BACKWARDS = {
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default: "attn_mask",
+    aten._scaled_dot_product_fused_attention_overrideable_backward.default: "attn_bias",
+}
+_SPLIT_ALIKE = ("grad_out", "query", "key", "value", "out", "logsumexp")
 _BATCH, _HEADS, _SEQUENCE = 0, 1, 2
 
 
-@handler(_FORWARD, _BACKWARD)
-def _attend(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[DTensor, ...]:
+@handler(*_FORWARDS, *_BACKWARDS)
+def _attend(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     names = (argument.name for argument in op._schema.arguments)
     given = {"is_causal": False, **dict(zip(names, args, strict=False)), **kwargs}
-    mask = given.pop("attn_mask", None)
-    tensors = {name: each for name, each in given.items() if isinstance(each, torch.Tensor)}
-    if plain := [name for name, each in tensors.items() if not isinstance(each, DTensor)]:
+    is_forward = op in _FORWARDS
+    mask_name = _FORWARDS[op] if is_forward else _BACKWARDS[op]
+    mask = given.get(mask_name)
+    tensors = [name for name in _SPLIT_ALIKE if name in given]
+    if plain := [name for name in tensors if not isinstance(given[name], DTensor)]:
         raise TypeError(
             f"Attention got a plain tensor as {plain[0]}, among DTensors."
             + dist_error(ErrCode.TYPE)
         )
     query = given["query"]
     mesh = query.device_mesh
-    if op is _FORWARD:
+    if is_forward:
         in_ring = _is_context_parallel()
     else:  # It must do as its forward did, even if context parallelism has been turned off since.
         in_ring = Shard(_SEQUENCE) in given["logsumexp"].placements
     if in_ring:
-        _check_ring(query, mask)
-    placements = query.placements if in_ring else _independent_split(query, given["key"])
-    given |= {name: _local(given[name], placements) for name in tensors}
-    if in_ring:
-        results = _attend_in_ring(op, mesh.get_group(), given)
+        _check_ring(query, mask, given.get("dropout_p"))
+        placements = query.placements
+    elif given.get("dropout_p"):  # Shards would all draw the same mask.
+        placements = (REPLICATE,) * mesh.ndim
     else:
-        results = op(**given, attn_mask=_local_mask(mask, query, placements))
-    return tuple(DTensor.from_local(each, mesh, placements, run_check=False) for each in results)
+        placements = _independent_split(query, given["key"])
+    given |= {name: _local(given[name], placements) for name in tensors}
+    given[mask_name] = _local_mask(mask, query, placements)
+    results = _attend_in_ring(op, mesh.get_group(), given) if in_ring else op(**given)
+    split = 2 if is_forward else 3  # What follows, such as dropout's seed, is the rank's own.
+    return (
+        *(DTensor.from_local(each, mesh, placements, run_check=False) for each in results[:split]),
+        *results[split:],
+    )
 
 
 def _local(tensor: DTensor, placements: tuple[Placement, ...]) -> torch.Tensor:
@@ -81,9 +97,11 @@ def _is_context_parallel() -> bool:
     return aten._scaled_dot_product_flash_attention.default in handlers
 
 
-def _check_ring(query: DTensor, mask: object) -> None:
+def _check_ring(query: DTensor, mask: object, dropout: float | None) -> None:
     if mask is not None:
         problem = "takes no attn_mask. Use is_causal=True"
+    elif dropout:
+        problem = "has no dropout. Pass dropout_p=0"
     elif query.placements != (Shard(_SEQUENCE),):
         problem = f"needs a query split by sequence alone, but got {query.placements}"
     else:
@@ -97,7 +115,7 @@ def _attend_in_ring(op: OpOverload, group: Any, given: dict[str, Any]) -> tuple[
     # Slow to import, and whoever turned context parallelism on has paid for it.
     from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
-    if op is _FORWARD:
+    if op in _FORWARDS:
         return ring._templated_ring_attention(group, _SEQUENCE, op, **given)
     return ring._templated_ring_attention_backward(
         group, _SEQUENCE, op, grad_out_name="grad_out", **given
