@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -39,8 +40,22 @@ def debian_program(name, target=None):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """A port that stays free until its user binds it, which may be seconds later.
+
+    It lies below those that the kernel hands out. Its name, held until this process ends, keeps
+    the other test processes off it.
+    """
+    for port in random.SystemRandom().sample(range(10_000, 16_000), 1000):
+        with (
+            contextlib.suppress(OSError),
+            socket.socket(socket.AF_UNIX) as name,
+            socket.socket() as probe,
+        ):
+            name.bind(f"\0torch-npu-tests-port-{port}")
+            probe.bind(("127.0.0.1", port))
+            name.detach()
+            return port
+    raise AssertionError("no free port")
 
 
 class Program:
