@@ -22,13 +22,21 @@ def set_settings(text):
     torch.npu.memory._set_allocator_settings(text)
 
 
+def collect_garbage():
+    """Frees the dead tensors that would otherwise go in the middle of a count. It is slow."""
+    # Autograd's thread lets go of a backward pass only after it has ended, but before the next.
+    nothing = torch.empty(0, device="npu", requires_grad=True)
+    nothing.backward(nothing.detach())
+    for name in ("last_exc", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)  # Where pytest keeps the frames of a failed test.
+    gc.collect()
+
+
 def empty_device():
     with torch.npu.device(7):
         torch.npu.empty_cache()
         if torch.npu.memory_reserved() > 0:
-            for name in ("last_exc", "last_value", "last_traceback"):
-                vars(sys).pop(name, None)  # Where pytest keeps the frames of a failed test.
-            gc.collect()  # Slow, so only when an earlier test's tensors are left.
+            collect_garbage()
             torch.npu.empty_cache()
         assert torch.npu.memory_reserved() == 0
         torch.npu.reset_peak_memory_stats()

@@ -33,6 +33,14 @@ def pytest_runtest_setup():
     start_server()
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Or a test's random inputs would depend on which tests this process has run before."""
+    import torch
+
+    torch.manual_seed(0)
+
+
 @pytest.fixture
 def empty_device():
     """Selects a device that holds nothing, and afterwards undoes the allocator's settings."""

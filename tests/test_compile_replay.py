@@ -1,11 +1,11 @@
 """`mode="reduce-overhead"`."""
 
 import copy
-import gc
 
 import pytest
 import torch
 import torch.nn.functional as F
+from allocations import collect_garbage
 from compiling import fresh_compiler, start  # noqa: F401
 from torch import nn
 from torch.testing import assert_close
@@ -155,7 +155,7 @@ def test_captures_go_with_their_model():
         for _ in range(4):
             compiled(torch.randn(4, 8, device="npu")).square().mean().backward()
         del model, compiled
-        gc.collect()
+        collect_garbage()
         return torch.npu.memory_allocated()
 
     memory_after_training()  # The compiler may keep what it has traced.

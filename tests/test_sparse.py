@@ -62,6 +62,7 @@ def test_operators_follow_the_cpu(operator, layout):
     same(on("npu"), on("cpu"))
 
 
+@pytest.mark.usefixtures("empty_device")
 def test_a_write_may_change_how_many_values_there_are():
     before = torch.npu.memory_allocated()
     sparse = torch.sparse_coo_tensor([[0], [0]], [1.0], (4, 4), device="npu")

@@ -13,6 +13,7 @@ def test_resizing_keeps_the_leading_bytes_and_the_device():
     assert tensor.untyped_storage().device == torch.device("npu:1")
 
 
+@pytest.mark.usefixtures("empty_device")
 def test_a_storage_is_freed_and_restored_under_its_views():
     tensor = torch.ones(256, device="npu")
     view, storage = tensor[:2], tensor.untyped_storage()

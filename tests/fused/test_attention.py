@@ -184,6 +184,7 @@ def test_v3_takes_lengths_as_tensors():
     assert_passes_opcheck(case("fusion_attention_v3", *call.args, **options))
 
 
+@pytest.mark.usefixtures("empty_device")
 def test_memory_is_linear_in_the_length():
     mask = triangle().npu()
 
