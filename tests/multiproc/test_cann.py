@@ -46,6 +46,7 @@ def test_a_failed_task_is_a_device_error_for_the_whole_job(env, code, marker, pa
     def body(me):
         start(me, f"task:aclrtMemcpyAsync={code}@1" if me.rank == 1 else None)
         assert_group_works()
+        me.meet("healthy")
         with pytest.raises(RuntimeError) as caught:
             data = torch.ones(4).pin_memory().to("npu", non_blocking=True)
             time.sleep(pause)
@@ -62,6 +63,7 @@ def test_a_rank_that_hccl_refuses_is_named_when_it_leaves(env):
     def body(me):
         start(me, "HcclAllReduce=4@2" if me.rank == 1 else None)
         assert_group_works()
+        me.meet("healthy")
         return error_of(lambda: dist.all_reduce(ones()))
 
     others, own = run_ranks(body, 2, env=env, init=False)
@@ -92,6 +94,7 @@ def test_a_hung_collective_is_ended_by_the_abort_and_the_job_can_start_over(env)
     def body(me):
         start(me, "hang:HcclAllReduce@2")
         assert_group_works()
+        me.meet("healthy")
         set_timeout(1)
         error = error_of(lambda: dist.all_reduce(ones()))
         dist.destroy_process_group()
@@ -108,6 +111,7 @@ def test_a_kernel_that_never_ends(env):
     def body(me):
         start(me, "hang:aclrtMemcpyAsync" if me.rank == 1 else None)
         assert_group_works()
+        me.meet("healthy")
         set_timeout(1)
         data = torch.ones(4).pin_memory().to("npu", non_blocking=True)
         return gist(error_of(lambda: dist.all_reduce(data)))

@@ -13,12 +13,13 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from scrapes import eventually
 from torch.distributed import ReduceOp
 
 from multiproc import harness
 from multiproc.reference import assert_group_works
 from multiproc.verdicts import error_of, ones
-from torch_npu.distributed import reduce_scatter_tensor_uneven
+from torch_npu.distributed import reduce_scatter_tensor_uneven, watchdog
 
 near_and_far = pytest.mark.parametrize("nodes", ["aa", "ab"])
 run_ranks = partial(harness.run_ranks, env={"TORCH_NPU_WATCHDOG": "0"})
@@ -208,6 +209,7 @@ def test_an_extended_timeout_lasts_for_one_slow_operation():
 @pytest.mark.parametrize("absent", [0, 2])
 def test_creating_a_group_names_the_rank_that_does_not_come(absent):
     def body(me):
+        me.meet("started")
         if me.rank == absent:
             return me.wait_for(*(f"done/{rank}" for rank in range(3) if rank != absent))
         error = error_of(lambda: dist.new_group(timeout=timedelta(seconds=2)))
@@ -221,6 +223,7 @@ def test_stopping_the_whole_job_counts_toward_no_deadline():
     def body(me):
         backend = dist.group.WORLD._get_backend(torch.device("npu"))
         backend._set_default_timeout(timedelta(seconds=2))
+        me.meet("started")
         if me.rank == 0:
             work = dist.barrier(async_op=True)
             me.store.set("pid", str(os.getpid()))
@@ -240,6 +243,7 @@ def test_stopping_the_whole_job_counts_toward_no_deadline():
 def test_a_dead_rank_is_noticed_long_before_the_timeout(nodes, moment):
     def body(me):
         data = ones(8 << 20)
+        me.meet("healthy")
         if me.rank == 2:
             if moment == "before its first call":
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -336,12 +340,16 @@ def test_a_signal_handler_may_use_the_device_during_a_wait():
 
 @near_and_far
 def test_abort_frees_a_blocked_thread_and_the_job_can_start_over(nodes):
+    def abort_when_blocked():
+        eventually(lambda: watchdog.status()["ranks"][0]["blocked"])
+        dist.distributed_c10d._abort_process_group()
+
     def body(me):
         if me.rank == 0:
-            timer = threading.Timer(0.5, dist.distributed_c10d._abort_process_group)
-            timer.start()
+            aborter = threading.Thread(target=abort_when_blocked)
+            aborter.start()
             assert "aborted" in error_of(lambda: dist.all_reduce(ones()))
-            timer.join()
+            aborter.join()
             me.announce("aborted")
         else:
             me.wait_for("aborted")

@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from allocations import collect_garbage
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
@@ -25,6 +26,7 @@ from multiproc.language_model import (
     data_parallel,
     train,
 )
+from multiproc.verdicts import set_timeout
 from torch_npu._C import _distributed_c10d as c10d
 from torch_npu.distributed.fsdp import fully_shard
 from torch_npu.distributed.fsdp._buffers import BufferPool
@@ -210,6 +212,7 @@ def fsdp2s_own_setters_still_work(me):
 
 @cases.add
 def reserved_memory_stays_flat(me):
+    collect_garbage()
     model = shard(layers=2, _use_mem_cache=True)
     optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
     samples = []
@@ -247,16 +250,17 @@ def test_a_verdict_names_the_module_and_the_phase():
     def body(me):
         model = shard()
         loss = model(tokens()).sum()
+        torch.npu.synchronize()
+        me.meet("forward")
         if me.rank == 1:
-            torch.npu.synchronize()
-            me.wait_for("judged")
-            return None
+            return me.wait_for("judged")
+        set_timeout(1)
         with pytest.raises(RuntimeError) as raised:
             loss.backward()
         me.announce("judged")
         return str(raised.value)
 
-    verdict, _ = run_ranks(body, 2, timeout=5)
+    verdict, _ = run_ranks(body, 2)
     assert "culprit rank 1" in verdict and "all_gather of layers.2 in backward" in verdict
 
 

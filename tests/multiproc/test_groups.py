@@ -46,6 +46,7 @@ def test_subgroups_speak_in_global_ranks(nodes):
             dist.broadcast(data, members[-1], group)
             assert data.item() == members[-1]
         group = dist.new_group([2, 3])
+        me.meet("healthy")
         if me.rank >= 2:
             with pytest.raises(dist.DistBackendError, match=r"rank 3 called all_reduce\(3 x"):
                 dist.all_reduce(torch.ones(me.rank, device="npu"), group=group)
@@ -247,10 +248,13 @@ def test_a_destroyed_group_says_so():
 def test_shared_memory_is_private_and_only_the_board_has_a_name():
     def body(me):
         assert_group_works()
-        files = [path for path in Path("/proc/self/fd").iterdir() if path.exists()]
-        ours = [path for path in files if "torch_npu" in os.readlink(path)]
-        assert ours and all(re.search("^/memfd:|/boards/", os.readlink(path)) for path in ours)
-        assert all(path.stat().st_mode & 0o077 == 0 for path in ours)
+        modes = {}
+        for path in Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):  # Other threads open and close files.
+                if "torch_npu" in (name := os.readlink(path)):
+                    modes[name] = path.stat().st_mode
+        assert modes and all(re.search("^/memfd:|/boards/", name) for name in modes)
+        assert all(mode & 0o077 == 0 for mode in modes.values())
         listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         assert listening == ["127.0.0.1"]
 

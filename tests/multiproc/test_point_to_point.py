@@ -2,7 +2,6 @@
 
 import random
 import time
-from datetime import timedelta
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from torch.distributed import P2POp
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_equal, assert_group_works, connect, values
+from multiproc.verdicts import set_timeout
 
 pytestmark = pytest.mark.both_drivers
 
@@ -73,12 +73,14 @@ def test_a_batched_swap_never_deadlocks(nodes):
 def test_two_ranks_that_both_send_first_wait_for_each_other(nodes):
     def body(me):
         data = torch.zeros(1, device="npu")
+        set_timeout(2)
+        me.meet("ready")
         with pytest.raises(dist.DistBackendError, match=r"send 1 .*(timed out|cannot finish)"):
             dist.send(data, 1 - me.rank)
             dist.recv(data, 1 - me.rank)
             data.item()
 
-    run_ranks(body, 2, nodes=nodes, timeout=2)
+    run_ranks(body, 2, nodes=nodes)
 
 
 @pytest.mark.parametrize("nodes", ["aaaa", "abab"])
@@ -162,9 +164,7 @@ def test_an_open_receive_holds_nothing_up(nodes):
     def with_short_timeout(me):
         connect(1 - me.rank)
         assert_group_works()
-        dist.group.WORLD._get_backend(torch.device("npu"))._set_default_timeout(
-            timedelta(seconds=1)
-        )
+        set_timeout(1)
         me.meet("ready")
         body(me)
 

@@ -6,11 +6,13 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+from scrapes import eventually
 from torch.profiler import ProfilerActivity
 from traces import end_of, events_of, report_on, run_trace
 
 import torch_npu
 from multiproc.harness import run_ranks
+from torch_npu.distributed.watchdog import status
 
 BOTH = [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]
 SLOW, DELAY = 2, 0.3
@@ -20,6 +22,18 @@ def problems(report):
     """On the cann driver, a thread that loses its core in a launch places that collective late."""
     is_cann = torch_npu.driver_name() == "cann"
     return [each for each in report["problems"] if not (is_cann and "clock fits" in each)]
+
+
+def come_last(me):
+    """Lets the others wait in their next collective for DELAY, however loaded the machine is."""
+
+    def others_are_ahead():
+        ranks = status()["ranks"]
+        counts = [each["groups"][0]["queues"][0]["enqueued"] for each in ranks]
+        return counts.pop(me.rank) < min(counts)
+
+    eventually(others_are_ahead)
+    time.sleep(DELAY)
 
 
 @pytest.mark.both_drivers
@@ -35,9 +49,9 @@ def test_a_planted_slow_rank_is_found(tmp_path):
             for step in range(4):
                 loss = model(torch.ones(4, 16, device="npu")).sum()
                 if step >= 2:
-                    # However loaded the machine is, the slow rank comes last.
                     me.meet(f"step {step}")
-                    time.sleep(DELAY * (me.rank == SLOW))
+                    if me.rank == SLOW:
+                        come_last(me)
                 loss.backward()
                 loss.item()
                 profile.step()
