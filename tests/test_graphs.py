@@ -293,7 +293,8 @@ def test_a_graph_that_is_dropped_in_its_capture_frees_the_stream():
 
 
 def test_side_streams_join_through_events(tmp_path):
-    source, side, bystander = numbers(1, 2), torch.npu.Stream(), torch.npu.Stream()
+    # Streams come from a pool, so a new one may be the one that earlier captures took by default.
+    source, (origin, side, bystander) = numbers(1, 2), (torch.npu.Stream() for _ in range(3))
 
     def work():
         main, doubled = torch.npu.current_stream(), source * 2
@@ -308,7 +309,7 @@ def test_side_streams_join_through_events(tmp_path):
         main.wait_stream(side)
         return shifted * negated
 
-    graph, result = captured(work)
+    graph, result = captured(work, stream=origin)
     assert not side.is_capturing()
     for stream, value in (None, 1), (side, 2), (bystander, 3):
         with torch.npu.stream(stream):
