@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from allocations import collect_garbage
 from programs import run_python
 from torch.profiler import ProfilerActivity, record_function
 from traces import end_of, events_of, report_on
@@ -167,6 +168,7 @@ def test_mstx_ranges_on_streams_and_by_domain(square, tmp_path):
 def test_the_handler_writes_each_cycles_tables(square, tmp_path):
     handler = profiler.tensorboard_trace_handler(tmp_path / "new", worker_name="w")
     old = torch.ones(4096).npu()
+    collect_garbage()
     with profiler.profile(
         schedule=profiler.schedule(1, 2, 1, repeat=2),
         on_trace_ready=handler,

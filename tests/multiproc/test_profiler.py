@@ -146,8 +146,12 @@ def test_ranks_on_several_nodes_with_named_steps(tmp_path):
             for step in range(2):
                 me.meet(f"step {step}")
                 with torch.npu.mstx.annotate("train"):
-                    time.sleep(DELAY * (me.rank == step))
-                    dist.barrier()
+                    if me.rank == step:
+                        me.wait_for(f"in barrier {step}")
+                        time.sleep(DELAY)
+                    work = dist.barrier(async_op=True)
+                    me.announce(f"in barrier {step}")
+                    work.wait()
         profile.export_chrome_trace(str(tmp_path / f"{me.rank}.json"))
 
     run_ranks(body, 2, nodes="ab")

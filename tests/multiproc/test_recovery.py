@@ -185,6 +185,7 @@ def test_the_methods_of_the_backend(env, tmp_path):
         assert_group_works(group)
         backend.clear_workmeta_list()
         backend._delete_tcpstore_key()
+        me.meet("used")
         backend.abort_hccl_comm("a test")
         assert_group_works(group)  # Its next use rebuilds it.
         backend.resume_hccl_comm(me.rank)

@@ -1,4 +1,7 @@
-"""Each kind of fault, in real processes: every survivor is told the kind and the culprit."""
+"""Each kind of fault, in real processes: every survivor is told the kind and the culprit.
+
+A verdict reaches a rank wherever it is, so ranks meet before a fault that one of them plants alone.
+"""
 
 import copy
 import ctypes
@@ -41,6 +44,18 @@ def reduce_and_read(group=None):
     return data.item()
 
 
+def run_from_one_start(body, size, **options):
+    """For a short limit, which would otherwise also count how far apart the processes start."""
+
+    def joined(me):
+        torch.npu.set_device(me.rank)
+        me.meet("started")
+        me.init()
+        return body(me)
+
+    return run_ranks(joined, size, init=False, **options)
+
+
 def assert_all_told(errors, kind, culprits):
     told = [error for error in errors if error is not None]
     assert told and all(gist(error) == (kind, culprits) for error in told), "\n\n".join(told)
@@ -55,6 +70,8 @@ def test_a_kill_in_the_middle_of_a_large_transfer(env, tmp_path, nodes, culprit)
     def body(me):
         data = ones(16 << 20)
         dist.all_reduce(data)
+        torch.npu.synchronize()
+        me.meet("healthy")
         if me.rank == culprit:
             me.store.set("pid", str(os.getpid()))
             threading.Timer(0.1, die).start()
@@ -80,6 +97,7 @@ def test_a_kill_in_the_middle_of_a_large_transfer(env, tmp_path, nodes, culprit)
 @near_and_far
 def test_a_rank_that_destroys_the_group_early_is_dead(env, nodes):
     def body(me):
+        me.meet("healthy")
         return None if me.rank == 1 else error_of(reduce_and_read)
 
     assert_all_told(run_ranks(body, 3, nodes=nodes, env=env, timeout=HOUR), "dead", [1])
@@ -152,6 +170,7 @@ def run_an_endless_kernel():
 def test_a_stalled_rank_is_named_with_its_stack(env, tmp_path, stall, nodes):
     def body(me):
         dist.barrier()
+        me.meet("healthy")
         set_timeout(2)
         _set_label("layers.7 in backward")
         return stall() if me.rank == 0 else error_of(reduce_and_read)
@@ -170,6 +189,7 @@ def test_a_stalled_rank_is_named_with_its_stack(env, tmp_path, stall, nodes):
 def test_waits_are_followed_across_groups(env, nodes):
     def body(me):
         pairs = [dist.new_group([rank, rank + 1]) for rank in range(3)]
+        me.meet("healthy")
         if me.rank == 3:
             sleep_for_ever()
         # Rank 0 times out first, and waits only for a victim.
@@ -182,6 +202,7 @@ def test_waits_are_followed_across_groups(env, nodes):
 @near_and_far
 def test_a_rank_that_never_joins_a_new_group(env, nodes):
     def body(me):
+        me.meet("healthy")
         if me.rank == 0:
             sleep_for_ever()
         return error_of(lambda: dist.new_group(timeout=timedelta(seconds=1.5)))
@@ -194,6 +215,7 @@ def test_a_rank_that_never_joins_a_new_group(env, nodes):
 @pytest.mark.parametrize("absent", [0, 2])
 def test_a_rank_that_never_joins_the_job(env, tmp_path, absent):
     def body(me):
+        torch.npu.set_device(me.rank)
         me.meet("started")
         if me.rank == absent:
             sleep_for_ever()
@@ -208,20 +230,24 @@ def test_a_slow_loader_is_a_warning_until_the_users_timeout(env, tmp_path):
     def body(me):
         seen = []
         watchdog.on_incident(seen.append)
+        watchdog.on_incident(lambda _: (tmp_path / f"told {me.rank}").touch())
+        me.meet("listening")
         if me.rank == 1:
             assert not await_incident(tmp_path, kind="stalled", culprit_ranks=[1])["fatal"]
+            eventually(lambda: len(list(tmp_path.glob("told *"))) == 2)
         assert reduce_and_read() == 2
         await_incident(tmp_path, resolved=True)
         return [(each["kind"], each["culprit_ranks"], each["fatal"]) for each in seen]
 
     env |= {"TORCH_HCCL_STALL_WARN_SEC": "1", "CANN_DOUBLE_CONNECT_TIMEOUT": "1"}
-    assert run_ranks(body, 2, env=env) == [[("stalled", [1], False)]] * 2
+    assert run_from_one_start(body, 2, env=env) == [[("stalled", [1], False)]] * 2
 
 
 @pytest.mark.parametrize(("nodes", "kind"), [("aaa", "frozen"), ("abb", "unreachable")])
 def test_a_stopped_rank_ends_the_job_at_the_heartbeat_limit(env, nodes, kind):
     def body(me):
         dist.barrier()
+        me.meet("healthy")
         if me.rank == 0:
             os.kill(os.getpid(), signal.SIGSTOP)
         return error_of(reduce_and_read)
@@ -276,6 +302,7 @@ def test_a_deadlock_of_groups_spares_the_bystander(env):
         groups = [dist.new_group([0, 1]) for _ in range(2)]
         group = groups[me.rank] if me.rank < 2 else None
         dist.barrier()
+        me.meet("healthy")
         set_timeout(1, group)
         return error_of(lambda: reduce_and_read(group))
 
@@ -286,6 +313,8 @@ def test_a_deadlock_of_groups_spares_the_bystander(env):
 def test_nan_is_stopped_before_it_spreads(env, nodes):
     def body(me):
         dist.all_reduce(ones() * torch.inf)
+        torch.npu.synchronize()
+        me.meet("healthy")
         return error_of(lambda: dist.all_reduce(ones() * (torch.nan if me.rank == 2 else 1)))
 
     env["TORCH_HCCL_NAN_CHECK"] = "1"
@@ -309,6 +338,7 @@ def test_a_straggler_is_named_and_ends_nothing(env, tmp_path, nodes):
 def test_two_faults_at_once(env):
     def body(me):
         dist.barrier()
+        me.meet("healthy")
         if me.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
         if me.rank == 3:
@@ -323,6 +353,7 @@ def test_two_faults_at_once(env):
 def test_a_victim_that_exits_is_not_blamed(env):
     def body(me):
         pairs = [dist.new_group([0, 1]), dist.new_group([1, 2])]
+        me.meet("healthy")
         if me.rank == 0:
             die()
         if me.rank == 1:
@@ -349,7 +380,7 @@ def test_what_is_no_fault(env, tmp_path, nodes):
         return watchdog.status()["incident"]
 
     env["TORCH_HCCL_STALL_WARN_SEC"] = "1"
-    assert run_ranks(body, 3, nodes=nodes, env=env) == [None] * 3
+    assert run_from_one_start(body, 3, nodes=nodes, env=env) == [None] * 3
     assert not incidents(tmp_path)
 
 
@@ -415,6 +446,7 @@ def test_a_rank_that_waits_in_gloo_is_only_a_suspect(env):
     def body(me):
         side = dist.new_group([1, 2], backend="gloo")
         dist.barrier()
+        me.meet("healthy")
         set_timeout(1.5)
         if me.rank == 2:
             sleep_for_ever()
@@ -429,6 +461,7 @@ def test_a_rank_that_waits_in_another_job_is_only_a_suspect(env):
         torch.npu.set_device(me.rank)
         me.init("gloo")
         pairs = [dist.new_group([rank, rank + 1], backend="hccl") for rank in range(2)]
+        me.meet("healthy")
         if me.rank > 0:
             sleep_for_ever() if me.rank == 2 else reduce_and_read(pairs[1])
         set_timeout(1.5, pairs[0])
@@ -451,6 +484,7 @@ def test_a_late_joiner_is_a_warning_that_is_resolved(env, tmp_path):
 def test_a_rank_that_has_used_no_group_is_told_too(env):
     def body(me):
         data, pair = ones(4 + me.rank), dist.new_group([0, 1])
+        me.meet("healthy")
         if me.rank < 2:
             return error_of(lambda: dist.all_reduce(data, group=pair))
 
@@ -479,7 +513,7 @@ def test_the_end_of_a_stall_blames_nobody_else(env, tmp_path):
             reduce_and_read(pairs[0])
         await_incident(tmp_path, resolved=True)
 
-    run_ranks(body, 3, env=env | {"TORCH_HCCL_STALL_WARN_SEC": "2"})
+    run_from_one_start(body, 3, env=env | {"TORCH_HCCL_STALL_WARN_SEC": "2"})
     assert [each["culprit_ranks"] for each in incidents(tmp_path)] == [[2]]
 
 
@@ -490,6 +524,7 @@ def test_a_crashed_rank_is_no_victim_of_what_its_own_exit_fails(env, nodes):
         side = dist.new_group()
         for group in side, None:
             assert_group_works(group)
+        me.meet("healthy")
         if me.rank != 0:
             me.wait_for("gone")
             return error_of(lambda: [reduce_and_read() for _ in range(2)])

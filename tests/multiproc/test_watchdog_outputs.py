@@ -168,7 +168,7 @@ def test_boards_are_private_and_none_outlives_its_job():
         return link
 
     def killed(me):
-        me.store.set(f"board{me.rank}", str(board()))
+        me.meet("healthy")
         if me.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         error_of(dist.barrier)
