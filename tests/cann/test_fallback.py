@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from multiproc.harness import run_ranks
+from allocations import in_fresh_process
 from torch.testing import assert_close
 
 import torch_npu
@@ -18,7 +18,7 @@ both = pytest.mark.both_drivers
 
 def in_a_process(body, **env):
     """Warnings and counts are per process. The cann driver ignores strict mode."""
-    return run_ranks(lambda _: body(), 1, env={"TORCH_NPU_HOST_STRICT": "1", **env}, init=False)[0]
+    return in_fresh_process(body, **{"TORCH_NPU_HOST_STRICT": "1", **env})
 
 
 def mixed_work():

@@ -9,13 +9,12 @@ import cann_double
 import pytest
 import torch
 import torch.nn.functional as F
-from multiproc.harness import run_ranks
+from allocations import in_fresh_process
 from torch.testing import assert_close
 
 import torch_npu
 
 pytestmark = pytest.mark.cann_only
-NO_FALLBACK = {"TORCH_NPU_FALLBACK_CPU_DISABLE": "1"}
 CONVERTIBLE = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.uint16, torch.uint32, torch.uint64),
@@ -26,10 +25,6 @@ CONVERTIBLE = [
 @pytest.fixture(autouse=True)
 def no_fallback(monkeypatch):
     monkeypatch.setenv("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
-
-
-def in_a_process(body, **env):
-    return run_ranks(lambda _: body(), 1, env={**NO_FALLBACK, **env}, init=False)[0]
 
 
 def launches(folder):
@@ -132,7 +127,7 @@ def test_a_refused_call_gives_the_vendors_code_and_spoils_nothing(symbol):
             x.neg()
         return x.neg().tolist()
 
-    assert in_a_process(body, CANN_DOUBLE_INJECT=f"{symbol}=561002@1") == [-1, -1]
+    assert in_fresh_process(body, CANN_DOUBLE_INJECT=f"{symbol}=561002@1") == [-1, -1]
 
 
 def test_the_output_of_a_failed_kernel_is_never_handed_on():
@@ -143,7 +138,7 @@ def test_the_output_of_a_failed_kernel_is_never_handed_on():
             with pytest.raises(RuntimeError, match="CANN error 507035"):
                 use()
 
-    in_a_process(body, TORCH_NPU_FALLBACK_CPU_DISABLE="0")
+    in_fresh_process(body, TORCH_NPU_FALLBACK_CPU_DISABLE="0")
 
 
 def test_launch_blocking_raises_at_the_call():
@@ -152,7 +147,7 @@ def test_launch_blocking_raises_at_the_call():
         with pytest.raises(RuntimeError, match="CANN error 507015"):
             x.neg()
 
-    in_a_process(body, ASCEND_LAUNCH_BLOCKING="1", CANN_DOUBLE_INJECT="task:aclnnNeg=507015")
+    in_fresh_process(body, ASCEND_LAUNCH_BLOCKING="1", CANN_DOUBLE_INJECT="task:aclnnNeg=507015")
 
 
 def test_the_split_libraries_work_and_a_missing_operator_falls_back():
@@ -163,9 +158,9 @@ def test_the_split_libraries_work_and_a_missing_operator_falls_back():
         return list(torch.npu.cpu_fallback_counts())
 
     split, old = (str(cann_double.home().with_name(name)) for name in ("split-cann", "old-cann"))
-    assert in_a_process(body, ASCEND_HOME_PATH=split) == []
+    assert in_fresh_process(body, ASCEND_HOME_PATH=split) == []
     # This one lacks aclnnGeluV2.
-    assert in_a_process(body, ASCEND_HOME_PATH=old, TORCH_NPU_FALLBACK_CPU_DISABLE=0) == [
+    assert in_fresh_process(body, ASCEND_HOME_PATH=old, TORCH_NPU_FALLBACK_CPU_DISABLE=0) == [
         "aten::gelu"
     ]
 
@@ -179,7 +174,7 @@ def test_no_object_of_the_vendor_leaks():
         torch.npu.synchronize()
         return ctypes.CDLL(f"{os.environ['ASCEND_HOME_PATH']}/lib64/libascendcl.so").aclFinalize()
 
-    assert in_a_process(body, CANN_DOUBLE_INJECT="aclnnCatGetWorkspaceSize=561002@2") == 0
+    assert in_fresh_process(body, CANN_DOUBLE_INJECT="aclnnCatGetWorkspaceSize=561002@2") == 0
 
 
 def test_hf32_is_used_only_when_allowed(monkeypatch):
@@ -201,7 +196,7 @@ def test_fused_operators_launch_the_vendors_kernels(tmp_path):
         y = torch_npu.npu_fusion_attention(y, y, y, 2, "TND", **ends)[0]
         torch_npu.npu_swiglu(y).sum().backward()
 
-    in_a_process(body, CANN_DOUBLE_LOG=f"{tmp_path}/log")
+    in_fresh_process(body, CANN_DOUBLE_LOG=f"{tmp_path}/log")
     kernels = launches(tmp_path)
     for name, count in ("FlashAttentionScore", 2), ("RmsNorm", 1), ("SwiGlu", 1):
         assert kernels.count(f"aclnn{name}") == kernels.count(f"aclnn{name}Grad") == count

@@ -15,6 +15,7 @@ import programs
 import psutil
 import pytest
 import torch
+from allocations import in_fresh_process
 from prometheus_client.parser import text_string_to_metric_families
 
 import torch_npu
@@ -45,10 +46,6 @@ def report_of(*options):
     report = json.loads(output)
     assert status == ["healthy", "incomplete", "faulty"].index(report["verdict"])
     return report
-
-
-def in_fresh_process(body, **env):
-    return run_ranks(lambda me: body(), 1, init=False, env=env)[0]
 
 
 def preflight(devices, *options, faults="", before=lambda: None, **env):
