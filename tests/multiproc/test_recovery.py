@@ -53,6 +53,15 @@ def recover(me, **options):
     assert dist.reinit_process_group() is dist.group.WORLD
 
 
+def test_a_job_without_hccl_is_told_that_nothing_was_rebuilt():
+    def body(me):
+        me.init("gloo")
+        with pytest.raises(ValueError, match="does not use hccl"):
+            dist.reinit_process_group()
+
+    run_ranks(body, 1, init=False)
+
+
 def test_a_group_inside_pytorchs_debug_wrapper_is_rebuilt():
     def body(me):
         dist.set_debug_level(dist.DebugLevel.DETAIL)

@@ -33,7 +33,7 @@ def reinit_process_group(
     backends = _hccl_backends([group])
     if not backends and group is world:
         backends = _hccl_backends(list(dist.distributed_c10d._world.pg_map))
-    elif not backends:
+    if not backends:
         raise ValueError(
             f"Group {group.group_name!r} does not use hccl, so it cannot be rebuilt."
             + dist_error(ErrCode.VALUE)
