@@ -12,11 +12,11 @@ from boards import Board, group, private_folder
 from programs import CHECKOUT, Program, free_port
 from scrapes import TORCH_NPU, eventually, exporter, fetch, promtool, series
 
+from torch_npu._text import printable
 from torch_npu.cli import main
 from torch_npu.distributed.watchdog import _board, _metrics_server
 from torch_npu.distributed.watchdog._metrics_http import Server
 from torch_npu.distributed.watchdog._metrics_page import MAX_GROUPS, MAX_LABEL_LENGTH, Page
-from torch_npu.distributed.watchdog._text import printable
 
 HOSTILE = 'a"} 1\nfake_total{b="\\ \x1b[2J\u202e\ud800 ../é'
 

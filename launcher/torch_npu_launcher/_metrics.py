@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from torch_npu._text import printable
 from torch_npu.distributed.watchdog import _metrics_server
 from torch_npu.distributed.watchdog._metrics_http import Server
-from torch_npu.distributed.watchdog._text import printable
 from torch_npu_launcher._console import say
 from torch_npu_launcher._policy import Ledger
 

@@ -9,11 +9,11 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from torch_npu._text import printable
 from torch_npu.cli._errors import CommandError
 from torch_npu.cli._output import show, warn
 from torch_npu.distributed.watchdog import _incidents
 from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
-from torch_npu.distributed.watchdog._text import printable
 
 _FILES_SHOWN = 4
 _SOURCES = {"recorder": "Flight-recorder dumps", "status": "Status files"}

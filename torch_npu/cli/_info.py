@@ -13,8 +13,8 @@ import torch
 
 import torch_npu
 from torch_npu import _C, _driver, npu
+from torch_npu._text import printable
 from torch_npu.cli._output import show
-from torch_npu.distributed.watchdog._text import printable
 from torch_npu.npu import _vendor
 
 _SETTING = re.compile(

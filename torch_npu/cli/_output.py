@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from torch_npu.distributed.watchdog._text import printable
+from torch_npu._text import printable
 
 
 def show(text: str) -> bool:

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from torch_npu._text import printable
 from torch_npu.cli._output import aligned
-from torch_npu.distributed.watchdog._text import printable
 from torch_npu.health._report import VERDICTS, Link, Report
 
 

@@ -10,12 +10,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
+from torch_npu._text import printable
 from torch_npu.cli import _options
 from torch_npu.cli._output import aligned, show, warn
 from torch_npu.distributed.watchdog import _board
 from torch_npu.distributed.watchdog._board import Job, Seat
 from torch_npu.distributed.watchdog._board_records import Membership, Queue
-from torch_npu.distributed.watchdog._text import printable
 
 _HEADINGS = (
     *("rank", "pid", "state", "group", "operation", "sequence"),

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from torch_npu._text import printable
 from torch_npu.cli._errors import CommandError, UsageError
 from torch_npu.cli._output import show, warn
-from torch_npu.distributed.watchdog._text import printable
 from torch_npu.profiler import _analysis, _clocks, _merging, _trace, _waiting
 from torch_npu.profiler._chrome import TraceError
 from torch_npu.profiler._job import Job, MixedRunsError

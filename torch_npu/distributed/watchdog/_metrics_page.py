@@ -13,6 +13,7 @@ from prometheus_client.core import (
 from prometheus_client.exposition import generate_latest
 from prometheus_client.utils import floatToGoString
 
+from torch_npu._text import printable
 from torch_npu.distributed.watchdog._board import Job, Seat
 from torch_npu.distributed.watchdog._board_records import (
     DURATION_BOUNDS,
@@ -20,7 +21,6 @@ from torch_npu.distributed.watchdog._board_records import (
     Membership,
     Totals,
 )
-from torch_npu.distributed.watchdog._text import printable
 
 MAX_GROUPS = 64
 MAX_OPS = 32

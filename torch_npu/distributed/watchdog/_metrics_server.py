@@ -14,7 +14,7 @@ import threading
 import time
 from pathlib import Path
 
-from torch_npu.distributed.watchdog._text import printable
+from torch_npu._text import printable
 
 PORT_VARIABLE = "TORCH_NPU_METRICS_PORT"
 ADDRESS_VARIABLE = "TORCH_NPU_METRICS_ADDR"
