@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import ctypes
 import gc
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +17,8 @@ from fused.cases import small_cases
 from programs import CHECKOUT, run
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import torch_npu
 
 pytestmark = pytest.mark.both_drivers
 
@@ -220,6 +224,23 @@ def test_a_refusal_that_is_caught_still_costs_the_graph():
         with contextlib.suppress(RuntimeError):
             data.item()
     assert data.item() == 1
+
+
+@pytest.mark.cann_only
+def test_a_kernel_launched_from_cpp_goes_into_the_capture():
+    class Stream(ctypes.Structure):  # c10::Stream
+        _fields_ = (("type", ctypes.c_int8), ("index", ctypes.c_int8), ("id", ctypes.c_int64))
+
+    library = ctypes.PyDLL(Path(torch_npu.__file__).parent / "lib/libtorch_npu.so")
+    acl_stream = library["_ZN9torch_npu10acl_streamEN3c106StreamE"]
+    acl_stream.restype = ctypes.c_void_p
+    stream, x = torch.npu.Stream(), numbers(1)
+    given = Stream(stream.device_type, stream.device_index, stream.stream_id)
+    with torch.npu.graph(torch.npu.NPUGraph(), stream=stream):
+        x.add_(1)
+        recording = stream.npu_stream
+        assert acl_stream(given) == recording
+    assert acl_stream(given) == stream.npu_stream != recording
 
 
 @pytest.mark.cann_only
