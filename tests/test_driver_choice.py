@@ -116,13 +116,27 @@ def test_a_job_meant_for_a_card_never_runs_on_the_cpu():
 def test_a_malformed_choice_fails_at_first_use():
     program = """
         import pytest, torch, torch_npu
-        for use in (torch.ones(1).npu, torch.npu.is_available, torch_npu.driver_name):
+        for use in (torch.ones(1).npu, torch.npu.current_device, torch_npu.driver_name):
             with pytest.raises(RuntimeError, match="DRIVER='cpu' is not valid.*auto, cann or host"):
                 use()
+        with pytest.warns(UserWarning, match="DRIVER='cpu' is not valid"):
+            assert not torch.accelerator.is_available()  # Dynamo and optimizers ask, for any device.
         with torch.profiler.profile():
             print(torch.ones(2).sum().item())
     """
     assert run_python(program, {"TORCH_NPU_DRIVER": "cpu"}).stdout == "2.0\n"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["TORCH_NPU_DRIVER", "TORCH_NPU_HOST_DEVICES"])
+def test_a_malformed_setting_lets_cpu_graphs_compile(name):
+    program = f"""
+        import pytest, torch
+        print(torch.compile(lambda x: x @ x)(torch.eye(2)).sum().item())
+        with pytest.raises(RuntimeError, match="{name}='bad'"):
+            torch.ones(1).npu()
+    """
+    assert run_python(program, {name: "bad"}).stdout == "2.0\n"
 
 
 def test_nothing_is_registered_when_another_package_has_the_device_type():

@@ -24,12 +24,12 @@ device_types = {"npu"}  # transfer_to_npu adds "cuda".
 
 def device_count() -> int:
     """The number of visible devices. Opens nothing, so it is safe before a fork."""
-    choice = _driver.chosen()
-    if choice.is_malformed:
-        _driver.driver_name()
-    if not choice.registers:
+    if not _driver.chosen().registers:
         return 0
-    count, problem = _C.inventory()
+    try:
+        count, problem = _C.inventory()
+    except RuntimeError as error:  # A malformed setting. PyTorch also asks for CPU work.
+        count, problem = 0, str(error)
     if problem:
         warn(problem, stacklevel=1)  # From one place, so that it shows once.
     return count
