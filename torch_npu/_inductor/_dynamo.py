@@ -4,9 +4,12 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._dynamo import trace_rules
 from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 
 from torch_npu import npu
+
+_UNTRACED = ("_debugging", "_properties", "_runtime", "memory", "random", "streams", "utils")
 
 
 class NpuInterface(DeviceInterface):
@@ -49,5 +52,9 @@ def _current_stream(device: Any = None) -> Any:
 register_interface_for_device("npu", NpuInterface)
 torch.compiler.allow_in_graph(npu.stream)
 torch.compiler.substitute_in_graph(npu.current_stream)(_current_stream)
-for _constant in (npu.is_available, npu.device_count):
-    torch.compiler.assume_constant_result(_constant)
+for _constant in (npu.is_available, npu.device_count, npu.is_bf16_supported):
+    torch.compiler.substitute_in_graph(_constant, can_constant_fold_through=True)(_constant)
+# A call into these breaks the graph where it is made. Tracing would go on as far as the extension,
+# and warn about it.
+for _module in _UNTRACED:
+    trace_rules.add(f"torch_npu.npu.{_module}")
