@@ -1,6 +1,7 @@
 """`torch.compile` with Inductor."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -103,6 +104,50 @@ def test_work_goes_to_the_stream_that_the_function_selects():
     with pytest.raises(ValueError, match="planted"):
         function(x * torch.nan)
     assert torch.npu.current_stream() == home
+
+
+def test_calls_of_the_device_module_break_the_graph_quietly():
+    def function(x):
+        y = x + torch.npu.current_device()
+        torch.npu.synchronize()
+        with torch.npu.device(1):
+            elsewhere = torch.ones(1, device="npu")
+        torch.npu.empty_cache()
+        return y, elsewhere, torch.npu.memory_allocated() > 0
+
+    def constants(x):
+        return (
+            x + torch.npu.device_count() + torch.npu.is_available() + torch.npu.is_bf16_supported()
+        )
+
+    x = torch.zeros(1, device="npu")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert_close(torch.compile(function, backend="aot_eager")(x), function(x))
+        assert_close(torch.compile(constants, backend="eager", fullgraph=True)(x), constants(x))
+
+
+def test_bernoulli_keeps_the_type_of_its_input():
+    def function(x):
+        return torch.bernoulli(x, 1.0), x.clone().bernoulli_(1.0), x.clone().bernoulli_(x + 1)
+
+    x = torch.zeros(4, dtype=torch.float64, device="npu")
+    assert_close(torch.compile(function, fullgraph=True)(x), function(x))
+
+
+def test_loops_keep_their_order_in_npu_graphs_only():
+    from torch._inductor import config
+
+    seen = []
+
+    def note(nodes):
+        seen.append(config.loop_index_inversion_in_fusion)
+        return nodes
+
+    with config.patch(_pre_fusion_custom_pass=note, force_disable_caches=True):
+        for device in ("npu", "cpu"):
+            torch.compile(lambda x: x @ x)(torch.eye(4, device=device))
+    assert seen == [False, True]
 
 
 def test_argmax_counts_in_the_tensors_order():

@@ -120,7 +120,7 @@ def test_a_malformed_choice_fails_at_first_use():
             with pytest.raises(RuntimeError, match="DRIVER='cpu' is not valid.*auto, cann or host"):
                 use()
         with pytest.warns(UserWarning, match="DRIVER='cpu' is not valid"):
-            assert not torch.accelerator.is_available()  # Dynamo and optimizers ask, for any device.
+            assert not torch.accelerator.is_available()  # Dynamo asks, for any device.
         with torch.profiler.profile():
             print(torch.ones(2).sum().item())
     """

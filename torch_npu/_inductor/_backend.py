@@ -10,6 +10,7 @@ from torch._inductor.codegen.common import (
 )
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import BaseScheduling, Scheduler
+from torch._inductor.virtualized import V
 
 from torch_npu._inductor import _kernels, _operators, _passes
 from torch_npu._inductor._options import check_backend, generates_kernels
@@ -23,12 +24,23 @@ class _Scheduling(BaseScheduling):
         return (_kernels.Scheduling if generates_kernels() else _operators.Scheduling)(scheduler)
 
 
+def _keep_loop_order() -> None:
+    """The C++ generator cannot follow these. Inductor leaves them out only for the device "cpu"."""
+    settings = config.patch(
+        loop_ordering_after_fusion=False,
+        loop_reindexing_after_fusion=False,
+        loop_index_inversion_in_fusion=False,
+    )
+    V.debug._stack.enter_context(settings)  # Inductor unwinds it when it leaves this graph.
+
+
 class _PythonWrapper(PythonWrapperCodegen):
     @staticmethod
     def create(is_subgraph: bool, *context: Any, **more: Any) -> PythonWrapperCodegen:
         check_backend()
         if is_subgraph:
             return _kernels.SubgraphWrapper(*context, **more)
+        _keep_loop_order()
         return _kernels.Wrapper() if generates_kernels() else _operators.Wrapper()
 
 
@@ -63,13 +75,11 @@ register_backend_for_device(
     "npu", _Scheduling, _PythonWrapper, _RefusedWrapper, _RefusedWrapper, _passes.BeforeLowering()
 )
 register_device_op_overrides("npu", _DeviceCode())
+_kernels.correct_decompositions()
+# Inductor reads these before it calls anything that a device can register.
 _set_defaults(
     pre_grad_custom_pass=_passes.BeforeAutograd(),
     joint_custom_post_pass=_passes.BeforePartitioning(),
-    # The C++ generator cannot follow these. Inductor leaves them out only for the device "cpu".
-    loop_ordering_after_fusion=False,
-    loop_reindexing_after_fusion=False,
-    loop_index_inversion_in_fusion=False,
 )
 if not generates_kernels():
     # Both would put nodes in a graph that only a code generator can run.

@@ -4,9 +4,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._decomp.decompositions_for_rng import extra_random_decomps
 from torch._inductor import config
 from torch._inductor.codegen.cpp import CppScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
+from torch._inductor.decomposition import fast_random_decomps
 from torch._inductor.utils import IndentedBuffer, Placeholder
 from torch._inductor.virtualized import V
 
@@ -22,6 +24,18 @@ def avoid_faults(node: torch.fx.Node) -> None:
         dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
         if dim is None:  # It would count the elements in the order of memory.
             node.meta["should_fallback"] = True
+
+
+def correct_decompositions() -> None:
+    """Inductor's `bernoulli(x, p)` gives booleans on every device but the CPU."""
+    theirs = extra_random_decomps[torch.ops.aten.bernoulli.p]
+
+    def bernoulli(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        drawn = theirs(x, *args, **kwargs)
+        return drawn.to(x.dtype) if x.device.type == "npu" else drawn
+
+    extra_random_decomps[torch.ops.aten.bernoulli.p] = bernoulli
+    fast_random_decomps.cache_clear()
 
 
 def _list_for(c_type: str) -> str:
