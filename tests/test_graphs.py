@@ -231,7 +231,7 @@ def test_a_kernel_launched_from_cpp_goes_into_the_capture():
     class Stream(ctypes.Structure):  # c10::Stream
         _fields_ = (("type", ctypes.c_int8), ("index", ctypes.c_int8), ("id", ctypes.c_int64))
 
-    library = ctypes.PyDLL(Path(torch_npu.__file__).parent / "lib/libtorch_npu.so")
+    library = ctypes.PyDLL(Path(torch_npu._C.__file__).parent / "lib/libtorch_npu.so")
     acl_stream = library["_ZN9torch_npu10acl_streamEN3c106StreamE"]
     acl_stream.restype = ctypes.c_void_p
     stream, x = torch.npu.Stream(), numbers(1)
