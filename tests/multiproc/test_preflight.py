@@ -332,6 +332,17 @@ def test_a_starved_device_is_sampled_until_it_is_cleared():
     assert not _speeds.DEVICES.slow(best) and len(list(samples)) == 19
 
 
+def test_a_lucky_sample_of_one_device_condemns_no_other():
+    def give_speeds():
+        speeds = [itertools.chain([100], itertools.repeat(45)), *map(itertools.repeat, (40, 15))]
+        _tester.Tester.measure = lambda self, sizes: dict.fromkeys(
+            sizes, next(speeds[self._device])
+        )
+
+    report = preflight("0,1,2", before=give_speeds)
+    assert report["faulty_devices"] == [2] and "3.0 times too slow" in report["summary"]
+
+
 def test_links_of_two_kinds_are_judged_by_their_own_baselines():
     baseline = {(0, 1): 50, (0, 2): 10, (1, 2): 50}
     assert not _speeds.LINKS.slow(baseline, baseline)

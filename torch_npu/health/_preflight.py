@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections import defaultdict
 
 from torch_npu import _C, _driver
 from torch_npu.health import _speeds
@@ -87,18 +88,21 @@ def _compare_speeds(crew: Crew, report: Report) -> None:
     sizes = {name: max(fit[name] for fit in fits) for name in YARDSTICKS}
     report.sizes = sizes | {"link": payload_bytes(sizes["vector"])}
 
+    samples: dict[tuple[int, str], list[float]] = defaultdict(list)
+
     def take_pass() -> None:
         for each in crew.present:  # One at a time, since devices may share cores.
-            best = crew.devices[each].speeds
             for name, speed in crew.ask([each], "measure", sizes).get(each, {}).items():
-                best[name] = max(speed, best.get(name, 0))
+                samples[each, name].append(speed)
+                crew.devices[each].speeds[name] = max(samples[each, name])
 
     def find_slow(limit: float) -> list[tuple[int, str]]:
         found = []
         for name in YARDSTICKS:
             speeds = {each: crew.devices[each].speeds[name] for each in crew.present}
             standard = dict.fromkeys(speeds, baseline.speeds[name]) if baseline else None
-            for each, factor in _speeds.DEVICES.slow(speeds, standard, limit).items():
+            usual = {each: _speeds.usual_speed(samples[each, name]) for each in speeds}
+            for each, factor in _speeds.DEVICES.slow(speeds, standard, limit, usual).items():
                 found.append((each, f"{name} work is {factor:.1f} times too slow"))
         return found
 
