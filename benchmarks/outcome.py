@@ -1,6 +1,7 @@
 """How a benchmark says whether it met its floor, and how it ends."""
 
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ def run_benchmark(main: Callable[[], bool | None]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         sys.exit(1 if main() is False else 0)
-    except CommandError as error:
+    except (CommandError, subprocess.TimeoutExpired) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
