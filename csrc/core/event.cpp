@@ -5,14 +5,6 @@
 #include "core/wait.h"
 
 namespace npu {
-namespace {
-
-[[noreturn]] void refuse_captured_time() {
-  raise(graph_error(Code::kNotSupported, "An event that was recorded in a capture has no time. ",
-                    "Record the events before and after replay() instead."));
-}
-
-}  // namespace
 
 Event::Event(c10::Stream stream, bool timing)
     : device_(stream.device_index()), event_(open_device(device_).create_event(timing)) {
@@ -59,15 +51,22 @@ void Event::synchronize() const {
   check_fault(device_);
 }
 
+void Event::check_not_captured() const {
+  if (!mark_) return;
+  raise(graph_error(Code::kNotSupported, "An event that was recorded in a capture has no time. ",
+                    "Record the events before and after replay() instead."));
+}
+
 double Event::milliseconds_until(const Event& end) const {
   check_not_forked();
-  if (mark_ || end.mark_) refuse_captured_time();
+  check_not_captured();
+  end.check_not_captured();
   return event_->milliseconds_until(*end.event_);
 }
 
 std::chrono::microseconds Event::timestamp() const {
   check_not_forked();
-  if (mark_) refuse_captured_time();
+  check_not_captured();
   return with_torch_errors([&] { return event_->timestamp(); });
 }
 

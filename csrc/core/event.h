@@ -20,6 +20,8 @@ class Event {
   bool query() const;
   // Throws the device's asynchronous error, also while it waits.
   void synchronize() const;
+  // Throws if it was last recorded in a capture, which gives it no time.
+  void check_not_captured() const;
   double milliseconds_until(const Event& end) const;
   std::chrono::microseconds timestamp() const;
 

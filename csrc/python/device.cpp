@@ -67,6 +67,11 @@ void bind_device(py::module_& module) {
   });
   // torch.Event.elapsed_time refuses subclasses. The caller checks that both are events.
   module.def("elapsed_time", [](py::handle start, py::handle end) {
+    // First, or PyTorch's advice to wait for the events would win while the stream is busy.
+    for (const c10::Event* event : {&event_of(start), &event_of(end)}) {
+      if (event->device_type() != kNpu || event->eventId() == nullptr) continue;
+      static_cast<const Event*>(event->eventId())->check_not_captured();
+    }
     return event_of(start).elapsedTime(event_of(end));
   });
   module.def("erase_stream", [](const at::Tensor& tensor, c10::Stream stream) {

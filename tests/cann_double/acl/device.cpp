@@ -123,6 +123,7 @@ API aclInit(const char* config_path) {
     while (std::ssize(state.devices) < state.device_count) state.devices.emplace_back();
     state.default_device = defaults.empty() ? -1 : defaults[0];
     state.memory = static_cast<u64>(number_setting("CANN_DOUBLE_MEMORY", 0x1p36));
+    state.latency_seconds = number_setting("CANN_DOUBLE_LATENCY", 0.001);
     state.is_950 = soc.starts_with("Ascend950");
     state.is_a3 = soc.starts_with("Ascend910_93");
     state.is_first_generation = soc == "Ascend910A" || soc == "Ascend910B";

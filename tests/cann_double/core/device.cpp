@@ -48,6 +48,10 @@ void run_stream(std::shared_ptr<Stream> stream) {
       continue;
     }
     Task& task = stream->queue.front();
+    if (Clock::now() < task.earliest_start) {
+      stream->has_work.wait_until(lock, task.earliest_start);
+      continue;
+    }
     try {
       task.run(*stream);
     } catch (const Error& error) {
@@ -80,6 +84,7 @@ void Stream::enqueue(Task task) {
   REQUIRE(!closed, kParameter, "the stream was destroyed");
   if (context->failure.code) throw context->failure;
   device_at(context->device).aborted = false;
+  if (machine().latency_seconds > 0) task.earliest_start = after(machine().latency_seconds);
   queue.push_back(std::move(task));
   ++enqueued;
   if (!started) std::thread(run_stream, shared_from_this()).detach();

@@ -17,6 +17,7 @@ struct Task {
   // Called as the task leaves its queue, with 0 or the code of the abort that dropped it.
   std::function<void(int)> leave = nullptr;
   const char* symbol = "";
+  Deadline earliest_start = {};
 };
 
 struct Model : Object {
@@ -98,6 +99,7 @@ struct Machine {
   bool is_first_generation = false;
   bool dumps_from_init = false;
   double event_wait_seconds = 0;
+  double latency_seconds = 0;
 };
 
 Machine& machine();
