@@ -29,3 +29,16 @@ def test_a_store_that_hangs_names_its_host_even_if_nobody_needs_it(store, culpri
         _diagnose(json.dumps({"ranks": [in_barrier(0, 40), *far], "store": state}))
     )
     assert (verdict["culprit_ranks"], verdict["suspect_ranks"]) == (culprits, [1])
+
+
+@pytest.mark.parametrize(
+    ("failure", "kind"), [("", "hung"), ("timeout", "hung"), ("error", "mismatch")]
+)
+def test_queued_calls_are_compared_once_an_error_keeps_them_from_starting(failure, kind):
+    ranks = [in_barrier(rank, 1) for rank in (0, 1)]
+    for rank in ranks:
+        (group,) = rank["groups"]
+        (queue,) = group["queues"]
+        group["failure"], queue["enqueued"] = failure, 2
+        queue["calls"].append({"op": "broadcast", "sequence": 2, "root": rank["rank"]})
+    assert json.loads(_diagnose(json.dumps({"ranks": ranks})))["kind"] == kind

@@ -135,6 +135,8 @@ diagnosis::Membership Flights::describe() {
       shown.awaited |= flight->is_awaited;
     }
     if (queue.open.empty()) return;
+    if (shown.calls.back().sequence != shown.enqueued)
+      shown.calls.push_back(queue.open.back()->as_call());
     shown.waited = as_seconds(queue.open.front()->waited);
     shown.timeout = as_seconds(queue.open.front()->timeout);
   };

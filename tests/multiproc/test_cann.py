@@ -70,6 +70,21 @@ def test_a_rank_that_hccl_refuses_is_named_when_it_leaves(env):
     assert gist(others) == ("dead", [1]) and "HCCL error 4" in own
 
 
+@pytest.mark.parametrize("ahead", [1, 20])
+def test_a_mismatch_behind_unfinished_operations(env, ahead):
+    def body(me):
+        start(me, "hang:HcclAllReduce@2")
+        assert_group_works()
+        me.meet("healthy")
+        data = ones()
+        for _ in range(ahead):
+            dist.all_reduce(data)
+        return error_of(lambda: dist.broadcast(data, me.rank // 2))
+
+    for error in run_ranks(body, 3, env=env, init=False):
+        assert gist(error) == ("mismatch", [2]) and f"broadcast #{ahead + 2} " in error
+
+
 def test_a_refused_call_gives_the_vendors_code_and_text(env):
     def body(me):
         os.environ["CANN_DOUBLE_INJECT"] = "aclrtCreateStreamWithConfig=207008"
@@ -77,6 +92,18 @@ def test_a_refused_call_gives_the_vendors_code_and_text(env):
             torch.npu.current_stream().synchronize()
 
     run_ranks(body, 1, env=env, init=False)
+
+
+def test_an_event_of_a_capture_is_refused_as_such_while_its_stream_is_busy():
+    def body(me):
+        data, event = ones(), torch.npu.Event(enable_timing=True)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            data.add_(1)
+            event.record()
+        with pytest.raises(NotImplementedError, match="recorded in a capture"):
+            event.elapsed_time(event)
+
+    run_ranks(body, 1, env={"CANN_DOUBLE_LATENCY": 0.2}, init=False)
 
 
 def test_npu_stream_is_the_vendors_handle():

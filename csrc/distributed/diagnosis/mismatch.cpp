@@ -123,13 +123,40 @@ MaybeFinding compare_transfer(const Job& job, const Wait& wait) {
                  .notes = list_calls({{wait.owner, 0, ours}, {peer, 0, theirs}})};
 }
 
+MaybeFinding compare(const Job& job, const Wait& wait) {
+  return wait.owner < 0 ? compare_collective(job, wait) : compare_transfer(job, wait);
+}
+
+// The operations that the waiters have enqueued behind the one that they wait for.
+std::map<int64_t, Wait> queued_behind(const Wait& wait) {
+  std::map<int64_t, Wait> later;
+  for (const Waiter& waiter : wait.waiters) {
+    for (const Call& call : waiter.queue->calls) {
+      if (call.sequence <= wait.sequence) continue;
+      if (!later.contains(call.sequence))
+        later[call.sequence] = {wait.group, wait.kind, wait.owner, call.sequence, wait.peers};
+      later[call.sequence].waiters.push_back({waiter.rank, waiter.queue, &call});
+    }
+  }
+  return later;
+}
+
 }  // namespace
 
 MaybeFinding find_mismatch(const Job& job) {
   for (const Wait& wait : job.waits) {
     if (wait.is_joining()) continue;
-    if (auto found = wait.owner < 0 ? compare_collective(job, wait) : compare_transfer(job, wait)) {
-      return found;
+    if (auto found = compare(job, wait)) return found;
+  }
+  // A card may refuse a call as it is enqueued, which also ends the sound ones ahead of it.
+  // After a timeout, the operation that did not end comes first.
+  for (const RankState& rank : job.snapshot.ranks) {
+    if (std::ranges::count(rank.groups, "timeout", &Membership::failure) > 0) return std::nullopt;
+  }
+  for (const Wait& wait : job.waits) {
+    if (wait.is_joining() || !wait.has_failed) continue;
+    for (const auto& [sequence, later] : queued_behind(wait)) {
+      if (auto found = compare(job, later)) return found;
     }
   }
   return std::nullopt;

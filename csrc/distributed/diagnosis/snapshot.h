@@ -41,7 +41,7 @@ struct Queue {
   bool awaited = false;
   double waited = 0;
   double timeout = 0;
-  std::vector<Call> calls;  // The last completed one, and the first few unfinished ones.
+  std::vector<Call> calls;  // The last completed one, the first few unfinished and the newest.
   NPU_FIELDS(kind, peer, enqueued, started, completed, awaited, waited, timeout, calls)
 };
 
