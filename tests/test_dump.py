@@ -96,6 +96,16 @@ def test_a_file_from_windows_works(dumping, tmp_path, monkeypatch, encoding):
     assert list(map(as_lists, dumped(tmp_path).values())) == [{"output.0": [1]}]
 
 
+def test_a_named_operator_that_runs_as_other_kernels_is_reported(dumping, tmp_path):
+    x = torch.ones(2, 2, device="npu")
+    with (
+        pytest.warns(UserWarning, match=r"nothing was dumped for linear\. "),
+        dumping(dump_list=[{"layer": ["linear", "NEG"]}]),
+    ):
+        torch.nn.functional.linear(x, -x)
+    assert list(dumped(tmp_path)) == ["00000000.neg"]
+
+
 def test_a_dump_that_is_switched_off_says_so(dumping, tmp_path):
     with pytest.warns(UserWarning, match="no operator is dumped"), dumping(dump_op_switch="off"):
         torch.ones(1, device="npu")

@@ -35,12 +35,18 @@ void bind_controls(py::module_& module) {
   module.def("sync_debug_mode", [] { return static_cast<int>(sync_debug_mode()); });
 
   module.def("init_dump", [] { with_controls([](Controls& each) { each.init_dump(); }); });
-  module.def("finalize_dump", [] { with_controls([](Controls& each) { each.finalize_dump(); }); });
-  module.def("set_dump", [](std::string file, std::string folder, bool inputs, bool outputs,
-                            std::vector<std::string> operators, std::vector<std::string> others) {
-    with_controls(
-        [&](Controls& each) { each.set_dump({file, folder, inputs, outputs, operators, others}); });
-  });
+  // These two are wrapped so that their warnings are Python's.
+  module.def("finalize_dump", torch::wrap_pybind_function([] {
+               with_controls([](Controls& each) { each.finalize_dump(); });
+             }));
+  module.def("set_dump",
+             torch::wrap_pybind_function([](std::string file, std::string folder, bool inputs,
+                                            bool outputs, std::vector<std::string> operators,
+                                            std::vector<std::string> others) {
+               with_controls([&](Controls& each) {
+                 each.set_dump({file, folder, inputs, outputs, operators, others});
+               });
+             }));
   module.def("set_operator_timeout", [](int64_t limit) {
     with_controls([&](Controls& each) { each.set_timeout(std::chrono::milliseconds(limit)); });
   });

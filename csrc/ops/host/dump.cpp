@@ -32,6 +32,12 @@ std::string short_name(const c10::OperatorName& name) {
   return name.overload_name.empty() ? base : base + "." + name.overload_name;
 }
 
+bool is_named(const c10::OperatorName& name, const std::string& wanted) {
+  const std::string full = short_name(name), base = full.substr(0, full.find('.'));
+  return strcasecmp(wanted.c_str(), full.c_str()) == 0 ||
+         strcasecmp(wanted.c_str(), base.c_str()) == 0;
+}
+
 // Null for a dtype that the format lacks.
 const char* stored_type(at::ScalarType type) {
   constexpr std::pair<at::ScalarType, const char*> kTypes[] = {
@@ -86,12 +92,13 @@ Dump::Dump(driver::DumpRequest request)
     : request_(std::move(request)), folder_(new_folder(request_.folder)) {}
 
 bool Dump::covers(const c10::OperatorName& name) const {
-  const std::string full = short_name(name), base = full.substr(0, full.find('.'));
   return request_.operators.empty() ||
-         std::ranges::any_of(request_.operators, [&](const std::string& wanted) {
-           return strcasecmp(wanted.c_str(), full.c_str()) == 0 ||
-                  strcasecmp(wanted.c_str(), base.c_str()) == 0;
-         });
+         std::ranges::any_of(request_.operators, std::bind_front(is_named, std::cref(name)));
+}
+
+std::vector<std::string> Dump::missed() {
+  const std::lock_guard lock(mutex_);
+  return missed_;
 }
 
 void Dump::collect(const std::string& name, const c10::IValue& value, Entries& entries) {
@@ -110,6 +117,10 @@ void Dump::collect(const std::string& name, const c10::IValue& value, Entries& e
 }
 
 void Dump::write(const c10::OperatorName& name, int device, const Entries& unordered) {
+  {
+    const std::lock_guard lock(mutex_);
+    std::erase_if(missed_, std::bind_front(is_named, std::cref(name)));
+  }
   // Wide elements first, which keeps every tensor aligned.
   Entries entries = unordered;
   std::ranges::stable_sort(entries, std::greater(),

@@ -21,11 +21,15 @@ class Dump {
   // Copies the tensors and numbers in `value`, and passes over anything else.
   static void collect(const std::string& name, const c10::IValue& value, Entries& entries);
   void write(const c10::OperatorName& name, int device, const Entries& entries);
+  // The operators that the request names, and that no file has been written for.
+  std::vector<std::string> missed();
 
  private:
   const driver::DumpRequest request_;
   const std::string folder_;
   std::atomic<uint64_t> calls_{0};
+  std::mutex mutex_;  // Guards `missed_`.
+  std::vector<std::string> missed_ = request_.operators;
 };
 
 }  // namespace npu::ops

@@ -33,9 +33,14 @@ struct HostControls final : driver::OperatorControls {
   void clear_overflow(int device) override { overflowed[device] = false; }
 
   void replace_dump(std::shared_ptr<Dump> next) {
-    std::lock_guard lock(mutex);
+    std::unique_lock lock(mutex);
     is_dumping = next != nullptr;
-    dump = std::move(next);
+    const std::shared_ptr<Dump> ended = std::exchange(dump, std::move(next));
+    lock.unlock();
+    if (!ended || ended->missed().empty()) return;
+    TORCH_WARN(ended->request().config_file, ": nothing was dumped for ",
+               c10::Join(", ", ended->missed()), ". An operator may run as other kernels, as ",
+               "linear does as addmm or mm. A dump without \"layer\" shows those that run.");
   }
 
   std::shared_ptr<Dump> dump_for(const c10::OperatorName& name) {
