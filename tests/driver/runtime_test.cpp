@@ -52,6 +52,7 @@ TEST(streams_and_events_order_pending_work) {
     auto* pinned = static_cast<int32_t*>(the_driver().allocate_pinned(4));
     check(end->query());
     start->record(me.stream);
+    check(start->synchronize(kLong));
     me.launch(sum, me.stream);
     end->record(me.stream);
     other->wait(*end);
