@@ -24,7 +24,15 @@ void bind_controls(py::module_& module) {
              [](const std::string& component) { return chosen_driver().version(component); });
   module.def("is_strict", ops::is_strict);
   module.def("define_generated_kernel", [](const std::string& name, uintptr_t address) {
-    ops::define_generated_kernel(name, reinterpret_cast<ops::GeneratedKernel>(address));
+    const auto op =
+        ops::define_generated_kernel(name, reinterpret_cast<ops::GeneratedKernel>(address));
+    // torch.ops would take longer to read the four lists than a small kernel takes to run.
+    return py::cpp_function(torch::wrap_pybind_function_no_gil(
+        [op](const std::vector<at::Tensor>& inputs, const std::vector<at::Tensor>& outputs,
+             const std::vector<int64_t>& integers, const std::vector<double>& reals) {
+          torch::jit::Stack stack{inputs, outputs, integers, reals};
+          op.callBoxed(stack);
+        }));
   });
   module.def("native_operators", ops::native_operators);
   module.def("cpu_fallback_counts", ops::cpu_fallback_counts);

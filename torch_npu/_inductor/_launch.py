@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 
 from torch_npu import _C, npu
@@ -20,14 +19,12 @@ _serial_numbers = itertools.count()
 
 
 @functools.cache
-def operator(kernel: Any, name: str) -> Any:
+def operator(kernel: Any, name: str) -> Callable[..., None]:
     """The operator that launches a kernel which Inductor has loaded. Profiles show its name."""
     library = ctypes.CDLL(kernel.__self__.__file__)  # Never closed, so graphs may keep the address.
     address = ctypes.cast(library[ENTRY_POINT], ctypes.c_void_p).value
     assert address is not None
-    overload = f"k{next(_serial_numbers)}"
-    _C.define_generated_kernel(f"{name}.{overload}", address)
-    return getattr(getattr(torch.ops.npu_generated, name), overload)
+    return _C.define_generated_kernel(f"{name}.k{next(_serial_numbers)}", address)
 
 
 class SideStream(contextlib.ExitStack):

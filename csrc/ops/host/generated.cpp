@@ -37,7 +37,7 @@ class GeneratedCall final : public c10::OperatorKernel {
 
 }  // namespace
 
-void define_generated_kernel(const std::string& name, GeneratedKernel kernel) {
+c10::OperatorHandle define_generated_kernel(const std::string& name, GeneratedKernel kernel) {
   // Only callers that hold the GIL come here.
   static auto& library = *new torch::Library(torch::Library::FRAGMENT, "npu_generated",
                                              std::nullopt, __FILE__, __LINE__);
@@ -45,6 +45,9 @@ void define_generated_kernel(const std::string& name, GeneratedKernel kernel) {
   library.impl(name.c_str(), c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough());
   library.impl(name.c_str(), c10::DispatchKey::CPU,
                torch::CppFunction::makeFromBoxedFunctor(std::make_unique<GeneratedCall>(kernel)));
+  return c10::Dispatcher::singleton()
+      .findOp(torch::jit::parseName("npu_generated::" + name))
+      .value();
 }
 
 }  // namespace npu::ops

@@ -1,8 +1,7 @@
 // Kernels that Inductor has compiled for the host driver.
 #pragma once
 
-#include <cstdint>
-#include <string>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 namespace npu::ops {
 
@@ -12,6 +11,6 @@ using GeneratedKernel = void (*)(const void* const* inputs, void* const* outputs
 
 // Defines `npu_generated::<name>` with a CPU kernel only, so that the fallback orders, captures and
 // inspects it like any other. The code must stay loaded for good.
-void define_generated_kernel(const std::string& name, GeneratedKernel kernel);
+c10::OperatorHandle define_generated_kernel(const std::string& name, GeneratedKernel kernel);
 
 }  // namespace npu::ops
