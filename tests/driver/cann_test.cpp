@@ -24,7 +24,7 @@ TEST(device_nodes_are_counted_and_one_that_cannot_be_opened_is_named) {
   std::filesystem::remove_all(folder);
 }
 
-TEST(a_memory_error_stops_the_device_until_it_is_aborted_and_repaired) {
+void check_memory_error(bool is_seen_before_the_abort) {
   const auto device = the_driver().open(0);
   const cann::Function<cann::Library::kRuntime, int(void*, size_t, int32_t, size_t, void*)> fill(
       "aclrtMemsetAsync");
@@ -35,15 +35,23 @@ TEST(a_memory_error_stops_the_device_until_it_is_aborted_and_repaired) {
     static_cast<host::Device&>(*device).lose_memory({to.span().data, 4});
   } else {
     fill(to.span().data, 4, 0, 4, stream->handle());
+    // Past the driver, which so learns nothing.
+    check(cann::aclrtSynchronizeStreamWithTimeout.unchecked(stream->handle(), -1) != 0);
   }
-  check(stream->synchronize(kLong) && contains(fault(), "UCE ERROR"));
-  check(!device->bad_memory().empty());
-  check(contains(error_of([&] { device->repair(); }), "must be aborted"));
+  if (is_seen_before_the_abort) {
+    check(stream->synchronize(kLong) && contains(fault(), "UCE ERROR"));
+    check(!device->bad_memory().empty());
+    check(contains(error_of([&] { device->repair(); }), "must be aborted"));
+  }
   device->abort(framework_error(Code::kAcl, "stopped"));
-  check(contains(fault(), "UCE ERROR"));
+  check(contains(fault(), "UCE ERROR") && !device->bad_memory().empty());
   device->repair();
   stream->copy(to.span().data, from.span().data, 4, driver::CopyKind::kDeviceToDevice);
   check(stream->synchronize(kLong) && fault().empty() && to.read() == from.read());
+}
+
+TEST(a_memory_error_stops_the_device_until_it_is_aborted_and_repaired) {
+  for (bool is_seen_before_the_abort : {true, false}) check_memory_error(is_seen_before_the_abort);
 }
 
 TEST(the_vendors_stress_tests_run_where_there_are_some) {

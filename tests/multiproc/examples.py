@@ -9,7 +9,7 @@ import sys
 from multiproc.harness import run_ranks
 
 
-def run_example_on_ranks(script, ranks, *arguments):
+def run_example_on_ranks(script, ranks, *arguments, prepare=lambda: None):
     """Returns what each rank printed. With no ranks, the script runs as under plain Python."""
 
     def body(me):
@@ -18,6 +18,7 @@ def run_example_on_ranks(script, ranks, *arguments):
             os.environ.update(WORLD_SIZE=str(ranks), TORCHELASTIC_USE_AGENT_STORE="True")
         else:
             del os.environ["RANK"], os.environ["LOCAL_RANK"]
+        prepare()
         sys.argv = [str(each) for each in (script, *arguments)]
         with contextlib.redirect_stdout(io.StringIO()) as output:
             runpy.run_path(str(script), run_name="__main__")

@@ -331,21 +331,20 @@ def test_an_error_without_an_address_counts_as_live_memory():
     run_ranks(body, 1, env={"CANN_DOUBLE_INJECT": "task:aclnnMm=507054@1"}, init=False)
 
 
-def final_line(monkeypatch, after):
-    if ON_HOST:
-        monkeypatch.setenv("TORCH_NPU_FAULTS", f"uce:device=1,after={after}" if after else "")
-    else:  # On every rank at once.
-        inject = f"task:aclnnMm=507053@{after // 40 + 1}" if after else ""
-        monkeypatch.setenv("CANN_DOUBLE_INJECT", inject)
-    output = run_example_on_ranks(EXAMPLE, 2, "--steps", 8)[0]
+def final_line(after):
+    def plant():
+        if after:  # The double counts only matrix products.
+            plant_memory_error(1, after if ON_HOST else after // 40 + 1)
+
+    output = run_example_on_ranks(EXAMPLE, 2, "--steps", 8, prepare=plant)[0]
     return output.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
     "moments", [[300], pytest.param(range(40, 260, 7), marks=pytest.mark.long)], ids=["one", "many"]
 )
-def test_the_example_ends_at_the_undisturbed_loss(monkeypatch, moments):
-    undisturbed = final_line(monkeypatch, 0)
+def test_the_example_ends_at_the_undisturbed_loss(moments):
+    undisturbed = final_line(0)
     assert undisturbed.endswith("recoveries: 0")
     for after in moments:
-        assert final_line(monkeypatch, after) == undisturbed[:-1] + "1", after
+        assert final_line(after) == undisturbed[:-1] + "1", after

@@ -89,6 +89,7 @@ class Device final : public driver::Device {
  private:
   void allow_copies_with(const Device& peer);
   void read_damage();
+  void read_bad_memory();
   void free_unfreed();
 
   const int index_;

@@ -41,7 +41,7 @@ void Device::remove_tenant(Tenant& tenant) {
   std::erase(tenants_, &tenant);
 }
 
-// It can be read only until the abort.
+// The verbose error can be read only until the abort.
 void Device::read_damage() {
   if (needs_repair_ || !is_stopped_) return;
   bind();
@@ -51,13 +51,18 @@ void Device::read_damage() {
     const size_t count =
         info.type == 1 && info.has_detail ? std::min(info.count, std::size(info.memory)) : 0;
     bad_memory_.assign(info.memory, info.memory + count);
-  } else if (aclrtGetMemUceInfo.exists()) {
-    size_t count = 0;
-    bad_memory_.resize(kMostBadRanges);
-    if (aclrtGetMemUceInfo.unchecked(index_, bad_memory_.data(), kMostBadRanges, &count) != 0)
-      count = 0;
-    bad_memory_.resize(std::min(count, kMostBadRanges));
+  } else {
+    read_bad_memory();
   }
+}
+
+void Device::read_bad_memory() {
+  if (!aclrtGetMemUceInfo.exists()) return;
+  size_t count = 0;
+  bad_memory_.resize(kMostBadRanges);
+  if (aclrtGetMemUceInfo.unchecked(index_, bad_memory_.data(), kMostBadRanges, &count) != 0)
+    count = 0;
+  bad_memory_.resize(std::min(count, kMostBadRanges));
 }
 
 std::vector<driver::MemoryRange> Device::bad_memory() {
@@ -80,6 +85,15 @@ void Device::abort(const Error& reason) {
   expect_abort();
   ++aborts_;
   aclrtDeviceTaskAbort(index_, kAbortMilliseconds);
+  // A task may have failed since the last look. If a card no longer tells, its next task fails.
+  if (!damage_ && bad_memory_.empty()) {
+    read_bad_memory();
+    if (!bad_memory_.empty()) {
+      fault().set(framework_error(Code::kAcl, "On npu:", index_, ": UCE ERROR. The card reported ",
+                                  "damaged memory when its work was aborted."),
+                  this);
+    }
+  }
   is_stopped_ = needs_repair_ = damage_ || !bad_memory_.empty();
   if (!needs_repair_) free_unfreed();
 }
