@@ -75,7 +75,9 @@ def test_two_ranks_that_both_send_first_wait_for_each_other(nodes):
         data = torch.zeros(1, device="npu")
         set_timeout(2)
         me.meet("ready")
-        with pytest.raises(dist.DistBackendError, match=r"send 1 .*(timed out|cannot finish)"):
+        # A rank may hear the verdict before its own time is up.
+        own_error, verdict = r"send 1 .*(timed out|cannot finish)", r"(?s:deadlock: .*send #1 )"
+        with pytest.raises(dist.DistBackendError, match=f"{own_error}|{verdict}"):
             dist.send(data, 1 - me.rank)
             dist.recv(data, 1 - me.rank)
             data.item()
