@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import P2POp, ReduceOp
+from torch.nn.parallel import DistributedDataParallel
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
@@ -82,6 +83,7 @@ BAD_CALLS = [
     # The good first half of these must not be sent either.
     (lambda: batch(npu(2), npu(4, 4).t()), "Tensors must be contiguous"),
     (lambda: batch(npu(2), torch.ones(2)), "CPU tensor"),
+    (lambda: batch(npu(2), npu(2).to_sparse()), "sparse one"),
     (lambda: batch(npu(2), npu(2, device="npu:5")), "one device"),
 ]
 
@@ -99,6 +101,33 @@ def test_bad_calls_on_one_rank_leave_the_group_usable():
         assert data.tolist() == [4, 4, 4]
 
     run_ranks(body, 2)
+
+
+@pytest.mark.parametrize("backend", ["hccl", "cpu:gloo,npu:hccl", "gloo"])
+def test_sparse_tensors_on_the_device_are_refused_in_any_group(backend):
+    def body(me):
+        torch.npu.set_device(me.rank)
+        me.init(backend)
+        calls = [
+            dist.all_reduce,
+            lambda tensor: dist.broadcast(tensor, 0),
+            lambda tensor: dist.all_gather([npu(2, 2), npu(2, 2)], tensor),
+            lambda tensor: dist.isend(tensor, 1 - me.rank),
+        ]
+        for call in calls:
+            for tensor in npu(2, 2).to_sparse(), npu(2, 2).to_sparse_csr():
+                with pytest.raises(RuntimeError, match=r"sparse one.*to_dense(?s:.*)ERR02002"):
+                    call(tensor)
+        if backend != "hccl":
+            dist.all_reduce(on_cpu := torch.ones(2).to_sparse())
+            assert on_cpu.to_dense().tolist() == [2, 2]
+        if backend != "gloo":
+            assert_group_works()
+            model = DistributedDataParallel(torch.nn.Embedding(4, 2, sparse=True, device="npu"))
+            with pytest.raises(RuntimeError, match="sparse=False"):
+                model(npu(1, dtype=torch.long)).sum().backward()
+
+    run_ranks(body, 2, init=False)
 
 
 @pytest.mark.parametrize("first_call", ["collective", "transfer"])
