@@ -22,12 +22,9 @@ NOT_RUN = {
         "test_send_recv_any_source_autograd_profiler",
         "test_send_recv_any_source_torch_profiler",
     ],
-    "`npu` has no sparse tensors, and `hccl` refuses them": [
+    "`hccl` refuses sparse tensors": [
         "test_sparse_all_reduce_sum",
         "test_sparse_all_reduce_sum_cuda",
-    ],
-    "`npu` has no autocast or `GradScaler`": [
-        "test_DistributedDataParallel_with_amp_and_grad_is_view",
     ],
     "Expects Gloo's timeout text while the peers destroy the group, which `hccl` reports instead": [
         "test_barrier_timeout_arg",
