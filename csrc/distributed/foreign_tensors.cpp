@@ -4,6 +4,7 @@
 
 #include "core/errors.h"
 #include "distributed/process_group.h"
+#include "ops/arguments.h"
 #include "ops/registration.h"
 
 namespace npu::hccl {
@@ -31,10 +32,13 @@ void refuse(const c10::OperatorHandle& op, torch::jit::Stack* stack, ProcessGrou
             const Error& error) try {
   raise(error);
 } catch (const c10::Error&) {
-  if (ours == nullptr || !ours->defer_error(std::current_exception())) throw;
-  // Each operator returns a work object, empty inside a block, and some their first argument too.
+  const auto of_block = ours != nullptr ? ours->defer_error(std::current_exception()) : nullptr;
+  if (!of_block) throw;
+  const auto async_op = op.schema().argumentIndexWithName("async_op");
+  const bool is_async = async_op && ops::arguments_of(op, *stack)[*async_op].toBool();
+  // Each operator returns a work object, and some their first argument too.
   torch::jit::drop(*stack, op.schema().arguments().size() - (op.schema().returns().size() - 1));
-  stack->emplace_back(c10::intrusive_ptr<c10d::Work>());
+  stack->emplace_back(is_async ? of_block : nullptr);
 }
 
 void check_tensors(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
@@ -59,6 +63,34 @@ void check_tensors(const c10::OperatorHandle& op, DispatchKeySet keys, torch::ji
                     "backend='cpu:gloo,npu:hccl' to use both devices."));
 }
 
+// PyTorch replaces a conjugate or negative view by a copy, and does not write a collective's result
+// back. So such an output goes on as it is, to be refused.
+class KeepLazyOutputs final : public c10::OperatorKernel {
+ public:
+  KeepLazyOutputs(const c10::OperatorHandle& op, DispatchKey key)
+      : resolve_(op.getComputedKernelForDispatchKey(key)) {}
+
+  void operator()(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+    bool is_lost = false;
+    ops::for_each_tensor(ops::arguments_of(op, *stack).front(), [&](const at::Tensor& output) {
+      is_lost |= output.is_privateuseone() && (output.is_conj() || output.is_neg());
+    });
+    if (!is_lost) return resolve_.callBoxed(op, keys, stack);
+    op.redispatchBoxed(keys.remove(DispatchKey::Conjugate).remove(DispatchKey::Negative), stack);
+  }
+
+ private:
+  const c10::SafeKernelFunction resolve_;
+};
+
+void keep_lazy_outputs(const c10::OperatorHandle& op) {
+  for (const DispatchKey key : {DispatchKey::Conjugate, DispatchKey::Negative}) {
+    ops::register_kernel(op.operator_name(), key,
+                         c10::KernelFunction::makeFromBoxedKernel(c10::BoxedKernel::makeFromFunctor(
+                             std::make_unique<KeepLazyOutputs>(op, key))));
+  }
+}
+
 }  // namespace
 
 void register_foreign_tensor_check() {
@@ -70,6 +102,8 @@ void register_foreign_tensor_check() {
         op->schema().argumentIndexWithName("process_group")) {
       library.impl(c10::toString(name).c_str(),
                    torch::CppFunction::makeFromBoxedFunction<check_tensors>());
+      // All others have their output first.
+      if (name.name != "c10d::send") keep_lazy_outputs(*op);
     }
   }
 }

@@ -22,6 +22,11 @@ Submitter::Manner manner_of(const CallOptions& options) {
 
 constexpr Submitter::Manner kTransfer{.async = true};
 
+// send() and recv() wait for any work that they get, which inside a block cannot be done.
+WorkPtr unless_in_block(WorkPtr work) {
+  return dynamic_cast<BlockWork*>(work.get()) != nullptr ? nullptr : work;
+}
+
 template <typename Item>
 const Item& only(const std::vector<Item>& items) {
   if (items.size() != 1) {
@@ -112,12 +117,13 @@ WorkPtr ProcessGroupHCCL::run(const Submitter::Manner& manner, Build build) {
   try {
     built = build();
   } catch (const c10::Error&) {
-    if (!defer_error(std::current_exception())) throw;
-    return nullptr;
+    const WorkPtr of_block = defer_error(std::current_exception());
+    if (!of_block) throw;
+    return manner.async ? of_block : nullptr;
   }
   if (const std::lock_guard lock(mutex_); Batch* batch = open_batch()) {
     std::ranges::move(as_span(*built), std::back_inserter(batch->requests));
-    return nullptr;
+    return manner.async ? batch->work : nullptr;
   }
   return submit_or_capture(slot_, as_span(*built), manner);
 }
@@ -243,17 +249,19 @@ WorkPtr ProcessGroupHCCL::barrier(const c10d::BarrierOptions& options) {
 }
 
 WorkPtr ProcessGroupHCCL::send(Tensors& tensors, int peer, int tag) {
-  return run(kTransfer, [&] { return build_.transfer(Kind::kSend, only(tensors), peer, tag); });
+  return unless_in_block(
+      run(kTransfer, [&] { return build_.transfer(Kind::kSend, only(tensors), peer, tag); }));
 }
 
 WorkPtr ProcessGroupHCCL::recv(Tensors& tensors, int peer, int tag) {
-  return run(kTransfer, [&] { return build_.transfer(Kind::kRecv, only(tensors), peer, tag); });
+  return unless_in_block(
+      run(kTransfer, [&] { return build_.transfer(Kind::kRecv, only(tensors), peer, tag); }));
 }
 
 WorkPtr ProcessGroupHCCL::recvAnysource(Tensors&, int) {
-  return run(kTransfer, []() -> Request {
+  return unless_in_block(run(kTransfer, []() -> Request {
     raise(dist_error(Code::kNotSupported, "hccl cannot receive from any source. Pass src=."));
-  });
+  }));
 }
 
 WorkPtr ProcessGroupHCCL::batch_isend_irecv(const std::vector<std::string>& names,
@@ -279,11 +287,12 @@ void ProcessGroupHCCL::startCoalescing() {
 
 // torch's coalescing manager does not clean up after an exception inside its block, and would then
 // swallow the group's later collectives.
-bool ProcessGroupHCCL::defer_error(std::exception_ptr error) {
+WorkPtr ProcessGroupHCCL::defer_error(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
   Batch* batch = open_batch();
-  if (batch != nullptr && !batch->error) batch->error = std::move(error);
-  return batch != nullptr;
+  if (batch == nullptr) return nullptr;
+  if (!batch->error) batch->error = std::move(error);
+  return batch->work;
 }
 
 ProcessGroupHCCL::Batch* ProcessGroupHCCL::open_batch() {
@@ -304,7 +313,10 @@ WorkPtr ProcessGroupHCCL::endCoalescing() {
   lock.unlock();
   if (!batch) raise(dist_error(Code::kParam, "No coalescing block has been started."));
   if (batch.mapped().error) std::rethrow_exception(batch.mapped().error);
-  return submit_or_capture(slot_, batch.mapped().requests, {.async = true, .is_batch = true});
+  const WorkPtr work =
+      submit_or_capture(slot_, batch.mapped().requests, {.async = true, .is_batch = true});
+  batch.mapped().work->stand_for(work);
+  return work;
 }
 
 c10::intrusive_ptr<c10d::Backend> ProcessGroupHCCL::split(

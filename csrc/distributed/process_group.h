@@ -1,6 +1,7 @@
 // The `hccl` backend of torch.distributed. It maps c10d's calls to requests and submits them.
 #pragma once
 
+#include "distributed/block_work.h"
 #include "distributed/group_slot.h"
 
 namespace npu::hccl {
@@ -53,8 +54,8 @@ class ProcessGroupHCCL final : public c10d::Backend {
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
-  // Inside a coalescing block, keeps the error for its end and returns true.
-  bool defer_error(std::exception_ptr error);
+  // Inside a coalescing block, keeps the error for its end and returns the block's work. Else null.
+  WorkPtr defer_error(std::exception_ptr error);
 
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
@@ -88,6 +89,7 @@ class ProcessGroupHCCL final : public c10d::Backend {
   struct Batch {
     std::vector<Request> requests;
     std::exception_ptr error;
+    c10::intrusive_ptr<BlockWork> work = c10::make_intrusive<BlockWork>();
   };
 
   // `build` returns one request, or a vector of them.

@@ -46,6 +46,9 @@ BAD_CALLS = [
         ),
         "resolve_conj",
     ),
+    (lambda: dist.all_reduce(npu(1, dtype=torch.cfloat).conj().imag), "resolve_neg"),
+    (lambda: dist.irecv(npu(1, dtype=torch.cfloat).conj().imag, 1), "resolve_neg"),
+    (lambda: dist.group.WORLD.allreduce([npu(2, dtype=torch.cfloat).conj()]), "resolve_conj"),
     (lambda: dist.all_reduce(freed()), "storage has been freed"),
     (lambda: dist.all_gather_single(npu(6), npu(2)), "2 elements in the input and 3 in the output"),
     (lambda: dist.all_gather_single(npu(5), npu(2)), "cannot be split equally"),
@@ -126,6 +129,19 @@ def test_sparse_tensors_on_the_device_are_refused_in_any_group(backend):
             model = DistributedDataParallel(torch.nn.Embedding(4, 2, sparse=True, device="npu"))
             with pytest.raises(RuntimeError, match="sparse=False"):
                 model(npu(1, dtype=torch.long)).sum().backward()
+
+    run_ranks(body, 2, init=False)
+
+
+def test_lazy_views_are_read_by_their_values_on_both_devices():
+    def body(me):
+        torch.npu.set_device(me.rank)
+        me.init("cpu:gloo,npu:hccl")
+        for device in "cpu", "npu":
+            negated = torch.tensor([(me.rank + 1) * 1j], device=device).conj().imag
+            dist.all_gather_single(both := torch.zeros(2, device=device), negated)
+            dist.recv(both[1:], 0) if me.rank else dist.send(negated, 1)
+            assert both.tolist() == [-1, -1 if me.rank else -2]
 
     run_ranks(body, 2, init=False)
 

@@ -221,6 +221,31 @@ def test_coalesced_and_older_spellings(nodes):
     run_on(nodes, body)
 
 
+def test_a_call_in_a_coalescing_block_can_be_awaited_only_after_it():
+    def body(me):
+        def functional_sum(tensor):
+            return functional.all_reduce(tensor, "sum", dist.group.WORLD)
+
+        data, sent = (torch.full((2,), me.rank + 1.0, device="npu") for _ in range(2))
+        with dist._coalescing_manager(device=data.device, async_ops=True):
+            total, too_early = functional_sum(data), functional_sum(data)
+            work = dist.broadcast(data, 1, async_op=True)
+            dist.recv(sent, 0) if me.rank else dist.send(sent, 1)
+            with pytest.raises(RuntimeError, match="block has not ended"):
+                too_early.wait()
+        assert work.wait() and data.tolist() == [2, 2] and sent.tolist() == [1, 1]
+        assert total.wait().tolist() == [3, 3]
+
+        for bad in torch.ones(2), data.to(torch.float8_e5m2):
+            with pytest.raises(RuntimeError, match="CPU tensor|not supported for float8"):
+                with dist._coalescing_manager(device=data.device):
+                    refused = functional_sum(bad)
+            with pytest.raises(RuntimeError, match="or has failed"):
+                refused.wait()
+
+    run_on("aa", body)
+
+
 @pytest.mark.parametrize("nodes", ["aaa", "aab"])
 def test_object_collectives(nodes):
     def body(me):
