@@ -237,9 +237,11 @@ def test_a_call_in_a_coalescing_block_can_be_awaited_only_after_it():
         assert total.wait().tolist() == [3, 3]
 
         for bad in torch.ones(2), data.to(torch.float8_e5m2):
-            with pytest.raises(RuntimeError, match=r"CPU tensor|not supported for float8"):
-                with dist._coalescing_manager(device=data.device):
-                    refused = functional_sum(bad)
+            with (
+                pytest.raises(RuntimeError, match=r"CPU tensor|not supported for float8"),
+                dist._coalescing_manager(device=data.device),
+            ):
+                refused = functional_sum(bad)
             with pytest.raises(RuntimeError, match="or has failed"):
                 refused.wait()
 
