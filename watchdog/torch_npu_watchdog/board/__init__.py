@@ -1,0 +1,1 @@
+"""A node's status board: the shared memory through which its ranks and its monitor talk."""

@@ -1,0 +1,191 @@
+"""Follows waits, across groups, to the ranks that wait for nobody, or around a cycle."""
+
+from collections import defaultdict
+
+from torch_npu_watchdog.board.records import RankState
+from torch_npu_watchdog.diagnosis.finding import (
+    WARN_AFTER,
+    Finding,
+    agreeing,
+    describe_wait,
+    in_seconds,
+)
+from torch_npu_watchdog.diagnosis.index import SILENCE, JobIndex, Part, Wait, latest_call
+from torch_npu_watchdog.text import name_ranks
+
+# After a timeout, every rank gets this long to report where it stands.
+_REPORT_TIME = 0.15
+_JUST_COME = 0.05  # As a share of how long the others have waited.
+
+# A rank, and whether its background threads are meant. Its foreground does not wait with them.
+_Party = tuple[int, bool]
+
+
+class _WaitGraph:
+    """Parties point to the operations that they wait for, and those to the parties that they lack.
+
+    Going through operations keeps the edges linear in the ranks.
+    """
+
+    def __init__(self, job: JobIndex) -> None:
+        self.lacks: dict[Wait, list[_Party]] = {}  # In the order in which they were reached.
+        self.held: dict[_Party, list[Wait]] = {}
+        self.roots: dict[int, Wait] = {}  # Each with an operation that lacks it.
+        self.meets_unknown = False
+        self._job = job
+        self._running: dict[_Party, list[tuple[Wait, bool]]] = defaultdict(list)
+        for wait in job.waits:
+            for rank, queue, call in wait.waiters:
+                # With later calls from its rank, a listener is not what holds the rank up.
+                if queue.listens and latest_call(rank) is not call:
+                    continue
+                # One that has not started is itself behind another wait of its rank.
+                if queue.started >= wait.sequence:
+                    self._running[rank.rank, queue.background].append((wait, queue.awaited))
+
+    def follow(self, start: Wait) -> None:
+        stack = [start]
+        while stack:
+            wait = stack.pop()
+            if wait in self.lacks:
+                continue
+            self.lacks[wait] = []
+            for peer in wait.peers:
+                rank = self._job.ranks.get(peer)
+                if rank is not None and rank.state == "unknown":
+                    self.meets_unknown = True
+                elif (part := wait.part_of(peer)) < Part.STARTED:
+                    theirs = wait.queue_of(peer)
+                    party = peer, wait.is_background or bool(theirs and theirs.background)
+                    self.lacks[wait].append(party)
+                    onward = self._held_by(party, part)
+                    stack += onward
+                    if not onward:
+                        self.roots.setdefault(peer, wait)
+
+    def cycle(self) -> set[_Party]:
+        """What is left once all is removed that nothing points to, or that points to nothing."""
+        parties = set(self.held)
+        while True:
+            awaited = {wait for party in parties for wait in self.held[party]}
+            onward = {wait for wait in awaited if not parties.isdisjoint(self.lacks[wait])}
+            lacked = parties & {party for wait in onward for party in self.lacks[wait]}
+            left = {party for party in lacked if not onward.isdisjoint(self.held[party])}
+            if left == parties:
+                return left
+            parties = left
+
+    def _held_by(self, party: _Party, part: Part) -> list[Wait]:
+        """A missing call is held up only if the thread is; an enqueued one, by any stream."""
+        rank = self._job.ranks.get(party[0])
+        if not self.held.setdefault(party, []) and rank is not None:
+            running = self._running[party]
+            is_blocked = party[1] or rank.blocked or any(wait.has_failed for wait, _ in running)
+            self.held[party] = [
+                wait
+                for wait, is_awaited in running
+                if part == Part.ENQUEUED or (is_blocked and is_awaited)
+            ]
+        return self.held[party]
+
+
+def find_stuck(job: JobIndex) -> Finding | None:
+    if not job.waits:
+        return None
+    timed_out, limit = job.has_timed_out, job.snapshot.stall_limit
+    longest = max(job.waits, key=lambda wait: _urgency(wait, limit))
+    graph = _WaitGraph(job)
+    graph.follow(longest)
+    for wait in job.waits:
+        is_due = wait.has_timed_out if timed_out else wait.waited >= min(longest.waited - 1, limit)
+        if is_due and wait.is_background == longest.is_background:
+            graph.follow(wait)
+
+    finding = Finding("stalled", timed_out, limit - longest.waited, waits=list(graph.lacks))
+    if graph.roots:
+        _blame_roots(job, graph, finding)
+        if longest.waited > 0:
+            finding.cause += ", which timed out after " if timed_out else " for "
+            finding.cause += in_seconds(longest.waited)
+    elif cycle := graph.cycle():
+        finding.kind, finding.culprits = "deadlock", {rank for rank, _ in cycle}
+        ages = (max(wait.waited for wait in graph.held[party]) for party in cycle)
+        finding.due_in = WARN_AFTER - min(longest.waited, *ages)
+        finding.cause = "wait for each other" + ", and timed out" * timed_out
+    elif graph.meets_unknown:
+        return None
+    elif timed_out and not job.snapshot.is_final and (late := _latecomers(finding.waits[-1])):
+        finding.culprits, wait = late, finding.waits[-1]
+        finding.cause = (
+            f"came to {describe_wait(wait)} only as it timed out after {in_seconds(wait.waited)}"
+        )
+    else:
+        _call_hung(finding, limit)
+    if timed_out:
+        finding.due_in = _evidence_due_in(job, finding)
+    return finding
+
+
+def _urgency(wait: Wait, stall_limit: float) -> tuple[bool, bool, float]:
+    """A wait in the background gives way to a long one in the foreground.
+
+    One group's timeout fails the others too, so it also matters whose own time is up.
+    """
+    if wait.is_background:
+        presses = wait.has_timed_out and 0 < wait.waiters[0].queue.timeout <= wait.waited
+    else:
+        presses = wait.has_timed_out or wait.waited >= min(WARN_AFTER, stall_limit)
+    return wait.has_timed_out, presses, wait.waited
+
+
+def _blame_roots(job: JobIndex, graph: _WaitGraph, finding: Finding) -> None:
+    """A rank that waits where this job cannot follow may be a victim, and is only a suspect."""
+    known = [job.ranks[rank] for rank in graph.roots if rank in job.ranks]
+    elsewhere = {rank.rank for rank in known if rank.waits_elsewhere}
+    unfollowed = {rank.rank for rank in known if _waits_in_another_backend(rank)} - elsewhere
+    # With nobody else missing, whom it waits for is among those who wait for it.
+    finding.culprits = graph.roots.keys() - elsewhere - unfollowed or unfollowed
+    finding.suspects = graph.roots.keys() - finding.culprits
+    absent = finding.culprits or finding.suspects
+    wait = graph.roots[min(absent)]
+    finding.cause = (
+        f"because {name_ranks(absent)}, waiting elsewhere, " * (not finding.culprits)
+        + f"{agreeing(absent, 'has', 'have')} not {'joined' if wait.is_joining else 'reached'} "
+        + f"the other end of rank {wait.owner}'s " * (wait.owner >= 0)
+        + describe_wait(wait)
+    )
+
+
+def _waits_in_another_backend(rank: RankState) -> bool:
+    innermost = rank.stack.partition("File ")[2].partition("\n")[0]
+    return not rank.blocked and "/distributed_c10d.py" in innermost
+
+
+def _latecomers(wait: Wait) -> set[int]:
+    calls = ((peer, wait.call_of(peer)) for peer in wait.peers)
+    return {peer for peer, call in calls if call and 0 < call.age < _JUST_COME * wait.waited}
+
+
+def _call_hung(finding: Finding, stall_limit: float) -> None:
+    finding.kind = "hung"
+    # The last that was reached is the one that all its ranks have started.
+    wait = finding.waits[-1]
+    finding.suspects = {peer for peer in wait.peers if wait.part_of(peer) < Part.COMPLETED}
+    if wait.owner >= 0:
+        finding.suspects.add(wait.owner)
+    # The others may have waited long for a rank that has only just come.
+    for call in filter(None, map(wait.call_of, wait.peers)):
+        finding.due_in = max(finding.due_in, stall_limit - call.age)
+    finding.cause = f"because every rank has started {describe_wait(wait)} and it does not end"
+
+
+def _evidence_due_in(job: JobIndex, finding: Finding) -> float:
+    """How long a verdict after a timeout should still wait for its evidence."""
+    if job.snapshot.is_final:
+        return 0
+    failed_for = max(group.failed_for for rank in job.ranks.values() for group in rank.groups)
+    due_in = _REPORT_TIME - failed_for
+    for rank in map(job.ranks.get, finding.culprits | finding.suspects):
+        if rank and rank.state == "running" and rank.silent > 3 * _REPORT_TIME:
+            due_in = max(due_in, SILENCE - rank.silent)  # It may turn out to be frozen.
+    return due_in

@@ -1,0 +1,1 @@
+"""The Prometheus page of the status boards."""

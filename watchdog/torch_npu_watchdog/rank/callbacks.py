@@ -1,0 +1,39 @@
+"""Calls the script's `on_incident` functions. Threads: one for each incident."""
+
+import contextlib
+import copy
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+# For them to finish, before the next incident's or the end of the process.
+_PATIENCE = 2
+
+registered: list[Callable[[dict[str, Any]], object]] = []
+_latest: threading.Thread | None = None
+
+
+def deliver(incident: dict[str, Any]) -> None:
+    global _latest
+    if registered:
+        thread = threading.Thread(target=_call_all, args=(incident, _latest), daemon=True)
+        with contextlib.suppress(RuntimeError):  # The interpreter is ending.
+            thread.start()
+            _latest = thread
+
+
+def let_finish() -> None:
+    if _latest:
+        _latest.join(_PATIENCE)
+
+
+def _call_all(incident: dict[str, Any], earlier: threading.Thread | None) -> None:
+    if earlier:
+        earlier.join(_PATIENCE)
+    for callback in list(registered):
+        try:
+            callback(copy.deepcopy(incident))
+        except Exception:
+            print("An on_incident callback failed:", traceback.format_exc(), file=sys.stderr)

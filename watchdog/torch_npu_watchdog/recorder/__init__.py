@@ -1,0 +1,1 @@
+"""Follows the calls of Gloo, NCCL and Huawei's hccl. Only this part imports torch."""

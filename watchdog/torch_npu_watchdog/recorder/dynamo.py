@@ -1,0 +1,34 @@
+"""Keeps torch.compile out of the recorder, whose state it must neither trace nor guard on."""
+
+import inspect
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+import torch
+
+
+def skip(module: ModuleType) -> None:
+    """Not with `torch.compiler.disable`, which imports Dynamo and costs time at each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    for code in _code_in(module, module.__file__):
+        if hasattr(frames, "skip_code"):  # torch 2.6.
+            frames.skip_code(code)
+        else:
+            action = frames._FrameAction.SKIP
+            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action, action))
+
+
+def _code_in(holder: Any, file: str | None) -> Iterator[CodeType]:
+    if isinstance(holder, CodeType) and holder.co_filename == file:
+        yield holder
+        members = list(holder.co_consts)
+    elif inspect.isfunction(holder):
+        members = [holder.__code__]
+    elif getattr(inspect.getmodule(holder), "__file__", None) == file:
+        members = list(vars(holder).values()) if isinstance(holder, type | ModuleType) else []
+    else:
+        members = []
+    for member in members:
+        if isinstance(member, type | CodeType) or inspect.isfunction(member):
+            yield from _code_in(member, file)

@@ -1,0 +1,35 @@
+"""Reads a call's reduction. Older releases of PyTorch show a kernel only an opaque object."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_this_thread = threading.local()
+
+
+@functools.cache
+def reader() -> Callable[[Any], int | None]:
+    if "op" in torch.classes.c10d.ReduceOp()._method_names():
+        return lambda boxed: boxed._get_method("op")()
+    for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name]:
+        setattr(dist.ProcessGroup, name, _noting_reduction(getattr(dist.ProcessGroup, name)))
+    # A call from C++ is taken for a sum, which DDP's are.
+    return lambda _: getattr(_this_thread, "reduction", 0)
+
+
+def _noting_reduction(method: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(*arguments: Any, **options: Any) -> Any:
+        for given in (*arguments, *options.values()):
+            reduction = getattr(given, "reduceOp", given)
+            if type(reduction) in (dist.ReduceOp, dist.ReduceOp.RedOpType):
+                _this_thread.reduction = int(getattr(reduction, "op", reduction))
+        try:
+            return method(*arguments, **options)
+        finally:
+            _this_thread.reduction = 0
+
+    return noting
