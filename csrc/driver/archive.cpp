@@ -9,20 +9,6 @@
 #include "driver/printable.h"
 
 namespace npu {
-namespace {
-
-void append_bytes(std::string& text, uint64_t value, int count, bool big_endian = false) {
-  for (int i = 0; i < count; ++i)
-    text += static_cast<char>(value >> 8 * (big_endian ? count - 1 - i : i));
-}
-
-template <typename Number>
-void append_number(std::string& text, Number value) {
-  char digits[32];
-  text.append(digits, std::to_chars(digits, std::end(digits), value).ptr) += ',';
-}
-
-}  // namespace
 
 std::vector<std::string_view> split_names(std::string_view list) {
   std::vector<std::string_view> names;
@@ -31,52 +17,6 @@ std::vector<std::string_view> split_names(std::string_view list) {
     names.push_back(list.substr(start, list.find(',', start) - start));
   }
   return names;
-}
-
-Writer::Writer(Format format) : is_json_(format == Format::kJson) {
-  put("", "\x80\x02");
-}
-
-std::string Writer::finish() {
-  close("", ".");
-  return std::move(text_);
-}
-
-void Writer::close(std::string_view json, std::string_view pickle) {
-  if (is_json_ && text_.back() == ',') text_.pop_back();
-  put(json, pickle);
-}
-
-void Writer::write(bool value) {
-  value ? put("true,", "\x88") : put("false,", "\x89");
-}
-
-void Writer::write(int64_t value) {
-  if (is_json_) return append_number(text_, value);
-  append_bytes(text_ += "\x8a\x08", value, 8);
-}
-
-void Writer::write(double value) {
-  if (is_json_) return append_number(text_, std::isfinite(value) ? value : 0.0);
-  append_bytes(text_ += 'G', std::bit_cast<uint64_t>(value), 8, /*big_endian=*/true);
-}
-
-void Writer::write(std::string_view value) {
-  if (!is_json_) append_bytes(text_ += 'X', value.size(), 4);
-  put("\"", "");
-  while (!value.empty()) {
-    const auto [code, length] = first_character(value);
-    if (code == kNotUtf8) {
-      text_ += '?';
-    } else if (is_json_ && (code < ' ' || code == '"' || code == '\\')) {
-      text_.append("\\u00").append(1, "0123456789abcdef"[code / 16]) +=
-          "0123456789abcdef"[code % 16];
-    } else {
-      text_ += value.substr(0, length);
-    }
-    value.remove_prefix(length);
-  }
-  put("\",", "");
 }
 
 void JsonReader::finish() {

@@ -101,6 +101,8 @@ class Communicator {
   virtual bool can_reduce(const DType& dtype, Reduction reduction) const = 0;
   // Throws, with the reason, if the driver has any other objection to the operation.
   virtual void check(const Operation& /*operation*/) const {}
+  // Whether it fails every collective about which the members disagree.
+  virtual bool compares_operations() const { return true; }
   // Whether the spans of a list must follow each other in memory.
   virtual bool needs_packed_spans() const { return false; }
 

@@ -25,6 +25,10 @@ class Driver {
   virtual Inventory inventory() const = 0;
   // At most once per index. The device must outlive all that it creates.
   virtual std::unique_ptr<Device> open(int index) = 0;
+  // The device to use if a call that names none needs one, and none is open. Opens nothing.
+  virtual void prefer(int /*index*/) {}
+  // The last call, as the process exits. It waits for no queued work, and must not throw.
+  virtual void finalize() {}
 
   // Of CANN, RUNTIME, COMPILER, HCCL, TOOLKIT, OPP, OPP_KERNEL or DRIVER; empty if unknown. It is
   // asked for on import, so it must be as cheap and safe as inventory(), and must not throw.

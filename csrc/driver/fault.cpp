@@ -35,12 +35,14 @@ void Fault::supersede(const Error& error, const void* owner) {
 }
 
 void Fault::clear() {
+  poll();
   std::lock_guard lock(mutex_);
   entries_.clear();
   is_set_ = false;
 }
 
 std::optional<Error> Fault::peek() const {
+  poll();
   if (!is_set_.load()) return std::nullopt;
   std::lock_guard lock(mutex_);
   for (const Entry& entry : entries_) {

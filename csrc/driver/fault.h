@@ -13,6 +13,14 @@ namespace npu::driver {
 
 class Fault {
  public:
+  // Finds failures that nobody reports, and calls set() for them. Any thread may poll, and does so
+  // for each kernel, so it must be quick and must not block.
+  struct Probe {
+    virtual void poll() = 0;
+  };
+  // The one probe, which must outlive this.
+  void watch(Probe& probe) { probe_ = &probe; }
+
   // `owner` identifies what failed, such as a communicator.
   void set(const Error& error, const void* owner);
 
@@ -29,6 +37,7 @@ class Fault {
 
   // Throws the oldest error.
   void check() {
+    poll();
     if (is_set_.load()) report();
   }
 
@@ -42,12 +51,16 @@ class Fault {
     bool reported = false;
   };
 
+  void poll() const {
+    if (Probe* probe = probe_.load()) probe->poll();
+  }
   void report();
   void drop_settled();
 
   mutable std::mutex mutex_;
   std::vector<Entry> entries_;
   std::atomic<bool> is_set_{false};
+  std::atomic<Probe*> probe_{nullptr};
 };
 
 }  // namespace npu::driver

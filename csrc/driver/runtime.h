@@ -24,6 +24,9 @@ class Event;
 
 enum class CopyKind { kHostToDevice, kDeviceToHost, kDeviceToDevice };
 
+// Which stream's waiting work a card starts first. Running work is never interrupted.
+enum class Priority { kNormal, kHigh };
+
 // Work on a stream runs in the order it was enqueued.
 class Stream {
  public:
@@ -112,7 +115,7 @@ class Device {
   // Done on return, and ordered after no stream. The host memory need not be pinned.
   virtual void copy(void* destination, const void* source, size_t bytes, CopyKind kind) = 0;
 
-  virtual std::unique_ptr<Stream> create_stream() = 0;
+  virtual std::unique_ptr<Stream> create_stream(Priority priority = Priority::kNormal) = 0;
   virtual std::unique_ptr<Event> create_event(bool timing) = 0;
 
   // Sharing with this user's other processes on this machine. A whole result of allocate() is

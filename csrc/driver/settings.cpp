@@ -129,6 +129,13 @@ VisibleDevices visible_devices(int installed) {
     }
     ids.push_back(static_cast<int>(*id));
   }
+  // CANN takes only ascending ids, so transfer_to_npu passes CUDA_VISIBLE_DEVICES' order apart.
+  std::istringstream order(text("TORCH_NPU_DEVICE_ORDER").value_or(""));
+  auto next = ids.begin();
+  for (std::string entry; std::getline(order, entry, ',');) {
+    const auto found = std::find(next, ids.end(), whole_number(trimmed(entry)).value_or(-1));
+    if (found != ids.end()) std::rotate(next++, found, found + 1);
+  }
   return visible;
 }
 

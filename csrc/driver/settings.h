@@ -21,6 +21,7 @@ std::optional<bool> flag(const char* name);
 std::optional<uint64_t> bytes(const char* name, uint64_t lowest, uint64_t highest);
 
 struct VisibleDevices {
+  // By device index: ascending, unless TORCH_NPU_DEVICE_ORDER lists them otherwise.
   std::vector<int> physical_ids;
   // Why the list is shorter than ASCEND_RT_VISIBLE_DEVICES suggests; empty if it is not.
   std::string problem;

@@ -132,13 +132,13 @@ def test_a_refused_call_gives_the_vendors_code_and_spoils_nothing(symbol):
 
 def test_the_output_of_a_failed_kernel_is_never_handed_on():
     def body():
-        table = torch.ones(3, 2, device="npu")
-        rows = table[torch.tensor([0, 3], device="npu")]
+        rows = torch.ones(2, 2, device="npu").exp()
         for use in rows.cpu, rows.neg, rows.clone, rows.T.contiguous, rows.erfinv, rows[0, 0].item:
             with pytest.raises(RuntimeError, match="CANN error 507035"):
                 use()
 
-    in_fresh_process(body, TORCH_NPU_FALLBACK_CPU_DISABLE="0")
+    fault = "task:aclnnExp=507035"
+    in_fresh_process(body, TORCH_NPU_FALLBACK_CPU_DISABLE="0", CANN_DOUBLE_INJECT=fault)
 
 
 def test_launch_blocking_raises_at_the_call():
@@ -163,6 +163,58 @@ def test_the_split_libraries_work_and_a_missing_operator_falls_back():
     assert in_fresh_process(body, ASCEND_HOME_PATH=old, TORCH_NPU_FALLBACK_CPU_DISABLE=0) == [
         "aten::gelu"
     ]
+
+
+@pytest.mark.parametrize("family", ["nn", "transformer"])
+def test_what_needs_a_missing_library_is_composed_or_falls_back(family, tmp_path):
+    def step(device):
+        torch.manual_seed(0)
+        x = torch.randn(1, 4, 2, 16).to(device).requires_grad_()
+        y = torch_npu.npu_rms_norm(x, x[0, 0, 0])[0]
+        y = torch_npu.npu_rotary_mul(y, x[:, :, :1], x[0, 0, 0])
+        y = torch_npu.npu_fusion_attention(y, y, y, 2, "BSND", scale=0.1)[0]
+        y = F.scaled_dot_product_attention(y, y, y, is_causal=True)
+        F.silu(torch_npu.npu_swiglu(y), inplace=True).sum().backward()
+        optimizer = torch.optim.AdamW([x], fused=True)
+        optimizer.grad_scale = torch.tensor(4.0, device=device)
+        optimizer.found_inf = torch.tensor(0.0, device=device)
+        optimizer.step()
+        return x.detach().cpu(), x.grad.cpu()
+
+    (libraries := tmp_path / "lib64").mkdir()
+    split = (cann_double.home().with_name("split-cann") / "lib64").iterdir()
+    for each in *split, cann_double.home() / "lib64/libcann_double.so":
+        if each.name != f"libopapi_{family}.so":
+            (libraries / each.name).symlink_to(each)
+    settings = {"TORCH_NPU_FALLBACK_CPU_DISABLE": family == "transformer"}
+    settings |= {"ASCEND_HOME_PATH": tmp_path, "TORCH_NPU_WARNING_DISABLE": 1}
+    in_fresh_process(
+        lambda: assert_close(step("npu"), step("cpu"), rtol=1e-4, atol=1e-4), **settings
+    )
+
+
+@pytest.mark.parametrize("version", ["8.5.0", "9.1.0"])
+def test_deterministic_mode_reaches_the_kernels(version, tmp_path):
+    def body():
+        for wanted in False, True, False:
+            torch.use_deterministic_algorithms(wanted)
+            for device in "npu:0", "npu:1":
+                torch.ones(2, device=device).neg()
+
+    in_fresh_process(body, CANN_DOUBLE_LOG=f"{tmp_path}/log", CANN_DOUBLE_VERSION=version)
+    (log,) = tmp_path.iterdir()
+    lines = [line for line in log.read_text().splitlines() if line.startswith("aclnnNeg")]
+    assert ["deterministic=1" in line for line in lines] == [0, 0, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("chip", ["Ascend910A", "Ascend910B", "Ascend910ProB", "Ascend310P3"])
+def test_a_card_that_is_too_old_is_refused_at_its_first_operator(chip):
+    def body():
+        for _ in range(2):
+            with pytest.raises(NotImplementedError, match=f"{chip} .* no bfloat16"):
+                torch.ones(2, device="npu")
+
+    in_fresh_process(body, CANN_DOUBLE_SOC=chip)
 
 
 def test_no_object_of_the_vendor_leaks():
@@ -225,6 +277,52 @@ def test_attention_drops_the_same_weights_in_both_directions(attend, monkeypatch
     assert weights.max().item() == pytest.approx(1 / 32 / 0.75)
     assert_close(torch.autograd.grad(weights, value, value.detach())[0].cpu(), weights.mT.cpu())
     assert not torch.equal(attend(query, value), weights)
+
+
+def test_more_packed_sequences_than_the_vendor_takes_at_once():
+    pairs = torch.randn(3, 2050, 2, 2, 4, requires_grad=True)
+    ends = list(range(2, 4101, 2))
+    q, k, v = pairs.npu().flatten(1, 2)
+    out, top = torch_npu.npu_fusion_attention(
+        q, k, v, 2, "TND", scale=0.5, actual_seq_qlen=ends, actual_seq_kvlen=ends
+    )[:2]
+    q, k, v = pairs.transpose(2, 3)
+    expected = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(0, 1)
+    assert_close(out.cpu(), expected)
+    assert_close(top[..., 0].flatten().cpu(), (q @ k.mT / 2).amax(-1).flatten())
+    assert_close(*(torch.autograd.grad(each.square().sum(), pairs) for each in (out, expected)))
+
+
+def attend_causally(query, mask):
+    return torch_npu.npu_fusion_attention(*[query] * 3, 1, "BNSD", atten_mask=mask, sparse_mode=2)
+
+
+@pytest.mark.filterwarnings("ignore:Sync debug mode")
+def test_a_causal_modes_mask_is_checked_once_for_each_version():
+    query = torch.ones(1, 1, 2, 4, device="npu", requires_grad=True)
+    mask = torch.ones(2048, 2048, dtype=torch.bool).triu_(1).npu()
+    attend_causally(query, mask)
+    torch.npu.set_sync_debug_mode("error")
+    try:
+        attend_causally(query, mask[None, None])[0].sum().backward()
+    finally:
+        torch.npu.set_sync_debug_mode("default")
+    for wrong in lambda: mask.T, lambda: mask.logical_not_():
+        with pytest.raises(RuntimeError, match=r"(?s)true means hidden.*ERR01003"):
+            attend_causally(query, wrong())
+
+
+def test_a_mask_first_seen_in_a_capture_is_checked_by_the_replay():
+    def body():
+        query = torch.ones(1, 1, 2, 4, device="npu")
+        mask = torch.zeros(2048, 2048, dtype=torch.bool).npu()
+        with torch.npu.graph(graph := torch.npu.NPUGraph()):
+            out = attend_causally(query, mask)[0]
+        with pytest.raises(RuntimeError, match="true means hidden"):
+            graph.replay()
+            out.cpu()
+
+    in_fresh_process(body)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 
 import cann_double
+import pytest
 from programs import run
 from scrapes import TORCH_NPU
+
+pytestmark = pytest.mark.slow
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "selftest.json"
 

@@ -12,15 +12,32 @@
 
 namespace npu::test {
 
-TEST(device_nodes_are_counted_and_one_that_cannot_be_opened_is_named) {
+TEST(device_nodes_are_counted_and_only_those_that_are_needed_must_open) {
   char name[] = "/tmp/npu-test-XXXXXX";
   const std::filesystem::path folder = mkdtemp(name);
   for (const char* node : {"davinci0", "davinci5", "davinci_manager", "null"})
     std::ofstream(folder / node);
   check(cann::take_inventory(folder).count == (is_host() ? 0 : 2));
-  std::filesystem::create_symlink("gone", folder / "davinci7");  // Even root cannot open it.
-  const driver::Inventory found = cann::take_inventory(folder);
-  check(found.count == 0 && contains(found.problem, "davinci7 cannot be opened"));
+  const auto close = [&](const char* node) {
+    std::filesystem::remove(folder / node);
+    std::filesystem::create_symlink("gone", folder / node);  // Even root cannot open it.
+  };
+  const auto is_refused_for = [&](const char* phrase) {
+    const driver::Inventory found = cann::take_inventory(folder);
+    return found.count == 0 && contains(found.problem, phrase);
+  };
+  close("davinci10");
+  if (!is_host()) {
+    check(cann::take_inventory(folder).count == 8);  // The double's own count.
+    setenv("ASCEND_RT_VISIBLE_DEVICES", "1", 1);
+    const driver::Inventory share = cann::take_inventory(folder);
+    unsetenv("ASCEND_RT_VISIBLE_DEVICES");
+    check(share.count == 1 && share.problem.empty());
+  }
+  for (const char* node : {"davinci0", "davinci5"}) close(node);
+  check(is_refused_for("davinci0 cannot be opened"));
+  close("davinci_manager");
+  check(is_refused_for("davinci_manager cannot be opened"));
   std::filesystem::remove_all(folder);
 }
 

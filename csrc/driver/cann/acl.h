@@ -91,6 +91,7 @@ static_assert(sizeof(LinkTest) == 80);
 NPU_CANN_FUNCTION(kRuntime, aclGetRecentErrMsg, const char*());
 NPU_CANN_FUNCTION(kRuntime, aclrtGetSocName, const char*());
 NPU_ACL(aclInit, const char* config);
+NPU_ACL(aclFinalize, );
 NPU_ACL(aclsysGetVersionStr, const char* package, char* text);
 NPU_ACL(aclsysGetCANNVersion, int32_t package, PackageVersion*);
 
@@ -120,6 +121,7 @@ NPU_ACL(aclrtMapMem, void*, size_t, size_t offset, Handle, uint64_t zero);
 NPU_ACL(aclrtUnmapMem, void*);
 NPU_ACL(aclrtMemGetAllocationGranularity, PhysicalMemory*, int32_t option, size_t*);
 
+NPU_ACL(aclrtDeviceGetStreamPriorityRange, int32_t* least, int32_t* greatest);
 NPU_ACL(aclrtCreateStreamWithConfig, Handle*, uint32_t priority, uint32_t flags);
 NPU_ACL(aclrtDestroyStreamForce, Handle);
 NPU_ACL(aclrtSetStreamFailureMode, Handle, uint64_t mode);

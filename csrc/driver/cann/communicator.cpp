@@ -19,9 +19,10 @@ namespace {
 using driver::Kind;
 using driver::Launch;
 
-// For a cancelled launch to return by itself, and then after its links have been destroyed.
+// For a cancelled launch to return by itself, and then after its work has been aborted.
 constexpr auto kCancelPatience = std::chrono::milliseconds(200);
 constexpr auto kStuckPatience = std::chrono::seconds(2);
+constexpr auto kMismatchPeriod = std::chrono::milliseconds(40);
 
 class Communicator final : public driver::Communicator, private Tenant {
  public:
@@ -44,27 +45,36 @@ class Communicator final : public driver::Communicator, private Tenant {
     device_->add_tenant(*this);
   }
 
+  bool compares_operations() const override { return false; }
   bool needs_packed_spans() const override { return true; }
   bool can_reduce(const driver::DType& dtype, driver::Reduction reduction) const override {
     return cann::can_reduce(device_ == nullptr ? "" : device_->name(), dtype.arithmetic, reduction);
+  }
+
+  void check(const driver::Operation& operation) const override {
+    if (const auto open = links()) open->check(operation);
   }
 
   std::vector<std::shared_ptr<driver::Receipt>> launch(std::span<const Launch> unit) override {
     Receipts receipts;
     for (const Launch& each : unit)
       receipts.push_back(std::make_shared<Receipt>(static_cast<Stream&>(*each.stream)));
-    std::unique_lock turn(device_->hccl_mutex(), std::try_to_lock);
+    Turn turn(device_->hccl_mutex(), std::try_to_lock);
     std::unique_lock lock(mutex_);
     std::erase_if(open_, std::mem_fn(&Receipt::has_ended));
     open_.insert(open_.end(), receipts.begin(), receipts.end());
+    for (size_t i = 0; i < unit.size(); ++i) {
+      if (!is_transfer(unit[i].operation.kind)) last_collective_ = receipts[i];
+    }
     const std::shared_ptr<Links> links = links_;
+    if (links) links->follow_determinism();
     if (failure_ || is_closed_) {
       for (const auto& receipt : receipts) receipt->give_up();
     } else if (turn && std::ranges::all_of(unit, [&](const Launch& each) {
                  return !may_block(each.operation.kind) && links->is_connected(each.operation);
                })) {
       lock.unlock();
-      failing_on_error([&] { enqueue_unit(*links, unit, receipts, spec_.rank); });
+      failing_on_error([&] { enqueue_unit(*links, unit, receipts, spec_.rank, turn); });
     } else {
       for (const auto& receipt : receipts) receipt->start_now();
       std::promise<void> done;
@@ -107,6 +117,7 @@ class Communicator final : public driver::Communicator, private Tenant {
   }
 
   std::optional<Error> failure() override {
+    look_for_mismatch();
     const std::lock_guard lock(mutex_);
     return failure_;
   }
@@ -120,16 +131,18 @@ class Communicator final : public driver::Communicator, private Tenant {
     links_->cancel();
     aborting_ = std::jthread([this, error, connecting = connecting_, links = links_] {
       pthread_setname_np(pthread_self(), "hccl-abort");
-      const bool was_connecting = stop_connecting(*links, connecting);
+      const bool is_held = is_stuck(connecting);
       try {
-        if (!give_up().empty() || was_connecting || device_->is_stopped()) device_->abort(error);
+        if (!give_up().empty() || is_held || device_->is_stopped()) device_->abort(error);
       } catch (const Error& problem) {
         std::fprintf(stderr, "torch_npu: could not abort the card's work. %s\n", problem.what());
       }
+      if (is_held) free_launch(*links, connecting);
     });
   }
 
   void close() override {
+    fail_if_on_buffer_stream();
     std::unique_lock lock(mutex_);
     if (std::exchange(is_closed_, true) || device_ == nullptr) return;
     const auto connecting = connecting_;
@@ -138,13 +151,14 @@ class Communicator final : public driver::Communicator, private Tenant {
     links->cancel();
     device_->remove_tenant(*this);
     if (aborting_.joinable()) aborting_.join();
-    stop_connecting(*links, connecting);
-    try {
-      for (Stream* stream : give_up()) stream->abort();
-    } catch (const Error& problem) {
-      std::fprintf(stderr, "torch_npu: could not withdraw an operation. %s\n", problem.what());
+    const bool is_held = is_stuck(connecting);
+    const std::set<Stream*> streams = give_up();
+    withdraw(streams);
+    if (is_held) {
+      free_launch(*links, connecting);
+      withdraw(streams);  // It may have got through meanwhile.
     }
-    links->destroy(/*in_use=*/false);
+    links->destroy();
     device_->fault().retire(this);
   }
 
@@ -197,13 +211,44 @@ class Communicator final : public driver::Communicator, private Tenant {
     // Then HCCL's own error is all there is.
   }
 
-  // Returns whether a call was stuck.
-  static bool stop_connecting(Links& links, const std::shared_future<void>& connecting) {
-    if (!connecting.valid() || connecting.wait_for(kCancelPatience) == std::future_status::ready)
-      return false;
-    links.destroy(/*in_use=*/true);
-    connecting.wait_for(kStuckPatience);
-    return true;
+  // It reads the card's memory, so not at every call.
+  void look_for_mismatch() {
+    const driver::Timeout now = driver::steady_now();
+    if (now < next_look_.load()) return;
+    next_look_ = now + kMismatchPeriod;
+    if (const auto open = links()) {
+      if (const auto error = open->mismatch()) fail(*error);
+    }
+  }
+
+  // Work cannot be withdrawn from that stream without dropping that of other groups.
+  void fail_if_on_buffer_stream() {
+    std::unique_lock lock(mutex_);
+    const auto last = links_ && links_->buffer_stream() ? last_collective_.lock() : nullptr;
+    lock.unlock();
+    if (!last || last->stage() >= driver::Stage::kDone) return;
+    fail(dist_error(Code::kHccl, "Group '", spec_.name,
+                    "' was aborted with a collective unfinished ",
+                    "on the stream of its hccl_buffer_name."));
+  }
+
+  static bool is_stuck(const std::shared_future<void>& launch) {
+    return launch.valid() && launch.wait_for(kCancelPatience) != std::future_status::ready;
+  }
+
+  // After the abort, which frees a call that waits for its stream. Only the destruction of its link
+  // frees one that is connecting.
+  static void free_launch(Links& links, const std::shared_future<void>& launch) {
+    const auto deadline = std::chrono::steady_clock::now() + kStuckPatience;
+    do {
+      links.try_destroy();
+    } while (is_stuck(launch) && std::chrono::steady_clock::now() < deadline);
+  }
+
+  static void withdraw(const std::set<Stream*>& streams) try {
+    for (Stream* stream : streams) stream->abort();
+  } catch (const Error& problem) {
+    std::fprintf(stderr, "torch_npu: could not withdraw an operation. %s\n", problem.what());
   }
 
   // Fails what is unfinished, and returns the streams that it is on.
@@ -224,11 +269,13 @@ class Communicator final : public driver::Communicator, private Tenant {
   const driver::GroupSpec spec_;
   const std::optional<std::string> rank_table_;
   std::shared_ptr<driver::Bulletin> bulletin_;
+  std::atomic<driver::Timeout> next_look_{};
 
   mutable std::mutex mutex_;
   Device* device_ = nullptr;
   std::shared_ptr<Links> links_;
   Receipts open_;
+  std::weak_ptr<Receipt> last_collective_;
   std::shared_future<void> connecting_;
   std::optional<Error> failure_;
   bool is_closed_ = false;

@@ -29,6 +29,13 @@ int physical_id_of(int index) {
   return index < std::ssize(ids) ? ids[index] : index;
 }
 
+// CANN numbers the visible cards in ascending order, whatever ours is.
+int cann_index_of(int index) {
+  const auto ids = settings::visible_devices(INT16_MAX).physical_ids;
+  if (index >= std::ssize(ids)) return index;
+  return static_cast<int>(std::ranges::count_if(ids, [&](int id) { return id < ids[index]; }));
+}
+
 template <typename Call, typename... Arguments>
 bool finds_memory(const Call& call, Arguments... arguments) {
   const int code = call.unchecked(arguments...);
@@ -47,19 +54,20 @@ int32_t copy_code(driver::CopyKind kind) {
 }
 
 Device::Device(int index, bool saturates)
-    : index_(index),
+    : index_(cann_index_of(index)),
+      torch_index_(index),
       physical_id_(physical_id_of(index)),
       mark_(mark_as_held("cann", physical_id_)),
       saturates_(saturates),
       process_(getpid()),
       serial_(++devices_opened) {
-  aclrtSetDevice(index);
+  aclrtSetDevice(index_);
   bound_serial = serial_;
   aclrtGetCurrentContext(&context_);
   const char* chip = aclrtGetSocName.unchecked();
   name_ = chip == nullptr ? "Ascend" : chip;
   if (saturates) aclrtSetDeviceSatMode(0);
-  PhysicalMemory memory{.device = static_cast<uint32_t>(index)};
+  PhysicalMemory memory{.device = static_cast<uint32_t>(index_)};
   size_t smallest = 0;
   if (aclrtMemGetAllocationGranularity.exists() &&
       aclrtMemGetAllocationGranularity.unchecked(&memory, 0, &smallest) == 0) {
@@ -75,7 +83,7 @@ Device::Device(int index, bool saturates)
 
 Device::~Device() {
   const std::lock_guard lock(open_mutex);
-  open_devices().erase(index_);
+  open_devices().erase(torch_index_);
   if (!is_inherited()) aclrtResetDevice.unchecked(index_);
   bound_serial = 0;
 }
@@ -85,11 +93,14 @@ Device& Device::at(int index) {
   return *open_devices().at(index);
 }
 
-void Device::bind_any() {
+void Device::bind_any(int preferred) {
   const std::lock_guard lock(open_mutex);
   if (!open_devices().empty()) return open_devices().begin()->second->bind();
   start_runtime();
-  aclrtSetDevice(0);
+  static std::optional<int> held;
+  const int chosen = held ? *held : cann_index_of(preferred);
+  aclrtSetDevice(chosen);
+  held = chosen;
 }
 
 void Device::bind() const {
@@ -99,7 +110,7 @@ void Device::bind() const {
 }
 
 bool Device::is_inherited() const {
-  return getpid() != process_;
+  return getpid() != process_ || has_runtime_stopped();
 }
 
 driver::Properties Device::properties() const {
@@ -199,8 +210,28 @@ void Device::copy(void* destination, const void* source, size_t bytes, driver::C
     fault().check();
 }
 
-std::unique_ptr<driver::Stream> Device::create_stream() {
-  return std::make_unique<Stream>(*this);
+std::unique_ptr<driver::Stream> Device::create_stream(driver::Priority priority) {
+  auto stream = std::make_unique<Stream>(*this, priority);
+  const std::lock_guard lock(streams_mutex_);
+  streams_.insert(stream->handle());
+  return stream;
+}
+
+void Device::forget_stream(Handle stream) {
+  const std::lock_guard lock(streams_mutex_);
+  streams_.erase(stream);
+}
+
+void Device::expect_abort() {
+  expects_abort_ = true;
+  if (is_stopped_) return;
+  bind();
+  const std::lock_guard lock(streams_mutex_);
+  // One wait that expires covers all streams.
+  for (Handle stream : streams_) {
+    if (aclrtSynchronizeStreamWithTimeout.unchecked(stream, 1) != 0) break;
+  }
+  aclGetRecentErrMsg.unchecked();  // Or it would turn up in a later error.
 }
 
 std::unique_ptr<driver::Event> Device::create_event(bool timing) {

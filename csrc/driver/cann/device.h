@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "driver/cann/acl.h"
 #include "driver/os.h"
@@ -41,7 +42,7 @@ class Device final : public driver::Device {
   void release(void* range) override;
   void copy(void* destination, const void* source, size_t bytes, driver::CopyKind kind) override;
 
-  std::unique_ptr<driver::Stream> create_stream() override;
+  std::unique_ptr<driver::Stream> create_stream(driver::Priority priority) override;
   std::unique_ptr<driver::Event> create_event(bool timing) override;
 
   std::string export_memory(void* memory, size_t bytes) override;
@@ -60,10 +61,11 @@ class Device final : public driver::Device {
   bool saturates() const { return saturates_; }
   // Makes this the calling thread's device, which the vendor needs before any call.
   void bind() const;
-  // In a forked child, where destructors must leave the vendor's library alone.
+  // In a forked child, or after aclFinalize: destructors must leave the vendor's library alone.
   bool is_inherited() const;
-  // For calls that need some device: an open one if there is any, else the first.
-  static void bind_any();
+  // For calls that need some device: an open one if there is any, else the one that was set at
+  // the first such call, which is `preferred`.
+  static void bind_any(int preferred);
   // It must be open.
   static Device& at(int index);
 
@@ -79,7 +81,10 @@ class Device final : public driver::Device {
   bool is_stopped() const { return is_stopped_.load(); }
   // Work from before the latest abort has gone.
   uint64_t abort_count() const { return aborts_.load(); }
-  void expect_abort() { expects_abort_ = true; }
+  // Just before the device's abort. The vendor logs where its streams are stuck, while they are.
+  void expect_abort();
+  void expect_stream_abort() { expects_abort_ = true; }
+  void forget_stream(Handle stream);
 
   void add_tenant(Tenant& tenant);
   void remove_tenant(Tenant& tenant);
@@ -92,7 +97,8 @@ class Device final : public driver::Device {
   void read_bad_memory();
   void free_unfreed();
 
-  const int index_;
+  const int index_;  // CANN's.
+  const int torch_index_;
   const int physical_id_;
   const Fd mark_;
   const bool saturates_;
@@ -109,6 +115,9 @@ class Device final : public driver::Device {
   std::mutex pieces_mutex_;
   std::map<void*, Handle> pieces_;
   std::vector<void*> unfreed_;  // Until the card runs again.
+
+  std::mutex streams_mutex_;  // Held while they are asked.
+  std::set<Handle> streams_;  // From create_stream(), so none is being captured.
 
   std::mutex tenants_mutex_;  // Held while they are called.
   std::vector<Tenant*> tenants_;

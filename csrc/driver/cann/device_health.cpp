@@ -2,11 +2,14 @@
 #include <algorithm>
 
 #include "driver/cann/device.h"
+#include "driver/cann/hccl.h"
 
 namespace npu::cann {
 namespace {
 
 constexpr uint32_t kAbortMilliseconds = 30'000;
+// A destroy that takes longer is itself waiting for the abort.
+constexpr auto kListPatience = std::chrono::seconds(10);
 constexpr size_t kMostBadRanges = 128;
 
 }  // namespace
@@ -27,7 +30,7 @@ bool Device::check(Library library, const char* call, int code) {
     is_claimed = true;
   }
   if (!is_claimed)
-    fault().set(framework_error(Code::kAcl, "On npu:", index_, ": ", error.message()), this);
+    fault().set(framework_error(Code::kAcl, "On npu:", torch_index_, ": ", error.message()), this);
   return false;
 }
 
@@ -83,15 +86,19 @@ void Device::abort(const Error& reason) {
   bind();
   read_damage();
   expect_abort();
-  ++aborts_;
-  aclrtDeviceTaskAbort(index_, kAbortMilliseconds);
+  {
+    const std::unique_lock walking(communicator_list_mutex(), kListPatience);
+    ++aborts_;
+    aclrtDeviceTaskAbort(index_, kAbortMilliseconds);
+  }
   // A task may have failed since the last look. If a card no longer tells, its next task fails.
   if (!damage_ && bad_memory_.empty()) {
     read_bad_memory();
     if (!bad_memory_.empty()) {
-      fault().set(framework_error(Code::kAcl, "On npu:", index_, ": UCE ERROR. The card reported ",
-                                  "damaged memory when its work was aborted."),
-                  this);
+      fault().set(
+          framework_error(Code::kAcl, "On npu:", torch_index_, ": UCE ERROR. The card reported ",
+                          "damaged memory when its work was aborted."),
+          this);
     }
   }
   is_stopped_ = needs_repair_ = damage_ || !bad_memory_.empty();
@@ -101,7 +108,7 @@ void Device::abort(const Error& reason) {
 void Device::repair() {
   const std::lock_guard lock(damage_mutex_);
   if (is_stopped_ && !needs_repair_) {
-    throw framework_error(Code::kUnavailable, "The work of npu:", index_,
+    throw framework_error(Code::kUnavailable, "The work of npu:", torch_index_,
                           " must be aborted before it is repaired.");
   }
   bind();

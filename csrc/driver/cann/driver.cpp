@@ -38,15 +38,18 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
     return std::make_unique<Device>(index, saturates_);
   }
 
+  void prefer(int index) override { preferred_ = index; }
+  void finalize() override { stop_runtime(); }
+
   void* allocate_pinned(size_t bytes) override {
     void* memory = nullptr;
-    Device::bind_any();
+    Device::bind_any(preferred_);
     aclrtMallocHost(&memory, bytes);
     return memory;
   }
 
   void free_pinned(void* memory) override {
-    Device::bind_any();
+    Device::bind_any(preferred_);
     aclrtFreeHost(memory);
   }
 
@@ -69,7 +72,7 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
   void finalize_dump() override { aclmdlFinalizeDump(); }
 
   void set_timeout(std::chrono::milliseconds limit) override {
-    Device::bind_any();
+    Device::bind_any(preferred_);
     if (uint64_t actual = 0; aclrtSetOpExecuteTimeOutV2.exists()) {
       return aclrtSetOpExecuteTimeOutV2(std::chrono::microseconds(limit).count(), &actual);
     }
@@ -106,6 +109,7 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
 
   const std::string advice_;
   bool saturates_ = false;
+  std::atomic<int> preferred_{0};
 };
 
 }  // namespace

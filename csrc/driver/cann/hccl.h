@@ -1,11 +1,20 @@
 // Our declarations of HCCL. Counts and offsets are in elements.
 #pragma once
 
+#include <mutex>
+
 #include "driver/cann/acl.h"
 
 namespace npu::cann {
 
 inline constexpr int kHcclTryAgain = 20;
+
+// HcclCommDestroy changes HCCL's list of communicators, and both a device's abort and HcclSetConfig
+// walk that list without its lock. Nothing else is locked under this.
+inline std::timed_mutex& communicator_list_mutex() {
+  static auto& mutex = *new std::timed_mutex;
+  return mutex;
+}
 
 enum class HcclType : int32_t {
   kInt8,
@@ -65,6 +74,7 @@ static_assert(sizeof(HcclConfig) == 2240 && offsetof(HcclConfig, name) == 32 &&
 
 NPU_CANN_FUNCTION(kCollectives, HcclGetErrorString, const char*(int32_t));
 NPU_CANN_FUNCTION(kCollectives, HcclGetCommConfigCapability, uint32_t());
+NPU_HCCL(HcclSetConfig, int32_t setting, int32_t value);
 NPU_HCCL(HcclGetRootInfo, RootInfo*);
 NPU_HCCL(HcclCommInitRootInfoConfig, uint32_t size, const RootInfo*, uint32_t rank,
          const HcclConfig*, Handle*);

@@ -11,6 +11,8 @@ namespace npu::cann {
 namespace {
 
 constexpr auto kDestroyPatience = std::chrono::seconds(10);
+// The field has 16 bits in HCCL's kernel, which adds a margin.
+constexpr auto kLongestDeadline = std::chrono::seconds(65'000);
 
 // HCCL has a setting if its number is below the library's capability.
 enum Capability : uint32_t {
@@ -32,12 +34,16 @@ bool has(Capability capability) {
 
 }  // namespace
 
-HcclConfig make_config(const driver::Config& given) {
+bool is_old_hccl() {
+  return !has(kJobId);
+}
+
+HcclConfig make_config(const driver::Config& given, driver::Timeout timeout) {
   HcclConfig config;
   // Deadlines are kept above the driver, where they can be changed and know what is awaited.
-  if (has(kTimeout) && !settings::text("HCCL_EXEC_TIMEOUT")) config.execution_seconds = 0;
-  if (!has(kJobId)) {
-    // An HCCL this old takes "unset" for a number.
+  if (has(kTimeout) && !settings::text("HCCL_EXEC_TIMEOUT"))
+    config.execution_seconds = timeout < kLongestDeadline ? kLongestDeadline.count() : 0;
+  if (is_old_hccl()) {
     config.buffer_megabytes = settings::integer("HCCL_BUFFSIZE", 1, INT32_MAX).value_or(200);
     config.deterministic = settings::flag("HCCL_DETERMINISTIC").value_or(false);
   }
@@ -74,6 +80,12 @@ HcclConfig make_config(const driver::Config& given) {
   return config;
 }
 
+bool has_no_deadline(const HcclConfig& config) {
+  if (config.execution_seconds != HcclConfig::kUnset) return config.execution_seconds == 0;
+  const auto variable = settings::text("HCCL_EXEC_TIMEOUT");
+  return variable && std::atof(variable->c_str()) == 0;
+}
+
 Link::Link(Device& device, const RootInfo& root, int rank, int size, const HcclConfig& config)
     : device_(device) {
   Handle made = nullptr;
@@ -106,15 +118,26 @@ Link::Link(std::shared_ptr<Link> world, const std::vector<int>& global_ranks, in
   handle_ = made;
 }
 
-void Link::destroy() {
-  const Handle handle = handle_.exchange(nullptr);
-  if (handle == nullptr || device_.is_inherited()) return;
-  device_.bind();
+Link::~Link() {
   const auto deadline = std::chrono::steady_clock::now() + kDestroyPatience;
-  while (HcclCommDestroy.unchecked(handle) == kHcclTryAgain &&
-         std::chrono::steady_clock::now() < deadline) {
+  while (!try_destroy()) {
+    if (std::chrono::steady_clock::now() >= deadline) {
+      std::fputs("torch_npu: HCCL kept a busy communicator, with its memory and name.\n", stderr);
+      return;
+    }
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
+}
+
+bool Link::try_destroy() {
+  if (device_.is_inherited()) return true;
+  const std::lock_guard lock(communicator_list_mutex());
+  const Handle handle = handle_.exchange(nullptr);
+  if (handle == nullptr) return true;
+  device_.bind();
+  if (HcclCommDestroy.unchecked(handle) != kHcclTryAgain) return true;
+  handle_ = handle;
+  return false;
 }
 
 }  // namespace npu::cann

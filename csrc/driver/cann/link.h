@@ -7,8 +7,12 @@
 
 namespace npu::cann {
 
-// Throws if this HCCL lacks a setting that was given.
-HcclConfig make_config(const driver::Config& given);
+// Whether it needs a value for each setting, and keeps that for a communicator's life.
+bool is_old_hccl();
+// HCCL's own deadline will come after `timeout`. Throws if it lacks a setting that was given.
+HcclConfig make_config(const driver::Config& given, driver::Timeout timeout);
+// Whether the card waits for ever. HCCL's waits on the host then last only 5 s.
+bool has_no_deadline(const HcclConfig& config);
 
 class Link {
  public:
@@ -19,11 +23,12 @@ class Link {
   Link(std::shared_ptr<Link> world, const std::vector<int>& global_ranks, int rank, uint64_t id,
        HcclConfig config);
   Link(const Link&) = delete;
-  ~Link() { destroy(); }
+  ~Link();
 
   Handle handle() const { return handle_.load(); }
-  // From any thread. It also frees a call that is stuck connecting.
-  void destroy();
+  // From any thread. It frees a call that is stuck connecting. False while the link is in any
+  // other use.
+  bool try_destroy();
 
  private:
   Device& device_;

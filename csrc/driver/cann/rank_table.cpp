@@ -26,10 +26,16 @@ struct TableServer {
   NPU_FIELDS(server_id, device)
 };
 
+struct TablePod {
+  std::string super_pod_id;
+  NPU_FIELDS(super_pod_id)
+};
+
 struct Table {
   std::string status = "completed", version, server_count;
   std::vector<TableServer> server_list;
-  NPU_FIELDS(status, version, server_count, server_list)
+  std::vector<TablePod> super_pod_list;
+  NPU_FIELDS(status, version, server_count, server_list, super_pod_list)
 };
 
 std::string with_numbers_quoted(std::string_view json) {
@@ -75,6 +81,7 @@ void check_table(const Table& table, int world_size) {
               number_in(table.server_count, "server_count") == std::ssize(servers),
           "server_count is ", table.server_count, ", but server_list has ", servers.size(),
           " entries.");
+  const bool is_one_pod = table.version == "1.2" && table.super_pod_list.size() <= 1;
   std::set<std::string> server_ids;
   std::set<int> ranks;
   for (size_t s = 0; s < servers.size(); ++s) {
@@ -93,8 +100,8 @@ void check_table(const Table& table, int world_size) {
       require(ranks.insert(rank).second, entry, ".rank_id repeats ", rank, ".");
       require(rank < world_size, entry, ".rank_id is ", rank, ", but the job has ", world_size,
               " ranks.");
-      require(servers.size() == 1 || !device_ip.empty(), entry,
-              ".device_ip is needed with several servers.");
+      require(servers.size() == 1 || is_one_pod || !device_ip.empty(), entry,
+              ".device_ip is needed with several servers, unless they form one super pod.");
       own_ranks.insert(rank);
     }
     require(*own_ranks.rbegin() - *own_ranks.begin() + 1 == std::ssize(own_ranks), server,

@@ -57,7 +57,7 @@ bool Receipt::give_up() {
   if (has_ended()) return false;
   ended_ = steady_now();
   stage_ = Stage::kFailed;
-  return std::exchange(events_, nullptr) != nullptr;
+  return std::exchange(events_, nullptr) != nullptr || has_parts_;
 }
 
 }  // namespace npu::cann

@@ -17,6 +17,8 @@ class Receipt final : public driver::Receipt {
   // Waiting for peers to connect is part of the operation.
   void start_now() const;
   void enclose(const std::function<void()>& enqueue);
+  // For one that takes several calls, so that some may be on the stream when a later one fails.
+  void expect_parts() { has_parts_ = true; }
   // Fails it, unless it has ended. Returns whether it had not, and is on its stream.
   bool give_up();
 
@@ -32,6 +34,7 @@ class Receipt final : public driver::Receipt {
   Stream& stream_;
   mutable std::atomic<driver::Stage> stage_{driver::Stage::kQueued};
   mutable std::atomic<driver::Timeout> started_{}, ended_{};
+  std::atomic<bool> has_parts_{false};
 
   // Not held while the vendor is called, since a failed call leads to give_up().
   mutable std::mutex mutex_;

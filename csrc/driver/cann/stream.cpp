@@ -9,43 +9,61 @@ namespace {
 constexpr uint32_t kFastLaunchAndSync = 3;
 constexpr uint64_t kStopOnFailure = 1;
 
-// The runtime logs every wait that expires as an error. So after one, a thread polls for a while.
-// It still synchronises now and then, since nothing else reports a failed task.
-constexpr auto kQuietTime = std::chrono::seconds(1);
-constexpr auto kQuietPoll = std::chrono::microseconds(100);
-thread_local std::chrono::steady_clock::time_point quiet_until;
+// Work that has ended is synchronised within this, even on a loaded machine.
+constexpr int32_t kSettlingMilliseconds = 100;
+constexpr auto kSpinTime = std::chrono::microseconds(100);
+constexpr auto kLongestPause = std::chrono::milliseconds(1);
+constexpr auto kCheckInterval = std::chrono::milliseconds(20);
 
+// Only a synchronisation tells whether work went well. False if more has been enqueued meanwhile.
 template <typename Call>
-bool await(Device& device, const Call& call, Handle what, driver::Timeout timeout,
-           const auto& is_pending) {
-  const auto start = std::chrono::steady_clock::now();
-  if (timeout > driver::Timeout() && start < quiet_until) {
-    for (auto pause = kQuietPoll; is_pending(); pause = std::min(2 * pause, 10 * kQuietPoll)) {
-      const auto now = std::chrono::steady_clock::now();
-      if (now - start >= timeout) return false;
-      if (now >= quiet_until || device.is_stopped()) break;
-      std::this_thread::sleep_for(pause);
-    }
-    if (device.is_stopped()) return true;
-  }
-  const int64_t milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
+bool settle(Device& device, const Call& call, Handle what) {
   device.bind();
-  const int code =
-      call.unchecked(what, static_cast<int32_t>(std::clamp<int64_t>(milliseconds, 1, INT32_MAX)));
+  const int code = call.unchecked(what, kSettlingMilliseconds);
   if (code == kStreamWaitExpired || code == kEventWaitExpired) {
     aclGetRecentErrMsg.unchecked();  // Or it would turn up in a later error.
-    quiet_until = std::chrono::steady_clock::now() + kQuietTime;
     return false;
   }
   device.check(Library::kRuntime, call.name(), code);
   return true;
 }
 
+// The runtime logs each of its waits that expires as an error, and spends its one snapshot of stuck
+// streams on the first. So waits poll. True if the work has ended, or a failed task has stopped it.
+bool await(Device& device, driver::Timeout timeout, const auto& has_ended) {
+  const driver::Timeout start = driver::steady_now();
+  for (driver::Timeout next_check = std::min<driver::Timeout>(timeout, kCheckInterval);;) {
+    if (device.is_stopped() || has_ended()) return true;
+    const driver::Timeout waited = driver::steady_now() - start;
+    if (waited >= next_check) {
+      // A failed task may leave its stream pending for good, but any stream of the context reports
+      // it. The default one is idle, since the driver never uses it.
+      settle(device, aclrtSynchronizeStreamWithTimeout, nullptr);
+      if (waited >= timeout) return device.is_stopped();
+      next_check = std::min(timeout, waited + kCheckInterval);
+    } else if (waited < kSpinTime) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::min<driver::Timeout>(waited / 8, kLongestPause));
+    }
+  }
+}
+
+// A smaller number goes first. A CANN that cannot name the range wants 0, the smallest, for all.
+uint32_t priority_code(driver::Priority priority) {
+  int32_t least = 0, greatest = 0;
+  if (!aclrtDeviceGetStreamPriorityRange.exists() ||
+      aclrtDeviceGetStreamPriorityRange.unchecked(&least, &greatest) != 0) {
+    return 0;
+  }
+  return priority == driver::Priority::kHigh ? greatest : std::min(greatest + 1, least);
+}
+
 }  // namespace
 
-Stream::Stream(Device& device) : device_(device) {
+Stream::Stream(Device& device, driver::Priority priority) : device_(device) {
   device.bind();
-  aclrtCreateStreamWithConfig(&handle_, /*priority=*/0, kFastLaunchAndSync);
+  aclrtCreateStreamWithConfig(&handle_, priority_code(priority), kFastLaunchAndSync);
   // By default, later work would go on with the output of a failed task.
   aclrtSetStreamFailureMode(handle_, kStopOnFailure);
   if (device.saturates()) aclrtSetStreamOverflowSwitch(handle_, 1);
@@ -53,6 +71,7 @@ Stream::Stream(Device& device) : device_(device) {
 
 Stream::~Stream() {
   if (device_.is_inherited()) return;
+  device_.forget_stream(handle_);
   device_.bind();
   aclrtDestroyStreamForce.unchecked(handle_);
 }
@@ -70,21 +89,15 @@ void Stream::copy(void* destination, const void* source, size_t bytes, driver::C
 bool Stream::query() {
   int32_t is_pending = 0;
   if (!device_.run(aclrtStreamQuery, handle_, &is_pending) || device_.is_stopped()) return true;
-  // Only a synchronisation tells whether the work went well.
-  return is_pending == 0 && synchronize({});
+  return is_pending == 0 && settle(device_, aclrtSynchronizeStreamWithTimeout, handle_);
 }
 
 bool Stream::synchronize(driver::Timeout timeout) {
-  const auto is_pending = [&] {
-    int32_t status = 0;
-    return device_.run(aclrtStreamQuery, handle_, &status) && status != 0;
-  };
-  return device_.is_stopped() ||
-         await(device_, aclrtSynchronizeStreamWithTimeout, handle_, timeout, is_pending);
+  return await(device_, timeout, [&] { return query(); });
 }
 
 void Stream::abort() {
-  device_.expect_abort();
+  device_.expect_stream_abort();
   ++*aborts_;
   device_.run(aclrtStreamAbort, handle_);
 }
@@ -129,9 +142,10 @@ bool Event::has_happened() const {
 }
 
 bool Event::synchronize(driver::Timeout timeout) const {
-  const auto is_pending = [&] { return !is_void() && !has_happened(); };
-  return is_void() || device_.is_stopped() ||
-         await(device_, aclrtSynchronizeEventWithTimeout, handle_, timeout, is_pending);
+  return await(device_, timeout, [&] {
+    return is_void() ||
+           (has_happened() && settle(device_, aclrtSynchronizeEventWithTimeout, handle_));
+  });
 }
 
 double Event::milliseconds_until(const driver::Event& end) const {

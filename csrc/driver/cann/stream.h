@@ -7,7 +7,7 @@ namespace npu::cann {
 
 class Stream final : public driver::Stream {
  public:
-  explicit Stream(Device& device);
+  explicit Stream(Device& device, driver::Priority priority = driver::Priority::kNormal);
   Stream(const Stream&) = delete;
   ~Stream() override;
 

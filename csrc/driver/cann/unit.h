@@ -8,9 +8,9 @@ namespace npu::cann {
 
 using Receipts = std::vector<std::shared_ptr<Receipt>>;
 
-// In a turn, and only if all the operations are connected.
+// Only if all the operations are connected.
 void enqueue_unit(Links& links, std::span<const driver::Launch> unit, const Receipts& receipts,
-                  int rank);
+                  int rank, Turn& turn);
 // Blocks, and takes its own turn.
 void connect_and_enqueue(Links& links, std::span<const driver::Launch> unit,
                          const Receipts& receipts, int rank);

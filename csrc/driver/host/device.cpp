@@ -15,7 +15,7 @@ void Device::copy(void* destination, const void* source, size_t bytes, driver::C
   if (bytes > 0) std::memcpy(destination, source, bytes);
 }
 
-std::unique_ptr<driver::Stream> Device::create_stream() {
+std::unique_ptr<driver::Stream> Device::create_stream(driver::Priority) {
   return std::make_unique<Stream>();
 }
 

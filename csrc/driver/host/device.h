@@ -38,7 +38,8 @@ class Device final : public driver::Device {
 
   void copy(void* destination, const void* source, size_t bytes, driver::CopyKind) override;
 
-  std::unique_ptr<driver::Stream> create_stream() override;
+  // Each stream has a thread, so none waits for its turn.
+  std::unique_ptr<driver::Stream> create_stream(driver::Priority) override;
   std::unique_ptr<driver::Event> create_event(bool timing) override;
 
   std::string export_memory(void* memory, size_t bytes) override {

@@ -2,6 +2,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "core/capture.h"
+#include "ops/cann/causal_mask.h"
 #include "ops/cann/flash.h"
 #include "ops/cann/kernels.h"
 
@@ -29,8 +30,16 @@ Flash fused_call(const Call& call) {
   return flash;
 }
 
-Flash with_dropout(const Call& call) {
+// With what needs the device, and so has no place in a condition.
+Flash prepared(const Call& call) {
   Flash flash = fused_call(call);
+  if (!Flash::is_installed(flash.is_packed())) {
+    throw ops_error(Code::kNotFound, "The installed CANN lacks the kernels for attention.");
+  }
+  if (flash.sparse_mode >= Flash::kCausal) {
+    check_causal_mask(flash.mask);
+    flash.mask = causal_mask(flash.query.device().index());
+  }
   if (const Tensor seeds = call.tensor("seeds"); seeds.defined()) {
     flash.keep = call.real("keep_prob");
     flash.dropout.seed = seeds[0][0].item<int64_t>();
@@ -97,12 +106,12 @@ bool can_attend(const Call& call) {
 }
 
 Results attention(const Call& call) {
-  const auto [out, max, sum] = with_dropout(call).forward();
+  const auto [out, max, sum] = prepared(call).forward();
   return {out, max, sum};
 }
 
 Results attention_backward(const Call& call) {
-  const auto [dquery, dkey, dvalue] = with_dropout(call).backward(
+  const auto [dquery, dkey, dvalue] = prepared(call).backward(
       call.tensor("grad"), call.tensor("out"), call.tensor("row_max"), call.tensor("row_sum"));
   return {dquery, dkey, dvalue, fresh(dquery, {0}), fresh(dquery, {0})};
 }
@@ -166,7 +175,8 @@ void choose_attention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   });
   if (!(context.userEnabledOverrideableSDP() || context.userEnabledFlashSDP()) || !is_plain ||
       !fits_flash(call, call.tensor("attn_mask")) ||
-      (query.size(1) != key.size(1) && !call.flag("enable_gqa"))) {
+      (query.size(1) != key.size(1) && !call.flag("enable_gqa")) ||
+      !Flash::is_installed(/*for_packed=*/false)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
   }
   Tensor result = std::get<0>(at::_scaled_dot_product_fused_attention_overrideable(

@@ -1,6 +1,8 @@
 #include "ops/cann/call.h"
 
+#include "core/device.h"
 #include "core/errors.h"
+#include "driver/round_up.h"
 
 namespace npu::ops::aclnn {
 
@@ -44,6 +46,31 @@ Tensor fresh(const Tensor& like, at::IntArrayRef sizes, std::optional<Dtype> typ
 
 Tensor fresh_as(const Tensor& meta, const Tensor& neighbour) {
   return at::empty_strided(meta.sizes(), meta.strides(), neighbour.options().dtype(meta.dtype()));
+}
+
+Tensor resident(DeviceIndex index, const Tensor& values) {
+  driver::Device& device = open_device(index);
+  const size_t bytes = round_up(values.nbytes(), 32) + device.memory_rules().padding;
+  void* memory = device.allocate(bytes);
+  if (memory == nullptr) {
+    raise(ops_error(Code::kMemory, "NPU out of memory. An operator needs ", bytes,
+                    " bytes outside the cache. Call torch.npu.empty_cache()."));
+  }
+  try {
+    device.copy(memory, values.const_data_ptr(), values.nbytes(), driver::CopyKind::kHostToDevice);
+  } catch (const Error&) {
+    device.free(memory);
+    throw;
+  }
+  const c10::Device place(kNpu, index);
+  return at::from_blob(memory, values.sizes(), [](void*) {}, values.options().device(place), place);
+}
+
+Tensor without_repeats(Tensor tensor) {
+  for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
+    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) tensor = tensor.narrow(dim, 0, 1);
+  }
+  return tensor;
 }
 
 at::DimVector statistics_sizes(const Tensor& input, size_t normalised) {

@@ -74,6 +74,11 @@ inline Tensor fresh(const Tensor& like) {
 }
 // With the sizes, strides and dtype that one of ATen's meta functions has worked out.
 Tensor fresh_as(const Tensor& meta, const Tensor& neighbour);
+// A copy of a contiguous CPU tensor that is never freed. It lies outside the caching allocator and
+// is complete on return, so any stream and any graph may use it.
+Tensor resident(c10::DeviceIndex device, const Tensor& values);
+// A view with size 1 in the dimensions along which the tensor is expanded.
+Tensor without_repeats(Tensor tensor);
 // The input's, with ones for the last dimensions, which are normalised.
 at::DimVector statistics_sizes(const Tensor& input, size_t normalised);
 // Throws if a result of this dtype may not be written to the target.

@@ -27,6 +27,9 @@ bool fits_factor(const Call& call) {
   const at::Scalar factor = *call.number(call["alpha"].isNone() ? "value" : "alpha");
   const Dtype type = arithmetic_type(call, Promotion::kCommon);
   if (type == at::kBool) return !factor.isFloatingPoint() && factor.toLong() == 1;
+  // The vendor carries it in fp32 for int32, and takes for 1 whatever is 1 in fp32.
+  const double given = factor.toDouble(), rounded = static_cast<float>(given);
+  if (rounded != given && (type == at::kInt || (type == at::kDouble && rounded == 1))) return false;
   return !factor.isBoolean() && (c10::isFloatingType(type) || !factor.isFloatingPoint());
 }
 

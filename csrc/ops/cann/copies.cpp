@@ -81,10 +81,7 @@ Results fill(const Call& call) {
                     "with ", value.toTensor().dim(), " dimensions."));
   }
   // An expanded tensor may be filled, but the vendor must see each element once.
-  Tensor once = self;
-  for (int64_t dim = 0; dim < self.dim(); ++dim) {
-    if (self.stride(dim) == 0 && self.size(dim) > 1) once = once.narrow(dim, 0, 1);
-  }
+  const Tensor once = without_repeats(self);
   if (value.isTensor() && !value.toTensor().is_cpu()) {
     const Tensor& source = value.toTensor();
     once.copy_(source.is_alias_of(self) ? source.clone() : source);

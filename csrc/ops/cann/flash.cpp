@@ -1,13 +1,13 @@
 #include "ops/cann/flash.h"
 
-#include "core/errors.h"
 #include "driver/round_up.h"
 
 namespace npu::ops::aclnn {
 namespace {
 
 constexpr int64_t kLongestSequence = 1 << 20;
-constexpr int64_t kCopiesOfStatistics = 8, kTriangleSize = 2048;
+constexpr size_t kMostSequences = 2048;
+constexpr int64_t kCopiesOfStatistics = 8;
 constexpr int64_t kCareForBlindRows = 2;
 
 int64_t length_of(const std::vector<int64_t>& ends, size_t index) {
@@ -50,6 +50,12 @@ bool Flash::fits() const {
          std::max(queries, keys) <= kLongestSequence && (!is_packed() || fits_packed());
 }
 
+bool Flash::is_installed(bool for_packed) {
+  return for_packed
+             ? FlashAttentionVarLenScore.exists() && FlashAttentionUnpaddingScoreGrad.exists()
+             : FlashAttentionScore.exists() && FlashAttentionScoreGrad.exists();
+}
+
 // The vendor has nothing for tokens outside all sequences, or for queries that see no key.
 bool Flash::fits_packed() const {
   if (query_ends.empty() || query_ends.back() != query.size(0) || key_ends.back() != key.size(0) ||
@@ -89,16 +95,38 @@ Tensor Flash::dropout_mask() const {
   return bits;
 }
 
+void Flash::for_each_part(c10::function_ref<void(const Flash&, Slice, Slice)> launch) const {
+  const auto whole = [](In tensor) { return tensor; };
+  if (query_ends.size() <= kMostSequences) return launch(*this, whole, whole);
+  for (size_t first = 0; first < query_ends.size(); first += kMostSequences) {
+    const size_t end = std::min(first + kMostSequences, query_ends.size());
+    const auto cut = [&](const std::vector<int64_t>& ends, std::vector<int64_t>& own) {
+      const int64_t start = ends[first] - length_of(ends, first);
+      own.assign(ends.begin() + first, ends.begin() + end);
+      for (int64_t& each : own) each -= start;
+      return [start, length = own.back()](In tensor) { return tensor.narrow(0, start, length); };
+    };
+    Flash part = *this;
+    const auto queries = cut(query_ends, part.query_ends), keys = cut(key_ends, part.key_ends);
+    part.query = queries(query), part.key = keys(key), part.value = keys(value);
+    part.dropout.seed += first;
+    launch(part, queries, keys);
+  }
+}
+
 std::array<Tensor, 3> Flash::forward() const {
   const Tensor max = fresh(query, statistics_sizes(), at::kFloat), sum = fresh(max);
   const Tensor out = fresh(query);
-  const auto launch = [&](const auto& kernel, const auto&... ends) {
-    kernel(query, key, value, nullptr, dropout_mask(), nullptr, vendor_mask(), nullptr, ends...,
-           scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
-           has_blind_rows ? kCareForBlindRows : 0, sparse_mode, max, sum, fresh(query, {0}), out);
-  };
-  is_packed() ? launch(FlashAttentionVarLenScore, query_ends, key_ends)
-              : launch(FlashAttentionScore);
+  for_each_part([&](const Flash& part, Slice queries, Slice) {
+    const auto launch = [&](const auto& kernel, const auto&... ends) {
+      kernel(part.query, part.key, part.value, nullptr, part.dropout_mask(), nullptr, vendor_mask(),
+             nullptr, ends..., scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
+             has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(max), queries(sum),
+             fresh(query, {0}), queries(out));
+    };
+    is_packed() ? launch(FlashAttentionVarLenScore, part.query_ends, part.key_ends)
+                : launch(FlashAttentionScore);
+  });
   return {out, max, sum};
 }
 
@@ -107,46 +135,19 @@ std::array<Tensor, 3> Flash::backward(In grad, In out, In max, In sum) const {
     return given.to(at::kFloat).expand(statistics_sizes()).contiguous();
   };
   const Tensor dquery = fresh(query), dkey = fresh(key), dvalue = fresh(value);
-  const auto launch = [&](const auto& kernel, const auto&... ends) {
-    kernel(query, key, value, grad.to(query.scalar_type()), nullptr, dropout_mask(), nullptr,
-           vendor_mask(), statistic(max), statistic(sum), nullptr, out.to(query.scalar_type()),
-           nullptr, ends..., scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
-           has_blind_rows ? kCareForBlindRows : 0, sparse_mode, dquery, dkey, dvalue,
-           fresh(query, {0}));
-  };
-  is_packed() ? launch(FlashAttentionUnpaddingScoreGrad, query_ends, key_ends)
-              : launch(FlashAttentionScoreGrad);
+  for_each_part([&](const Flash& part, Slice queries, Slice keys) {
+    const auto launch = [&](const auto& kernel, const auto&... ends) {
+      kernel(part.query, part.key, part.value, queries(grad).to(query.scalar_type()), nullptr,
+             part.dropout_mask(), nullptr, vendor_mask(), queries(statistic(max)),
+             queries(statistic(sum)), nullptr, queries(out).to(query.scalar_type()), nullptr,
+             ends..., scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
+             has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(dquery), keys(dkey),
+             keys(dvalue), fresh(query, {0}));
+    };
+    is_packed() ? launch(FlashAttentionUnpaddingScoreGrad, part.query_ends, part.key_ends)
+                : launch(FlashAttentionScoreGrad);
+  });
   return {dquery, dkey, dvalue};
-}
-
-// It lies outside the caching allocator and is complete on return, so any stream may read it.
-Tensor causal_mask(DeviceIndex index) {
-  static std::mutex mutex;
-  static std::array<void*, kMaxDevices> masks{};
-  driver::Device& device = open_device(index);
-  const std::lock_guard lock(mutex);
-  if (masks[index] == nullptr) {
-    std::vector<uint8_t> rows(kTriangleSize * kTriangleSize, 1);
-    for (int64_t row = 0; row < kTriangleSize; ++row) {
-      std::fill_n(&rows[row * kTriangleSize], row + 1, 0);
-    }
-    void* memory = device.allocate(rows.size() + device.memory_rules().padding);
-    if (memory == nullptr) {
-      raise(ops_error(Code::kMemory, "NPU out of memory. Causal attention needs 4 MiB for its ",
-                      "mask, outside the cache. Call torch.npu.empty_cache()."));
-    }
-    try {
-      device.copy(memory, rows.data(), rows.size(), driver::CopyKind::kHostToDevice);
-    } catch (const Error&) {
-      device.free(memory);
-      throw;
-    }
-    masks[index] = memory;
-  }
-  const c10::Device place(kNpu, index);
-  return at::from_blob(
-      masks[index], {kTriangleSize, kTriangleSize}, [](void*) {},
-      at::device(place).dtype(at::kBool), place);
 }
 
 }  // namespace npu::ops::aclnn

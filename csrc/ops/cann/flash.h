@@ -14,6 +14,10 @@ struct Flash {
 
   // Whether the sizes agree and are within the vendor's limits.
   bool fits() const;
+  // Whether the installed CANN has the kernels. Both passes must take one path, or dropout's masks
+  // would differ.
+  static bool is_installed(bool for_packed);
+  bool is_packed() const { return layout == "TND"; }
   // Batch entries, heads, queries and keys. Packed sequences count as one entry.
   std::array<int64_t, 4> scores_sizes() const;
   // The result, and softmax's maxima and sums, each of those eight times over.
@@ -34,14 +38,14 @@ struct Flash {
 
  private:
   int64_t size_of(In tensor, char dim) const;
-  bool is_packed() const { return layout == "TND"; }
   bool fits_packed() const;
+  // Calls `launch` for each run of packed sequences that the vendor takes at once, or else for the
+  // whole. The slices cut a tensor like the query, or like the key, to that part.
+  using Slice = c10::function_ref<Tensor(In)>;
+  void for_each_part(c10::function_ref<void(const Flash&, Slice queries, Slice keys)> launch) const;
   at::DimVector statistics_sizes() const;
   Tensor vendor_mask() const;
   Tensor dropout_mask() const;
 };
-
-// The mask that the causal modes take, whatever the lengths.
-Tensor causal_mask(DeviceIndex device);
 
 }  // namespace npu::ops::aclnn

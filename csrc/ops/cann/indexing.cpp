@@ -1,10 +1,11 @@
-// Operators that take indices. The host never sees those, so it cannot check their range.
+// Operators that take indices. Most of the vendor's kernels do not check their range.
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/gather_meta_dispatch.h>
 #include <ATen/ops/scatter_meta_dispatch.h>
 
 #include "core/errors.h"
+#include "ops/cann/assertions.h"
 #include "ops/cann/kernels.h"
 
 namespace npu::ops::aclnn {
@@ -12,6 +13,10 @@ namespace {
 
 int64_t dim_of(const Call& call) {
   return at::maybe_wrap_dim(call.integer("dim"), call.self().dim());
+}
+
+Tensor index_along_dim(const Call& call) {
+  return checked_indices(call, call.tensor("index"), 0, call.self().size(dim_of(call)));
 }
 
 std::vector<Tensor> indices_of(const Call& call) {
@@ -34,7 +39,8 @@ struct Selection {
       if (is_indexed) sizes = at::infer_size_dimvector(sizes, given[dim].sizes());
     }
     for (const int64_t dim : order) {
-      indices.push_back(given[dim].to(self.device(), at::kLong).expand(sizes).reshape(-1));
+      const Tensor flat = given[dim].to(self.device(), at::kLong).expand(sizes).reshape(-1);
+      indices.push_back(checked_indices(call, flat, -self.size(dim), self.size(dim)));
     }
     // PyTorch leaves the new dimensions in place if the indexed ones are adjacent.
     const bool are_adjacent = order.back() - order.front() + 1 == std::ssize(order);
@@ -103,14 +109,14 @@ Results index_select(const Call& call) {
   at::DimVector sizes(self.sizes());
   sizes[dim_of(call)] = index.numel();
   const Tensor out = fresh(self, sizes);
-  IndexSelect(self, dim_of(call), index.reshape(index.numel()), out);
+  IndexSelect(self, dim_of(call), index_along_dim(call).reshape(index.numel()), out);
   return {out};
 }
 
 Results gather(const Call& call) {
   const Tensor self = call.self(), index = call.tensor("index");
   const Tensor out = fresh_as(at::meta::gather(self, call.integer("dim"), index), self);
-  Gather(self, dim_of(call), at::atleast_1d(index), at::atleast_1d(out));
+  Gather(self, dim_of(call), at::atleast_1d(index_along_dim(call)), at::atleast_1d(out));
   return {out};
 }
 
@@ -122,13 +128,13 @@ bool can_scatter(const Call& call) {
 
 Results scatter(const Call& call) {
   const Tensor source = scatter_source(call), out = fresh(call.self());
-  Scatter(call.self(), dim_of(call), call.tensor("index"), source, /*reduce=*/0, out);
+  Scatter(call.self(), dim_of(call), index_along_dim(call), source, /*reduce=*/0, out);
   return {out};
 }
 
 Results scatter_add(const Call& call) {
   const Tensor source = scatter_source(call), out = fresh(call.self());
-  ScatterAdd(call.self(), dim_of(call), call.tensor("index"), source, out);
+  ScatterAdd(call.self(), dim_of(call), index_along_dim(call), source, out);
   return {out};
 }
 
@@ -185,7 +191,8 @@ Results embedding_backward(const Call& call) {
   const int64_t rows = call.integer("num_weights"), width = grad.size(-1);
   const Tensor out = fresh(grad, {rows, width});
   if (grad.numel() == 0) return {out.zero_()};
-  EmbeddingDenseBackward(grad.reshape({-1, width}), indices.reshape(-1), rows,
+  EmbeddingDenseBackward(grad.reshape({-1, width}),
+                         checked_indices(call, indices.reshape(-1), 0, rows), rows,
                          call.integer("padding_idx"), call.flag("scale_grad_by_freq"), out);
   return {out};
 }

@@ -1,5 +1,7 @@
 // The kernels that are too long for a row of the table, and the conditions under which they apply.
 // A condition reads no data and uses no device, since strict mode asks it on the host driver.
+// A kernel writes to no argument before its last vendor's operator has been found, since the call
+// falls back if that is missing.
 #pragma once
 
 #include "ops/cann/pointwise.h"

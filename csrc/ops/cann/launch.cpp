@@ -31,6 +31,7 @@ NPU_CANN_FUNCTION(kOperators, aclDestroyBoolArray, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyTensorList, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyAclOpExecutor, int(Handle));
 NPU_CANN_FUNCTION(kRuntime, aclrtCtxSetSysParamOpt, int(int32_t option, int64_t value));
+NPU_CANN_FUNCTION(kRuntime, aclrtSetSysParamOpt, int(int32_t option, int64_t value));
 
 constexpr int32_t kPlainFormat = 2, kDeterministicKernels = 0;
 constexpr uintptr_t kBaseAlignment = 32;
@@ -41,13 +42,34 @@ constexpr std::pair<Dtype, int32_t> kDtypeCodes[] = {
     {at::kDouble, 11}, {at::kBool, 12},  {at::kBFloat16, 27},
 };
 
-// The thread must be bound to the device.
+// Operators read the process's option from CANN 9.0, and the context's before. The thread must be
+// bound to the device.
 void follow_determinism(DeviceIndex device) {
+  static std::atomic<bool> is_on_for_process;
   static std::array<std::atomic<bool>, kMaxDevices> is_on;
   const bool wanted = at::globalContext().deterministicAlgorithms();
+  if (is_on_for_process != wanted) {
+    if (aclrtSetSysParamOpt.exists()) aclrtSetSysParamOpt(kDeterministicKernels, wanted);
+    is_on_for_process = wanted;
+  }
   if (is_on[device] == wanted) return;
   aclrtCtxSetSysParamOpt(kDeterministicKernels, wanted);
   is_on[device] = wanted;
+}
+
+// The table of operators is that of the 910B1 and its successors. An older card would fail at some
+// operator in the middle of a step.
+void check_chip() {
+  const char* chip = cann::aclrtGetSocName.unchecked();
+  const std::string_view name = chip == nullptr ? "" : chip;
+  if (name != "Ascend910" && name != "Ascend910A" && name != "Ascend910B" &&
+      !name.starts_with("Ascend910P") && !name.starts_with("Ascend310P")) {
+    return;
+  }
+  raise(ops_error(
+      Code::kNotSupported, "The ", name, " is too old for this package's operators: it ",
+      "has no bfloat16 and no float32 matrix products. Use an Atlas A2 card (Ascend910B1 ",
+      "to Ascend910B4) or a later one."));
 }
 
 c10::DataPtr workspace_for(Handle executor, uint64_t bytes, c10::Stream stream) try {
@@ -157,6 +179,7 @@ void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner 
   uint64_t bytes = 0;
   Handle executor = nullptr;
   device.bind();
+  [[maybe_unused]] static const bool is_known_chip = (check_chip(), true);
   follow_determinism(device_);
   check(plan, planner(plan.address(), &bytes, &executor));
   // Only later work of this stream can get the memory next, so it may be freed at once.

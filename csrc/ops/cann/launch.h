@@ -66,6 +66,11 @@ class Operator {
   constexpr Operator(const char* plan, const char* execute)
       : plan_(cann::Library::kOperators, plan), execute_(cann::Library::kOperators, execute) {}
 
+  // Whether the installed CANN has it.
+  bool exists() const { return plan_.exists() && execute_.exists(); }
+  // Throws as a call would if it does not.
+  void require() const { plan_.address(), execute_.address(); }
+
   [[gnu::noinline]] void operator()(Parameters... arguments) const {
     Launch launch;
     run(launch, launch.pass(arguments)...);

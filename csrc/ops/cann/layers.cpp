@@ -3,6 +3,7 @@
 #include <ATen/ops/nll_loss_backward_meta_dispatch.h>
 #include <ATen/ops/nll_loss_forward_meta_dispatch.h>
 
+#include "ops/cann/assertions.h"
 #include "ops/cann/kernels.h"
 
 namespace npu::ops::aclnn {
@@ -16,6 +17,11 @@ bool is_logarithmic(const Call& call) {
 Tensor class_weights(const Call& call) {
   const Tensor self = call.self(), weight = call.tensor("weight");
   return weight.defined() ? weight.reshape(-1) : fresh(self, {self.size(-1)}).fill_(1);
+}
+
+Tensor checked_classes(const Call& call) {
+  return checked_indices(call, call.tensor("target"), 0, call.self().size(-1),
+                         call.integer("ignore_index"));
 }
 
 }  // namespace
@@ -57,7 +63,9 @@ Results nll_loss(const Call& call) {
   const int64_t reduction = call.integer("reduction"), ignored = call.integer("ignore_index");
   const auto meta = at::meta::nll_loss_forward(self, target, weight, reduction, ignored);
   const Tensor out = fresh_as(std::get<0>(meta), self), total = fresh(self, {});
-  NLLLoss(self, target, weight, reduction, ignored, out, total);
+  NLLLoss(self, checked_classes(call), weight, reduction, ignored, out, total);
+  // For the mean of no rows, some of the vendor's kernels give 0.
+  if (reduction == at::Reduction::Mean) out.masked_fill_(total.eq(0), NAN);
   return {out, reduction == at::Reduction::None ? total.zero_() : total};
 }
 
@@ -67,7 +75,10 @@ Results nll_loss_backward(const Call& call) {
   const int64_t reduction = call.integer("reduction"), ignored = call.integer("ignore_index");
   at::meta::nll_loss_backward(grad, self, target, weight, reduction, ignored, total);
   const Tensor out = fresh(self);
-  NLLLossBackward(grad, self, target, weight, reduction, ignored, total, out);
+  // The vendor's must not be 0, as it is when all rows are ignored.
+  const Tensor divisor =
+      reduction == at::Reduction::Mean ? total.masked_fill(total.eq(0), 1) : total;
+  NLLLossBackward(grad, self, checked_classes(call), weight, reduction, ignored, divisor, out);
   return {out};
 }
 

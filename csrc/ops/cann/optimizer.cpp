@@ -17,6 +17,7 @@ bool can_step(const Call& call) {
 }
 
 Results adamw(const Call& call) {
+  ApplyAdamWV2.require();  // Before any gradient is unscaled.
   // The vendor's kernel cannot skip a step, so with a GradScaler the host has to wait and see.
   const Tensor found_inf = call.tensor("found_inf"), scale = call.tensor("grad_scale");
   if (found_inf.defined() && found_inf.item<double>() == 1) return {};

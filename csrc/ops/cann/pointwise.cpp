@@ -21,6 +21,16 @@ bool is_operand(const c10::Argument& argument, const c10::IValue& value) {
                               name == "min" || name == "max");
 }
 
+bool is_half(Dtype type) {
+  return type == at::kHalf || type == at::kBFloat16;
+}
+
+bool is_rounded_by(Dtype type, const at::Scalar& number) {
+  if (!is_half(type)) return false;
+  const double given = number.toDouble();
+  return given != (type == at::kHalf ? float(c10::Half(given)) : float(c10::BFloat16(given)));
+}
+
 }  // namespace
 
 Dtype arithmetic_type(const Call& call, Promotion promotion) {
@@ -50,7 +60,13 @@ Operands::Operands(const Call& call, Promotion promotion)
   config.declare_static_dtype(result_type).add_owned_output(target);
   for (size_t i = 0; i < call.values.size(); ++i) {
     const c10::IValue& value = call.values[i];
-    if (!is_operand(call.schema.arguments()[i], value)) continue;
+    if (!is_operand(call.schema.arguments()[i], value)) {
+      if (promotion == Promotion::kCommon && value.isScalar() &&
+          is_rounded_by(type_, value.toScalar())) {
+        type_ = at::kFloat;
+      }
+      continue;
+    }
     if (is_mask(call.schema.arguments()[i])) mask_ = inputs_.size();
     inputs_.push_back(value.isTensor() ? value.toTensor()
                                        : c10::scalar_to_tensor(value.toScalar()));
@@ -63,7 +79,8 @@ Operands::Operands(const Call& call, Promotion promotion)
     std::ranges::stable_sort(order_, std::greater(), [&](int64_t d) { return result_.stride(d); });
   }
   out = arranged(result_);
-  if (out.scalar_type() != result_type) out = fresh(out, out.sizes(), result_type);
+  const Dtype written = promotion == Promotion::kCompare ? at::kBool : type_;
+  if (out.scalar_type() != written) out = fresh(out, out.sizes(), written);
 }
 
 // The vendor makes every tensor contiguous first, which this saves where all have one layout.
@@ -74,14 +91,25 @@ Tensor Operands::arranged(const Tensor& tensor) const {
   return full_rank.permute(order_);
 }
 
-Tensor Operands::operator[](size_t index) const {
-  const Tensor input = inputs_[index].to(index == mask_ ? at::kBool : type_);
+Tensor Operands::converted(size_t index, Dtype type) const {
+  const Tensor input = inputs_[index].to(type);
   return input.is_cpu() ? fresh(out, {}, input.scalar_type()).fill_(input.item()) : arranged(input);
 }
 
-bool Operands::is_number(size_t index) const {
+Tensor Operands::operator[](size_t index) const {
+  return converted(index, index == mask_ ? at::kBool : type_);
+}
+
+Tensor Operands::unrounded(size_t index) const {
+  const Tensor& input = inputs_[index];
+  const bool is_wider = is_half(type_) && input.dim() == 0 && input.scalar_type() != type_;
+  return converted(index, is_wider ? at::kFloat : type_);
+}
+
+bool Operands::is_number(size_t index, std::optional<Dtype> spares) const {
   return inputs_[index].is_cpu() && c10::isFloatingType(type_) &&
-         inputs_[index].scalar_type() != at::kBool;
+         inputs_[index].scalar_type() != at::kBool &&
+         (type_ == spares || !is_rounded_by(type_, number(index)));
 }
 
 Tensor Operands::finish() const {

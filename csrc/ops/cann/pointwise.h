@@ -22,12 +22,17 @@ class Operands {
  public:
   Operands(const Call& call, Promotion promotion);
 
-  // On the device and in the dtype of the arithmetic. A mask stays bool.
+  // On the device and in the dtype of the arithmetic, which is fp32 where half precision would
+  // round a factor such as `alpha`. A mask stays bool.
   Tensor operator[](size_t index) const;
   // For the vendor's operators that do not broadcast.
   Tensor expanded(size_t index) const { return (*this)[index].expand(out.sizes()); }
-  // Whether the operand is on the host and can go to the vendor as a number, unrounded.
-  bool is_number(size_t index) const;
+  // For the vendor's operators that promote: a single value that half precision might round is
+  // fp32.
+  Tensor unrounded(size_t index) const;
+  // Whether the operand is on the host and can go to the vendor as a number. The vendor rounds
+  // numbers to the dtype of the tensors, except for the one that it `spares`.
+  bool is_number(size_t index, std::optional<Dtype> spares = std::nullopt) const;
   at::Scalar number(size_t index) const { return inputs_[index].item(); }
   size_t size() const { return inputs_.size(); }
 
@@ -39,8 +44,9 @@ class Operands {
 
  private:
   Tensor arranged(const Tensor& tensor) const;
+  Tensor converted(size_t index, Dtype type) const;
 
-  const Dtype type_;
+  Dtype type_;
   c10::SmallVector<Tensor, 3> inputs_;
   std::optional<size_t> mask_;
   Tensor result_;

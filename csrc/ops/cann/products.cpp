@@ -12,26 +12,32 @@ namespace {
 
 std::atomic<bool> allows_hf32{false};
 
+constexpr int8_t kKeepDtype = 0, kHf32 = 3;
+
 int8_t math_for(const Tensor& operand) {
-  constexpr int8_t kKeepDtype = 0, kHf32 = 3;
   return allows_hf32 && operand.scalar_type() == at::kFloat ? kHf32 : kKeepDtype;
 }
 
 // Of two matrices, or two batches of them.
-Tensor product(const Tensor& left, const Tensor& right) {
+Tensor product(const Tensor& left, const Tensor& right, std::optional<int8_t> math = std::nullopt) {
   at::DimVector sizes(left.sizes());
   sizes.back() = right.size(-1);
   const Tensor out = fresh(left, sizes);
   if (left.size(-1) == 0) return out.zero_();
-  (left.dim() == 2 ? Mm : BatchMatMul)(left, right, out, math_for(left));
+  (left.dim() == 2 ? Mm : BatchMatMul)(left, right, out, math.value_or(math_for(left)));
   return out;
 }
 
 // With a beta of zero, NaN in `self` does not count.
-Tensor scaled_sum(const Call& call, const Tensor& multiplied) {
+Tensor scaled_sum(const Call& call, const Tensor& self, const Tensor& left, const Tensor& right) {
   const at::Scalar alpha = *call.number("alpha"), beta = *call.number("beta");
+  // The product may leave fp16's range before it is scaled. HF32 holds any fp16 exactly.
+  const Tensor multiplied = left.scalar_type() == at::kHalf && alpha.toDouble() != 1
+                                ? product(left.to(at::kFloat), right.to(at::kFloat), kHf32)
+                                : product(left, right);
   if (alpha.toDouble() != 1) multiplied.mul_(alpha);
-  return beta.toDouble() == 0 ? multiplied : multiplied.add_(call.self(), beta);
+  if (beta.toDouble() != 0) multiplied.add_(self, beta);
+  return multiplied.to(left.scalar_type());
 }
 
 }  // namespace
@@ -58,8 +64,11 @@ Results dot(const Call& call) {
 Results addmm(const Call& call) {
   const Tensor self = call.self(), left = call.tensor("mat1"), right = call.tensor("mat2");
   const Tensor meta = at::meta::addmm(self, left, right);
-  if (left.size(1) == 0 || self.dim() == 0 || call.number("beta")->toDouble() == 0) {
-    return {scaled_sum(call, product(left, right))};
+  // The vendor scales after rounding the product, and takes a tiny factor for 0.
+  const bool is_scaled =
+      call.number("beta")->toDouble() != 1 || call.number("alpha")->toDouble() != 1;
+  if (left.size(1) == 0 || self.dim() == 0 || is_scaled) {
+    return {scaled_sum(call, self, left, right)};
   }
   self.expand(meta.sizes());  // Throws if it cannot.
   const Tensor out = fresh(left, meta.sizes());
@@ -70,13 +79,13 @@ Results addmm(const Call& call) {
 Results baddbmm(const Call& call) {
   const Tensor left = call.tensor("batch1"), right = call.tensor("batch2");
   at::meta::bmm(left, right);
-  return {scaled_sum(call, product(left, right))};
+  return {scaled_sum(call, call.self(), left, right)};
 }
 
 Results addmv(const Call& call) {
   const Tensor matrix = call.tensor("mat"), vector = call.tensor("vec");
   at::meta::addmv(call.self(), matrix, vector);
-  return {scaled_sum(call, product(matrix, vector.unsqueeze(1)).squeeze_(1))};
+  return {scaled_sum(call, call.self().unsqueeze(-1), matrix, vector.unsqueeze(1)).squeeze_(1)};
 }
 
 }  // namespace npu::ops::aclnn

@@ -28,6 +28,10 @@ const Native* native_for(const Call& call) {
   return found != natives().end() && found->second->takes(call) ? found->second : nullptr;
 }
 
+bool is_composed(const c10::OperatorHandle& op) {
+  return !is_cpu_operator(op) && op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+}
+
 // Moves the results of an in-place or `out=` form to where they belong.
 void deliver(const Call& call, Results& results) {
   for (size_t i = 0; i < results.size(); ++i) {
@@ -51,8 +55,7 @@ void deliver(const Call& call, Results& results) {
 void dispatch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const Call call(op, arguments_of(op, *stack));
   const Native* native = native_for(call);
-  if (native == nullptr && !is_cpu_operator(op) &&
-      op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd)) {
+  if (native == nullptr && is_composed(op)) {
     return op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
   }
   const DeviceIndex device = common_device(op, call.values).index();
@@ -72,9 +75,12 @@ void dispatch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     try {
       results = native->run(call);
     } catch (const Error& error) {
-      // This CANN lacks a symbol. An operator that writes to its arguments may be half done.
-      if (error.code() != Code::kNotFound || op.schema().is_mutable() || !is_cpu_operator(op))
-        throw;
+      // This CANN lacks a symbol, which kernels find out before they write to an argument.
+      if (error.code() != Code::kNotFound) throw;
+      if (is_composed(op)) {
+        return op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);
+      }
+      if (!is_cpu_operator(op)) throw;
       return run_on_cpu(device, op, *stack);
     }
     deliver(call, results);

@@ -6,10 +6,16 @@ namespace {
 using enum Promotion;
 
 #define EACH(...) [](const Operands& x) { __VA_ARGS__; }
-// The second operand goes to the vendor as a number where it is one.
-#define WITH_NUMBER(of_number, of_tensor, ...)                                         \
-  EACH(x.is_number(1) ? of_number(x[0], x.number(1), __VA_ARGS__ __VA_OPT__(, ) x.out) \
-                      : of_tensor(x[0], x[1], __VA_ARGS__ __VA_OPT__(, ) x.out))
+// The second operand goes to the vendor as a number where it is one that stays whole.
+#define WITH_NUMBER(of_number, of_tensor, ...)                                        \
+  EACH(x.is_number(1)                                                                 \
+           ? of_number(x.unrounded(0), x.number(1), __VA_ARGS__ __VA_OPT__(, ) x.out) \
+           : of_tensor(x.unrounded(0), x.unrounded(1), __VA_ARGS__ __VA_OPT__(, ) x.out))
+
+void multiply(const Operands& x) {
+  x.is_number(1, /*spares=*/at::kBFloat16) ? Muls(x.unrounded(0), x.number(1), x.out)
+                                           : Mul(x.unrounded(0), x.unrounded(1), x.out);
+}
 
 void clamp_by_tensors(const Operands& x) {
   if (x.size() == 3) return Minimum(at::maximum(x[0], x[1]), x[2], x.out);
@@ -45,9 +51,9 @@ constexpr Types kFillable = kEvery & ~types(at::kComplexDouble);
 constexpr Native kTable[] = {
   {"add.Tensor", kUsual, kCommon, WITH_NUMBER(Adds, Add, x.call.number("alpha")), fits_factor},
   {"sub.Tensor", kNumbers, kCommon, WITH_NUMBER(Subs, Sub, x.call.number("alpha")), can_subtract},
-  {"rsub.Tensor", kNumbers, kCommon, EACH(Sub(x[1], x[0], x.call.number("alpha"), x.out)),
-   can_subtract},
-  {"mul.Tensor", kUsual, kCommon, WITH_NUMBER(Muls, Mul)},
+  {"rsub.Tensor", kNumbers, kCommon,
+   EACH(Sub(x.unrounded(1), x.unrounded(0), x.call.number("alpha"), x.out)), can_subtract},
+  {"mul.Tensor", kUsual, kCommon, multiply},
   {"div.Tensor div.Tensor_mode", kReals, kToFloat, WITH_NUMBER(Divs, Div), is_true_division},
   {"pow.Tensor_Scalar", kReals | kIndices, kCommon,
    EACH(PowTensorScalar(x[0], x.number(1), x.out)), can_raise},
@@ -161,7 +167,7 @@ constexpr Native kTable[] = {
   {"bernoulli_.float", kUsual, bernoulli, has_valid_distribution},
   {"native_dropout", kReals, dropout, has_valid_distribution},
   {"native_dropout_backward", kReals, kKeep,
-   EACH(Muls(x[0] * x[1], at::Scalar(x.call.real("scale")), x.out)), has_bool_mask},
+   EACH(Mul(x[0], x[1], x.out), x.out.mul_(x.call.real("scale"))), has_bool_mask},
 
   {"_fused_adamw_ _fused_adamw_.tensor_lr", kFloats, adamw, can_step},
   {"_amp_foreach_non_finite_check_and_unscale_", kReals, unscale, can_unscale},

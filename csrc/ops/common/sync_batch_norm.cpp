@@ -50,15 +50,19 @@ std::tuple<Tensor, Tensor> merge_statistics(const Tensor&, const Tensor& means,
                                             const MaybeTensor& running_var, double momentum,
                                             double eps, const Tensor& counts) {
   const Tensor weights = counts.to(means.scalar_type()).unsqueeze(1), total = weights.sum();
-  const Tensor mean = (means * weights).sum(0) / total;
-  const Tensor variances = (invstds.pow(-2) - eps).clamp_min(0);
+  const Tensor divisor = total.clamp_min(1), mean = (means * weights).sum(0) / divisor;
+  // A rank without samples sends zeros.
+  const Tensor variances = (invstds.pow(-2) - eps).clamp_min(0).masked_fill(weights == 0, 0);
   const Tensor squares = ((variances + (means - mean).square()) * weights).sum(0);
-  const auto update = [&](const MaybeTensor& running, const Tensor& value) {
-    if (is_given(running)) running->copy_(widened(*running) * (1 - momentum) + value * momentum);
+  const auto update = [&](const MaybeTensor& running, const Tensor& value, int64_t samples_needed) {
+    if (!is_given(running)) return;
+    const Tensor before = widened(*running);
+    running->copy_(
+        at::where(total < samples_needed, before, before * (1 - momentum) + value * momentum));
   };
-  update(running_mean, mean);
-  update(running_var, squares / (total - 1));
-  return {mean, (squares / total + eps).rsqrt()};
+  update(running_mean, mean, 1);
+  update(running_var, squares / (total - 1).clamp_min(1), 2);
+  return {mean, (squares / divisor + eps).rsqrt()};
 }
 
 Tensor normalize(const Tensor& input, const MaybeTensor& weight, const MaybeTensor& bias,
@@ -84,7 +88,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> gradient_sums(const Tensor& gradient,
 Tensor input_gradient(const Tensor& gradient, const Tensor& input, const Tensor& mean,
                       const Tensor& invstd, const MaybeTensor& weight, const Tensor& sum,
                       const Tensor& weighted_sum, const Tensor& counts) {
-  const Tensor total = counts.sum();
+  const Tensor total = counts.sum().clamp_min(1);
   const Tensor slope = along_channels(weighted_sum * invstd.square() / total, input);
   const Tensor residual =
       widened(gradient) - along_channels(sum / total, input) - centred(input, mean) * slope;

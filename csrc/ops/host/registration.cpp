@@ -7,6 +7,7 @@
 #include "core/capture.h"
 #include "ops/host/cpu_kernel.h"
 #include "ops/host/strict.h"
+#include "ops/stream_copy.h"
 
 namespace npu::ops {
 namespace {
@@ -89,6 +90,7 @@ void register_sparse(DispatchKey key, const std::vector<c10::OperatorHandle>& co
 
 void register_host_operators() {
   capture_rules().runs_work = true;
+  set_stream_copy(enqueue_host_copy);
   register_common_operators(copy_on_host, /*has_sparse=*/true);
   torch::Library& aten = open_library("aten");
   aten.impl("histc", torch::CppFunction::makeFromBoxedFunction<histc>());

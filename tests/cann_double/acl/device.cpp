@@ -65,7 +65,11 @@ void finalize() {
   REQUIRE(!finalized, kRepeatFinalize, "aclFinalize was called already");
   require_initialised();
   note();
-  for (int id = 0; id < machine().device_count; ++id) reset_device(id);
+  for (int id = 0; id < machine().device_count; ++id) {
+    abort_streams(Streams(device_at(id).streams),
+                  kDeviceAborted);  // Unlike a reset, it does not wait.
+    reset_device(id);
+  }
   set_initialised(false);
   finalized = true;
   check_leaks();
@@ -109,6 +113,14 @@ i64 attribute(u32 device, int which) {
   }
 }
 
+void set_option(bool& is_deterministic, int option, i64 value) {
+  if (option == 2 && value == 0) return;  // Strong consistency, which stays off.
+  REQUIRE(option == 0 && (value == 0 || value == 1), kParameter, "option %d cannot be %ld", option,
+          value);
+  note(format("option=%d value=%ld", option, value));
+  is_deterministic = value;
+}
+
 }  // namespace
 
 API aclInit(const char* config_path) {
@@ -127,6 +139,7 @@ API aclInit(const char* config_path) {
     state.is_950 = soc.starts_with("Ascend950");
     state.is_a3 = soc.starts_with("Ascend910_93");
     state.is_first_generation = soc == "Ascend910A" || soc == "Ascend910B";
+    state.has_process_options = atoi(version_of("opbase").c_str()) >= 9;
     state.dumps_from_init = config.find("\"dump\"") != config.npos;
     set_initialised(true);
     finalized = false;
@@ -186,7 +199,10 @@ API aclrtGetDeviceCount(u32* count) {
 }
 
 API aclrtSetDevice(int id) {
-  return serve(__func__, [&] { set_device(id); });
+  return serve(__func__, [&] {
+    set_device(id);
+    note(format("device=%d", id));
+  });
 }
 
 API aclrtGetDevice(int* id) {
@@ -268,12 +284,15 @@ API aclGetDeviceCapability(u32 device, int which, i64* value) {
 }
 
 API aclrtCtxSetSysParamOpt(int option, i64 value) {
-  return serve(__func__, [&] {
-    current_context();
-    REQUIRE(option == 0 && (value == 0 || value == 1), kParameter, "option %d cannot be %ld",
-            option, value);
-    note(format("option=%d value=%ld", option, value));
-  });
+  return serve(__func__, [&] { set_option(current_context()->is_deterministic, option, value); });
+}
+
+API aclrtSetSysParamOpt(int option, i64 value) {
+  return serve(__func__, [&] { set_option(machine().is_deterministic, option, value); });
+}
+
+API aclrtGetSysParamOpt(int option, i64* value) {
+  return serve(__func__, [&] { DEREF(value) = option == 0 && machine().is_deterministic; });
 }
 
 extern "C" const char* aclGetRecentErrMsg() {

@@ -1,5 +1,6 @@
 // Allocation, copies, fills and virtual memory.
 #include <cstring>
+#include <thread>
 
 #include "core/device.h"
 
@@ -36,6 +37,10 @@ void allocate_padded(void** pointer, size_t size, int policy, u64 padding) {
   REQUIRE(policy >= 0 && policy <= 7, kParameter, "there is no policy %d", policy);
   if (size > machine().memory)
     fail(kOutOfMemory, "device %d has no room for %zu bytes", device, size);
+  if (double seconds = number_setting("CANN_DOUBLE_SECONDS_PER_GIB", 0) * size / (1 << 30)) {
+    Unlocked unlocked;
+    std::this_thread::sleep_for(std::chrono::duration<double>(seconds));
+  }
   size = round_up(size, 32) + (machine().is_950 ? 0 : padding);
   *pointer = allocate(Region::kAllocated, device, std::make_shared<Backing>(device, size), size);
 }

@@ -9,6 +9,8 @@
 namespace fake {
 namespace {
 
+constexpr u32 kLeastPriority = 7;
+
 using Callback = void (*)(void*);
 
 // Callbacks whose turn has come, by the thread that subscribed to run them.
@@ -46,10 +48,18 @@ API aclrtCreateStream(Handle* stream) {
   return serve(__func__, [&] { DEREF(stream) = create_stream(current_context())->handle; });
 }
 
-API aclrtCreateStreamWithConfig(Handle* stream, u32, u32 flags) {
+API aclrtDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  return serve(__func__, [&] {
+    if (least) *least = kLeastPriority;
+    if (greatest) *greatest = 0;
+  });
+}
+
+API aclrtCreateStreamWithConfig(Handle* stream, u32 priority, u32 flags) {
   return serve(__func__, [&] {
     REQUIRE(flags <= 3, kParameter, "the flags %#x are not known", flags);
     DEREF(stream) = create_stream(current_context())->handle;
+    note(format("stream=%p priority=%u", *stream, std::min(priority, kLeastPriority)));
   });
 }
 

@@ -38,6 +38,7 @@ struct Executor : MustBeDestroyed {
   u64 workspace = 0;
   int device = 0;
   bool repeatable = false;
+  bool is_deterministic = false;
 };
 
 // Refuses storage that is not device memory with the padding that kernels may touch.

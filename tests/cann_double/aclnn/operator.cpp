@@ -106,6 +106,9 @@ int plan(const char* symbol, u64* bytes, Handle* result, Borrowed<Kernel> check)
     auto executor = std::make_shared<Executor>();
     executor->device = current_context()->device;
     executor->symbol = symbol;
+    executor->is_deterministic = machine().has_process_options
+                                     ? machine().is_deterministic
+                                     : current_context()->is_deterministic;
     planned = executor.get();
     executor->kernel = check();
     *bytes = executor->workspace;
@@ -115,8 +118,8 @@ int plan(const char* symbol, u64* bytes, Handle* result, Borrowed<Kernel> check)
 
 int launch(const char* symbol, void* workspace, u64 bytes, Handle handle, Handle stream_handle) {
   int status = serve(symbol, [&] {
-    note();
     auto executor = find<Executor>(required(handle), kBadArgument);
+    note(executor->is_deterministic ? "deterministic=1" : "");
     auto stream = own_stream(stream_handle);
     EXPECT(executor->kernel, "the executor was launched already");
     EXPECT(executor->symbol == std::string(symbol) + "GetWorkspaceSize", "the executor is from %s",

@@ -233,6 +233,17 @@ TEST(timeouts) {
   });
 }
 
+TEST(a_stream_waits_for_a_value) {
+  Rank me{0};
+  refused(call("aclrtValueWrite", me.result + 4, 7, 0, me.stream), 107008, "8-aligned");
+  OK("aclrtValueWait", me.result, 7, /*equal*/ 1, me.stream);
+  Handle writer = new_stream();
+  OK("aclrtValueWrite", me.result, 8, 0, writer);
+  check(call("aclrtSynchronizeStreamWithTimeout", me.stream, 20) == 507046);
+  OK("aclrtValueWrite", me.result, 7, 0, writer);
+  check(me.synchronize() == 0);
+}
+
 TEST(resume_follows_abort) {
   as_ranks(2, [](Rank& me) {
     me.result = me.data;

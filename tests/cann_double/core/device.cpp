@@ -104,7 +104,10 @@ void Stream::await(Borrowed<bool> ready, Deadline deadline, int timeout_code) {
       wait([&] { return aborts != earlier_aborts || context->failure.code || ready(); }, deadline);
   if (aborts != earlier_aborts) fail(abort_code, "the work was aborted");
   if (context->failure.code) throw context->failure;
-  if (!in_time) fail(timeout_code, "the wait timed out");
+  if (!in_time) {
+    note(format("expired=%d", timeout_code));  // The runtime logs each as an error.
+    fail(timeout_code, "the wait timed out");
+  }
   if (failure.code) throw std::exchange(failure, {});
 }
 

@@ -35,6 +35,7 @@ struct Context : Object {
   static constexpr auto kName = "context";
   int device = 0;
   bool stops_on_failure = false;
+  bool is_deterministic = false;
   Error failure;  // While it is set, no stream of the context moves.
   std::shared_ptr<Stream> default_stream;
 };
@@ -97,6 +98,8 @@ struct Machine {
   bool is_950 = false;
   bool is_a3 = false;
   bool is_first_generation = false;
+  bool is_deterministic = false;
+  bool has_process_options = false;  // From 9.0.0, operators read those and not the context's.
   bool dumps_from_init = false;
   double event_wait_seconds = 0;
   double latency_seconds = 0;

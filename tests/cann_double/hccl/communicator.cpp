@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <cmath>
+
 namespace fake {
 
 void Communicator::exchange(std::vector<Letter> out, std::vector<Letter>& in,
@@ -41,19 +43,43 @@ void Communicator::exchange_on(Stream& stream, std::vector<Letter> out, std::vec
   }
   running = true;
   std::shared_ptr<void> reset(nullptr, [&](void*) { running = false; });
-  Deadline deadline = after(execution_seconds);
+  double seconds = std::fmod(execution_seconds, 1 << 16);  // The kernel's field has 16 bits.
+  Deadline deadline = after(seconds);
   exchange(std::move(out), in, [&](const auto& ready) {
     if (!stream.block(ready, deadline))
-      fail(kCollectiveTimeout, "a peer did not come within %g s", execution_seconds);
+      fail(kCollectiveTimeout, "a peer did not come within %g s", seconds);
   });
 }
 
 void Communicator::enqueue(Stream& stream, Task task) {
   if (destroyed) fail(kHcclUnavailable, "the communicator was destroyed during the call");
   if (suspended()) fail(kHcclSuspended, "the communicator was suspended during the call");
+  if (named_buffer) {
+    if (!named_buffer->stream) named_buffer->stream = stream.handle;
+    REQUIRE(named_buffer->stream == stream.handle, kHcclParameter,
+            "the users of a named buffer must share one stream");
+  }
   task.leave = [alive = shared_from_this()](int) { --alive->queued; };
   stream.enqueue(std::move(task));
   ++queued;
+}
+
+void Communicator::synchronize_ranks(Stream& stream) {
+  enqueue(stream, {[self = shared_from_this()](Stream& running) {
+            std::vector<Letter> letters;
+            for (u32 peer = 0; peer < self->size(); ++peer) {
+              if (peer != self->rank) letters.push_back({peer, Lane::kCounts});
+            }
+            self->exchange_on(running, letters, letters);
+          }});
+  synchronizing = true;
+  std::shared_ptr<void> reset(nullptr, [&](void*) { synchronizing = false; });
+  try {
+    // On the host, a timeout of 0 has no special meaning.
+    stream.synchronize(after(execution_seconds + number_setting("CANN_DOUBLE_HOST_GRACE", 5)));
+  } catch (const Error& error) {
+    fail(kHcclRuntime, "synchronizing the stream gave %d: %s", error.code, error.text.c_str());
+  }
 }
 
 void Communicator::disagree(u32 peer, const std::string& mine, const std::string& theirs) {

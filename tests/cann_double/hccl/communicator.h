@@ -6,12 +6,17 @@
 namespace fake {
 
 // Messages on one lane between two ranks keep their order.
-enum class Lane { kHello, kLink, kPeerLink, kCollective, kSent, kReceiving };
+enum class Lane { kHello, kLink, kPeerLink, kCounts, kCollective, kSent, kReceiving };
 
 struct Letter {
   u32 peer;
   Lane lane;
   std::string text = {};
+};
+
+// What communicators with one buffer name share.
+struct NamedBuffer {
+  Handle stream = nullptr;  // Of its first use.
 };
 
 struct Communicator : Object, std::enable_shared_from_this<Communicator> {
@@ -28,6 +33,8 @@ struct Communicator : Object, std::enable_shared_from_this<Communicator> {
   // The same in a task, up to the execution timeout.
   void exchange_on(Stream& stream, std::vector<Letter> out, std::vector<Letter>& in);
   void enqueue(Stream& stream, Task task);
+  // Holds the caller until the stream has run all its work and all ranks have come.
+  void synchronize_ranks(Stream& stream);
   [[noreturn]] void disagree(u32 peer, const std::string& mine, const std::string& theirs);
 
   std::shared_ptr<Mesh> mesh;
@@ -38,6 +45,9 @@ struct Communicator : Object, std::enable_shared_from_this<Communicator> {
   u64 resumes = 0;
   u64 aborts = 0;  // The device's count when it was made or last resumed.
   std::string name;
+  std::shared_ptr<NamedBuffer> named_buffer;
+  bool deterministic = false;
+  u64 reductions = 0;
   double execution_seconds = 0;
   double connect_seconds = 0;
   std::set<std::string> links;
@@ -49,6 +59,7 @@ struct Communicator : Object, std::enable_shared_from_this<Communicator> {
   int async_error = 0;
   bool running = false;
   bool connecting = false;
+  bool synchronizing = false;  // A call is waiting for its stream.
   bool link_failed = false;
   bool suspended_by_call = false;
   bool destroyed = false;

@@ -81,6 +81,8 @@ class Collective {
     REQUIRE(op_ != kProduct || !(uneven || type_ == kI16 || type_ == kBF16), kHcclUnsupported,
             "there is no product of %s here", name_of(type_));
     agree_on("op", op_);
+    agree_on("deterministic", communicator_->deterministic);
+    if (communicator_->deterministic) algorithm_ += " deterministic";
   }
 
   bool is_root(u32 root) {
@@ -139,7 +141,15 @@ class Collective {
             {peer, Lane::kLink,
              format("%s %s bytes=%zu/%zu", self().symbol, arguments_.c_str(), up.size, down.size)});
     }
-    if (always_meets || !communicator_->links.count(algorithm_)) link(signatures);
+    if (!communicator_->links.count(algorithm_)) link(signatures);
+    if (is_staged) communicator_->synchronize_ranks(*stream_);
+    bool reorders = op_ != kNoOp && !communicator_->deterministic &&
+                    number_setting("CANN_DOUBLE_REORDER", 0) != 0;
+    size_t first = reorders ? communicator_->reductions++ % size() : 0;
+    // HCCL itself compares nothing after an algorithm's first use.
+    if (number_setting("CANN_DOUBLE_UNCHECKED", 0) != 0) {
+      for (auto& signature : signatures) signature.text.erase(0, signature.text.rfind(" bytes="));
+    }
     task_.run = [=, communicator = communicator_, to = to, from = from, type = type_,
                  op = op_](Stream& stream) {
       std::vector<Letter> out, in;
@@ -154,9 +164,10 @@ class Collective {
       for (size_t i = 0; i < in.size(); ++i)
         parts[in[i].peer] = open_letter(*communicator, in[i], signatures[i].text);
       Unlocked unlocked;
-      for (size_t peer = 0; peer < parts.size(); ++peer) {
+      for (size_t step = 0; step < parts.size(); ++step) {
+        size_t peer = (first + step) % parts.size();
         if (!from[peer].size) continue;
-        if (op == kNoOp || peer == 0) {
+        if (op == kNoOp || step == 0) {
           memcpy(from[peer].data, parts[peer], from[peer].size);
         } else {
           std::string aligned(parts[peer], from[peer].size);
@@ -168,7 +179,7 @@ class Collective {
   }
 
   std::vector<Piece> to, from;  // By peer.
-  bool always_meets = false;
+  bool is_staged = false;
 
  private:
   void link(const std::vector<Letter>& mine) {
@@ -379,7 +390,7 @@ API HcclAlltoAllV(void* send, const u64* counts, const u64* offsets, int type, v
     REQUIRE(type == receive_type, kHcclParameter, "the two data types differ");
     call.to = call.uneven(send, counts, offsets);
     call.from = call.uneven(receive, receive_counts, receive_offsets);
-    call.always_meets = number_setting("CANN_DOUBLE_STAGED", 0) != 0;
+    call.is_staged = number_setting("CANN_DOUBLE_STAGED", 0) != 0;
     call.forbid_aliasing(send, receive);
     call.launch();
   });

@@ -1,5 +1,6 @@
 // Making, asking about, suspending and destroying communicators.
 #include <sys/random.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -48,6 +49,26 @@ constexpr struct Field {
     {"queue_depth", 11, 2240, 4},
 };
 
+bool is_old_release() {
+  return number_setting("CANN_DOUBLE_HCCL_CAPABILITY", 12) <= 6;
+}
+
+bool deterministic_by_call = false;  // What HcclSetConfig has set.
+auto& communicators = *new std::set<std::shared_ptr<Communicator>>;
+
+bool deterministic_by_default() {
+  const char* variable = getenv("HCCL_DETERMINISTIC");
+  return variable ? !strcasecmp(variable, "true") || !strcasecmp(variable, "strict")
+                  : deterministic_by_call;
+}
+
+std::shared_ptr<NamedBuffer> buffer_named(int device, const std::string& name) {
+  static auto& buffers = *new std::map<std::pair<int, std::string>, std::weak_ptr<NamedBuffer>>;
+  auto buffer = buffers[{device, name}].lock();
+  if (!buffer) buffers[{device, name}] = buffer = std::make_shared<NamedBuffer>();
+  return buffer;
+}
+
 // The fields that are set, as text.
 using Config = std::map<std::string, std::string>;
 
@@ -78,8 +99,7 @@ Config read_config(const char* bytes) {
     }
   }
   auto number = [&](const char* name) { return config.count(name) ? std::stoul(config[name]) : 1; };
-  REQUIRE(number_setting("CANN_DOUBLE_HCCL_CAPABILITY", 12) > 6 ||
-              (config.count("buffer") && config.count("deterministic")),
+  REQUIRE(!is_old_release() || (config.count("buffer") && config.count("deterministic")),
           kHcclParameter, "this release needs a buffer size and a value for deterministic");
   REQUIRE(number("buffer") > 0, kHcclParameter, "the buffer size is 0");
   REQUIRE(number("deterministic") <= 2, kHcclParameter, "deterministic is not 0, 1 or 2");
@@ -106,6 +126,10 @@ std::shared_ptr<Communicator> prepare(u32 size, u32 rank, u64 id, Config config,
   made->rank = rank;
   made->id = id;
   made->name = config.count("name") ? config["name"] : format("group_%zx", id);
+  made->deterministic =
+      config.count("deterministic") ? config["deterministic"] != "0" : deterministic_by_default();
+  if (config.count("buffer_name"))
+    made->named_buffer = buffer_named(made->device, config["buffer_name"]);
   made->connect_seconds = connect_timeout();
   made->execution_seconds = config.count("exec_timeout") && !machine().is_950
                                 ? std::stod(config["exec_timeout"])
@@ -120,6 +144,7 @@ std::shared_ptr<Communicator> prepare(u32 size, u32 rank, u64 id, Config config,
 Handle finish(std::shared_ptr<Communicator> made) {
   made->aborts = device_at(made->device).aborts;
   device_at(made->device).communicator_names.insert(made->name);
+  communicators.insert(made);
   return publish(made);
 }
 
@@ -160,6 +185,10 @@ void join_table(const char* path, u32 rank, const Config& config, Handle* result
     REQUIRE(std::count(ranks.begin(), ranks.end(), id) == 1, kHcclParameter,
             "%s does not have rank_id %d once", path, id);
   }
+  auto count = [&](const char* key) { return json_numbers(table, key).size(); };
+  bool is_one_pod = table.find("\"1.2\"") != table.npos && count("super_pod_id") <= 1;
+  REQUIRE(count("device") <= 1 || is_one_pod || count("device_ip") == ranks.size(), kHcclParameter,
+          "%s lacks a device_ip, which only servers of one super pod can do without", path);
   join(ranks.size(), rank, hash_of(table), config, result, format(" rank_table=%s", path));
 }
 
@@ -242,7 +271,7 @@ API HcclCommDestroy(Handle handle) {
   return serve(__func__, [&] {
     current_context();
     auto communicator = find_communicator(handle);
-    if (communicator->queued && !communicator->connecting) {
+    if (communicator->synchronizing || (communicator->queued && !communicator->connecting)) {
       note(describe(*communicator) + " busy=1");
       fail(kHcclAgain, "the communicator is busy");
     }
@@ -252,8 +281,33 @@ API HcclCommDestroy(Handle handle) {
     if (auto parent = communicator->parent.lock())
       parent->unnamed_split_ids.erase(communicator->split_id);
     retire(handle);
+    communicators.erase(communicator);
+    communicator->named_buffer = nullptr;
     announce();
+    u64 aborts = device_at(communicator->device).aborts;
     wait([&] { return !communicator->connecting; });
+    auto microseconds = 1e6 * number_setting("CANN_DOUBLE_DESTROY_TIME", 0.001);
+    {
+      Unlocked unlocked;
+      usleep(microseconds);
+    }
+    REQUIRE(aborts == device_at(communicator->device).aborts, kHcclUnavailable,
+            "aclrtDeviceTaskAbort walked the list of communicators while one was being destroyed");
+  });
+}
+
+API HcclSetConfig(int key, int value) {
+  return serve(__func__, [&] {
+    DeviceTurn turn;
+    REQUIRE(key == 0 && value >= 0 && value <= 2, kHcclParameter, "setting %d cannot be %d", key,
+            value);
+    note(format("deterministic=%d", value));
+    if (getenv("HCCL_DETERMINISTIC")) return;
+    deterministic_by_call = value;
+    if (is_old_release()) return;
+    for (auto& communicator : communicators) {
+      if (communicator->device == current_context()->device) communicator->deterministic = value;
+    }
   });
 }
 

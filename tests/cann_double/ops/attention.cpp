@@ -230,6 +230,7 @@ struct Packed {
     settings.layout = "BSND";
     rows = find_array(query_ends, kI64)->values, columns = find_array(key_ends, kI64)->values;
     EXPECT(!rows.empty() && rows.size() == columns.size(), "the lists of ends differ in length");
+    EXPECT(rows.size() <= 2048, "there are %zu sequences", rows.size());
     i64 bits = 0;
     for (size_t i = 0; i < rows.size(); ++i) {
       Attention& a =

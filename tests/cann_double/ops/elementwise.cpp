@@ -16,20 +16,35 @@ i64 power(i64 base, i64 exponent) {
   return exponent ? power(base * base, exponent / 2) * (exponent & 1 ? base : 1) : 1;
 }
 
+// The 950 keeps in fp32 the scalars that its predecessors round.
+Rule narrows_if(bool condition) {
+  return condition && !is_950() ? kNarrowScalars : kPlain;
+}
+
+// It passes through fp32 for int32 tensors, and to be compared with 1.
+View as_factor(const View& x, View alpha) {
+  double rounded = float(alpha.number());
+  if (x.type == kI32 || rounded == 1) store(alpha.type, alpha.scalar, 1, 1, &rounded);
+  return aside(alpha);
+}
+
 Kernel add(View x, View y, View alpha, View out) {
-  return map(out, kUsual, {x, y, aside(alpha)}, EXACT(v[0] + v[2] * v[1]));
+  return map(out, kUsual, {x, y, as_factor(x, alpha)}, EXACT(v[0] + v[2] * v[1]),
+             narrows_if(y.is_scalar || x.type == kBF16));
 }
 
 Kernel subtract(View x, View y, View alpha, View out) {
-  return map(out, kUsual, {x, y, aside(alpha)}, EXACT(v[0] - v[2] * v[1]));
+  return map(out, kUsual, {x, y, as_factor(x, alpha)}, EXACT(v[0] - v[2] * v[1]),
+             narrows_if(y.is_scalar));
 }
 
 Kernel multiply(View x, View y, View out) {
-  return map(out, kUsual, {x, y}, EXACT(v[0] * v[1]));
+  return map(out, kUsual, {x, y}, EXACT(v[0] * v[1]), narrows_if(x.type == kF16));
 }
 
 Kernel divide(View x, View y, View out) {
-  return map(out, kUsual, {x, y}, REAL(v[0] / v[1]));
+  bool is_mixed = y.type == kF32 || (x.type == kBF16 && y.type == kF64);
+  return map(out, kUsual, {x, y}, REAL(v[0] / v[1]), narrows_if(!is_mixed));
 }
 
 Kernel raise(View x, View exponent, View out) {
@@ -37,21 +52,22 @@ Kernel raise(View x, View exponent, View out) {
       !exponent.is_scalar || is_float(x.type) || is_float(exponent.type) || exponent.number() >= 0,
       "an integer has no negative power");
   EXPECT(x.type != kBool || exponent.type != kBool, "both sides are bool");
-  return map(out, kUsual, {x, exponent}, EXACT(power(v[0], v[1])));
+  return map(out, kUsual, {x, exponent}, EXACT(power(v[0], v[1])), kNarrowScalars);
 }
 
 Kernel interpolate(View x, View end, View weight, View out) {
   expect_types(types(x.type), {end, weight.is_scalar ? end : weight});
-  return map(out, kFloats, {x, end, weight}, REAL(v[0] + v[2] * (v[1] - v[0])), kNarrowScalars);
+  return map(out, kFloats, {x, end, weight}, REAL(v[0] + v[2] * (v[1] - v[0])), narrows_if(true));
 }
 
 Kernel add_product(View x, View a, View b, View value, View out) {
-  return map(out, kSigned | types(kU8), {x, a, b, aside(value)}, EXACT(v[0] + v[3] * v[1] * v[2]));
+  return map(out, kSigned | types(kU8), {x, a, b, aside(value)}, EXACT(v[0] + v[3] * v[1] * v[2]),
+             narrows_if(true));
 }
 
 Kernel add_quotient(View x, View a, View b, View value, View out) {
   return map(out, kFloats | types(kF64, kI64), {x, a, b, aside(value)},
-             REAL(v[0] + v[3] * v[1] / v[2]), kNarrowScalars);
+             REAL(v[0] + v[3] * v[1] / v[2]), narrows_if(true));
 }
 
 template <class Number>

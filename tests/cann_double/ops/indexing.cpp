@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "aclnn/operator.h"
+#include "ops/indices.h"
 
 namespace fake {
 namespace {
@@ -36,7 +37,7 @@ Integers places_along(const Shape& shape, int axis, const View& index) {
   for (size_t i = 0; i < places.size(); ++i) {
     i64 rest = i, stride = 1, place = 0;
     for (int d = shape.rank - 1; d >= 0; stride *= shape[d], rest /= index.sizes[d], --d)
-      place += stride * (d == axis ? within(places[i], shape[d]) : rest % index.sizes[d]);
+      place += stride * (d == axis ? unchecked_index(places[i], shape[d]) : rest % index.sizes[d]);
     places[i] = place;
   }
   return places;

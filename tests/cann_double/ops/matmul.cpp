@@ -1,6 +1,9 @@
 #include <bit>
+#include <cfloat>
+#include <cmath>
 
 #include "aclnn/operator.h"
+#include "core/device.h"
 
 namespace fake {
 namespace {
@@ -23,6 +26,8 @@ struct Product {
       : a(left), b(right), math(math) {
     expect_types(kFloats, {a, b, out});
     EXPECT(math >= 0 && math <= 3, "there is no math type %d", math);
+    EXPECT(!machine().is_first_generation || a.type != kF32 || math == 1 || math == 2,
+           "this product cannot multiply fp32 with math type %d", math);
     for (int given : {a.rank(), b.rank()})
       EXPECT(rank ? given == rank : given >= 1 && given <= 6, "a factor has %d dimensions", given);
     Shape tail;
@@ -60,11 +65,17 @@ Kernel matmul(View a, View b, View out, int math, int rank) {
   return [out, product = Product(a, b, out, math, rank)] { write(out, product.compute()); };
 }
 
+// What is within fp32's epsilon of 0 counts as 0.
+double factor_of(const View& scalar) {
+  return std::abs(scalar.number()) <= FLT_EPSILON ? 0 : scalar.number();
+}
+
 Kernel addmm(View bias, View a, View b, View beta, View alpha, View out, int math) {
   Product product(a, b, out, math, 2);
   expect_types(kFloats, {bias});
-  return [=, bias = bias.expand(out.sizes), beta = beta.number(), alpha = alpha.number()] {
+  return [=, bias = bias.expand(out.sizes), beta = factor_of(beta), alpha = factor_of(alpha)] {
     Reals values = product.compute(), offsets = read(bias);
+    if (alpha != 1) round_to(out.type, values);
     for (size_t i = 0; i < values.size(); ++i)
       values[i] = alpha * values[i] + (beta ? beta * offsets[i] : 0);
     write(out, values);

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "aclnn/operator.h"
+#include "ops/indices.h"
 
 namespace fake {
 namespace {
@@ -39,7 +40,7 @@ Kernel embedding_backward(View grad, View indices, i64 count, i64 padding, bool 
   return [=] {
     Integers rows = read_integers(indices), uses(count);
     Reals g = read(grad), sums(out.count());
-    for (i64 row : rows) require_index(row, count), ++uses[row];
+    for (i64& row : rows) ++uses[row = unchecked_index(row, count)];
     for (size_t i = 0; i < rows.size(); ++i) {
       if (rows[i] == padding) continue;
       for (i64 j = 0; j < width; ++j)
@@ -75,14 +76,15 @@ Kernel nll_loss(View x, View target, View weight, i64 reduction, i64 ignored, Vi
     double total = 0, weights = 0;
     for (size_t i = 0; i < labels.size(); ++i) {
       if (labels[i] == ignored) continue;
-      require_index(labels[i], w.size());
+      labels[i] = unchecked_index(labels[i], w.size());
       View row = x.rank() == 2 ? x.narrow(0, i, 1) : x;
       total += losses[i] = -w[labels[i]] * row.narrow(-1, labels[i], 1).number();
       weights += w[labels[i]];
     }
     // As in the vendor's, the total weight is left unwritten without a reduction.
     if (reduction == kEach) return write(out, losses);
-    write(out, Reals{reduction == kMean ? total / weights : total});
+    // One of the vendor's kernels gives NaN for the mean of nothing, and another 0.
+    write(out, Reals{reduction != kMean ? total : weights ? total / weights : 0});
     write(total_weight, Reals{weights});
   };
 }
@@ -95,9 +97,10 @@ Kernel nll_loss_backward(View grad, View x, View target, View weight, i64 reduct
     Integers labels = read_integers(target);
     Reals w = read(weight), g = read(grad), values(x.count());
     double divisor = reduction == kMean ? total_weight.number() : 1;
+    REQUIRE(divisor != 0, kVectorCoreFault, "the total weight is 0");
     for (size_t i = 0; i < labels.size(); ++i) {
       if (labels[i] == ignored) continue;
-      require_index(labels[i], w.size());
+      labels[i] = unchecked_index(labels[i], w.size());
       values[i * w.size() + labels[i]] = -w[labels[i]] * g[reduction == kEach ? i : 0] / divisor;
     }
     write(out, values);
