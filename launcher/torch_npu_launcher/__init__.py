@@ -8,8 +8,8 @@ def _etcd_v3_handler() -> Callable[[Any], Any]:
     """The entry point. Every torchrun loads it, so etcd's client is imported only when chosen."""
 
     def create(parameters: Any) -> Any:
-        from torch_npu_launcher.etcd._handler import EtcdHandler
+        from torch_npu_launcher.etcd._torchrun import TorchrunHandler
 
-        return EtcdHandler(parameters)
+        return TorchrunHandler(parameters)
 
     return create

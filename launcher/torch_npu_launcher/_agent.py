@@ -8,10 +8,8 @@ import socket
 import time
 import uuid
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import NoReturn, cast
 
-from torch.distributed import DistError
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.rendezvous import (
@@ -21,18 +19,20 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.launcher.api import LaunchConfig
 
 from torch_npu.distributed._parallel_store import ParallelStore
-from torch_npu_launcher import _metrics, _policy
+from torch_npu_launcher import _history, _metrics, _policy, _workers_store
 from torch_npu_launcher._console import LaunchError, first_line, say
 from torch_npu_launcher._family import Family
 from torch_npu_launcher._local_agent import LocalAgent
 from torch_npu_launcher._meeting import Meeting
+from torch_npu_launcher._messages import MalformedError
 from torch_npu_launcher._policy import Arrival, Decision, Ledger, Limits, Node, Report, Roster
 from torch_npu_launcher._preflight import Preflight, RoundOverError
 from torch_npu_launcher._rendezvous import Rounds
 from torch_npu_launcher._verdicts import STUCK_KINDS, Verdicts
-from torch_npu_launcher._waiting import Signals, result_of
+from torch_npu_launcher._waiting import Signals, try_for
 
-_CONNECT_SECONDS = 30
+_RECORD_SECONDS = 5
+_EXCLUDED = f"is excluded: it has been blamed {_policy.BLAME_LIMIT} times under this run id"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Agent(LocalAgent):
         if options.preflight:
             self._preflight = Preflight(family, spec.local_world_size, options.preflight_seconds)
         self._passed_at = -1  # The number of hardware incidents at the last good preflight.
-        self._name = _node_name()
+        self._name, self._id = _node_name(), uuid.uuid4().hex
         # Incident files are told apart by this, so "none" will not do.
         run_id = config.run_id if config.run_id not in ("", "none") else str(uuid.uuid4())
         self._progress = _metrics.Progress(Ledger(run_id))
@@ -79,7 +79,7 @@ class Agent(LocalAgent):
             self._leave_on(error.sigval)
             raise
         except RendezvousGracefulExitError as error:
-            outcome = getattr(self._rounds, "outcome", None)  # Only etcd keeps it.
+            outcome = self._rounds.outcome
             has_failed = not outcome.succeeded if outcome else self._last_result.is_failed()
             if has_failed:
                 raise LaunchError(first_line(error)) from None
@@ -91,6 +91,7 @@ class Agent(LocalAgent):
         finally:
             self._signals.defer()
             try:
+                self._record_leaving()
                 self._stop(signal.SIGTERM, self._options.seconds_after_failure, self._is_cut_off)
             finally:
                 with contextlib.suppress(Exception):
@@ -112,8 +113,8 @@ class Agent(LocalAgent):
         has_succeeded = False
         try:
             roster = self._assemble(meeting, host)
-            if self._are_all_fit(meeting, roster, host):
-                has_succeeded = self._attempt(meeting, roster, host)
+            if self._are_all_fit(meeting, roster):
+                has_succeeded = self._attempt(meeting, _policy.start_work(roster))
         except RoundOverError:
             with contextlib.suppress(RendezvousConnectionError):
                 meeting.raise_alarm()
@@ -131,30 +132,59 @@ class Agent(LocalAgent):
         return has_succeeded
 
     def _assemble(self, meeting: Meeting, host: str) -> Roster:
-        spec, ledger = self._worker_group.spec, self._progress.ledger
+        spec, ledger = self._worker_group.spec, self._newest_ledger(meeting)
+        is_checked = self._passed_at == ledger.hardware_incidents
+        node = Node(self._name, os.getpid(), spec.role, spec.local_world_size, is_checked, self._id)
+        arrival = Arrival(node, ledger)
         # Not earlier, as other nodes' workers may have needed the old one to save their state.
-        self._workers_store, port = None, 0
+        self._workers_store = None
         if meeting.index == 0:
             # New for each round, so that no key of an earlier one can be read.
-            self._workers_store = _serve_workers(host)
-            port = self._workers_store.port
-        is_checked = self._passed_at == ledger.hardware_incidents
-        node = Node(self._name, os.getpid(), spec.role, spec.local_world_size, is_checked)
-        roster = meeting.agree("roster", Arrival(node, ledger, port), _policy.open_round, Roster)
+            self._workers_store = store = _workers_store.serve(host)
+            arrival = Arrival(node, ledger, store.port, store.host)
+        open_round = functools.partial(_policy.open_round, limits=self._options.limits)
+        roster = meeting.agree("roster", arrival, open_round, Roster)
         self._progress.ledger = roster.ledger
         if len(roster.nodes) != meeting.size:
             raise RoundOverError
-        return roster
+        if roster.overdue:
+            self._announce(meeting, roster.overdue)
+        # There every node has its own --master-addr, which is known to lead to the first.
+        return (
+            replace(roster, store_host=host) if self._rounds.get_backend() == "static" else roster
+        )
 
-    def _are_all_fit(self, meeting: Meeting, roster: Roster, host: str) -> bool:
+    def _newest_ledger(self, meeting: Meeting) -> Ledger:
+        own, rounds = self._progress.ledger, self._rounds
+        # What anybody may have written is for a launcher that knows nothing better.
+        if rounds.run_store is None or (own.revision and not rounds.is_protected):
+            return own
+        try:
+            stored = meeting.persist(lambda: _history.load(rounds.run_store))
+        except MalformedError as error:
+            if rounds.is_protected:
+                raise LaunchError(
+                    f"cannot read the history of this run: {error}. Give the job another --rdzv-id."
+                ) from None
+            return own
+        return max(own, stored or own, key=lambda each: each.recency)
+
+    def _record(self, ledger: Ledger) -> None:
+        """May block, so the main thread must not call it."""
+        if self._rounds.run_store is not None:
+            _history.save(self._rounds.run_store, ledger)
+
+    def _record_leaving(self) -> None:
+        """Or the next launchers would count this generation as lost."""
+        if self._progress.ledger.working:
+            self._progress.ledger = ledger = replace(self._progress.ledger, working={})
+            try_for(_RECORD_SECONDS, lambda: self._record(ledger), self._is_cut_off)
+
+    def _are_all_fit(self, meeting: Meeting, roster: Roster) -> bool:
         ledger = roster.ledger
-        unfit = {
-            node.name: f"is excluded: it has been blamed {_policy.BLAME_LIMIT} times"
-            for node in roster.nodes
-            if ledger.excludes(node.name)
-        }
+        unfit = {node.name: _EXCLUDED for node in roster.nodes if ledger.excludes(node.name)}
         if self._preflight and not unfit and not all(node.is_checked for node in roster.nodes):
-            findings = self._preflight.run(meeting, roster, host)
+            findings = self._preflight.run(meeting, roster, self._rounds.secret)
             unfit = {
                 name: f"has failed the preflight: {why}" for name, why in findings.faulty.items()
             }
@@ -166,6 +196,7 @@ class Agent(LocalAgent):
                 self._progress.ledger = replace(
                     ledger, revision=ledger.revision + 1, suspects=suspects
                 )
+                try_for(_RECORD_SECONDS, functools.partial(self._record, self._progress.ledger))
         own = roster.nodes[meeting.index].name
         for name in unfit.keys() - {own}:
             say(f"node {name} {unfit[name]}")
@@ -176,9 +207,11 @@ class Agent(LocalAgent):
             self._fail(meeting, "a node is unfit, and no restarts are allowed")
         return not unfit
 
-    def _attempt(self, meeting: Meeting, roster: Roster, host: str) -> bool:
+    def _attempt(self, meeting: Meeting, roster: Roster) -> bool:
         verdicts, name = Verdicts(roster.ledger.run_id), roster.nodes[meeting.index].name
-        self._launch(roster, meeting.index, host)
+        self._progress.ledger = roster.ledger
+        meeting.persist(lambda: self._record(roster.ledger))
+        self._launch(roster, meeting.index, self._rounds.secret)
         self._progress.note_start(meeting.size)
         if meeting.size > 1 or roster.ledger.generation:
             ranks = roster.ranks_of(meeting.index)
@@ -192,6 +225,8 @@ class Agent(LocalAgent):
         self._progress.ledger = decision.ledger
         if decision.action != "succeed":
             self._progress.note_stop(time.monotonic())
+        # If this fails on all nodes and none is left, the generation is still counted, as lost.
+        try_for(_RECORD_SECONDS, lambda: self._record(decision.ledger), self._is_cut_off)
 
         is_failure = decision.cause not in ("", "membership")
         seconds = self._options.seconds_after_failure if is_failure else self._shutdown_timeout
@@ -203,20 +238,22 @@ class Agent(LocalAgent):
             self._finish(meeting, True, "all workers have succeeded")
             return True
         # After the workers, so that it does not drown in the victims' tracebacks.
-        why = f"Root cause: {decision.root_cause}" if is_failure else decision.root_cause
-        say(f"generation {roster.ledger.generation} has ended. {why}")
+        self._announce(meeting, decision)
+        self._last_result = RunResult(WorkerState.INIT)  # That failure has been dealt with.
+        if decision.ledger.excludes(name):
+            meeting.linger()
+            raise LaunchError(f"node {name} {_EXCLUDED}")
+        return False
+
+    def _announce(self, meeting: Meeting, decision: Decision) -> None:
+        """Says why a generation has ended, and ends the run if that is the decision."""
+        why = "Root cause: " * (decision.cause != "membership") + decision.root_cause
+        say(f"generation {decision.ledger.generation} has ended. {why}")
         if decision.action == "stop":
             self._fail(
                 meeting, f"{first_line(decision.root_cause)} Stopping: {decision.consequence}"
             )
         say(decision.consequence)
-        self._last_result = RunResult(WorkerState.INIT)  # That failure has been dealt with.
-        if decision.ledger.excludes(name):
-            meeting.linger()
-            raise LaunchError(
-                f"node {name} is excluded: it has been blamed {_policy.BLAME_LIMIT} times"
-            )
-        return False
 
     def _is_round_over(self) -> bool:
         self._signals.check()
@@ -237,6 +274,7 @@ class Agent(LocalAgent):
         say(f"leaving on {received.name}")
         if self._meeting:
             self._meeting.say_goodbye("end", lambda first: Report("left", first), self._is_cut_off)
+        self._record_leaving()
         self._stop(
             received,
             self._shutdown_timeout,
@@ -258,16 +296,6 @@ class Agent(LocalAgent):
             say(
                 f"warning: could not tell the spares that the run has finished: {first_line(error)}"
             )
-
-
-def _serve_workers(host: str) -> ParallelStore:
-    timeout = timedelta(seconds=_CONNECT_SECONDS)
-    try:
-        return result_of(lambda: ParallelStore(host, 0, is_server=True, timeout=timeout))
-    except (OSError, DistError) as error:
-        raise LaunchError(
-            f"this node cannot reach itself as {host}: {first_line(error)} Check --local-addr."
-        ) from None
 
 
 def _node_name() -> str:

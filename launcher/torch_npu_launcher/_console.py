@@ -3,7 +3,7 @@
 import contextlib
 import sys
 
-from torch_npu._text import printable
+from torch_npu_watchdog.text import printable
 
 
 class LaunchError(Exception):

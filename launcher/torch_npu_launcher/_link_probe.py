@@ -1,6 +1,7 @@
 """One end of a test between two nodes: ``python -m ... HOST PORT PREFIX END DEVICES``.
 
 Each device has its own way into the network, so each is tried, against its like on the other node.
+`hccl` signs what it puts in the store with the job's secret, which comes in the environment.
 """
 
 import json

@@ -21,6 +21,7 @@ from torch.distributed.elastic.events.api import EventSource
 from torch.distributed.elastic.utils.api import macros
 from torch.distributed.launcher.api import LaunchConfig
 
+from torch_npu_launcher import _secret
 from torch_npu_launcher._family import Family
 from torch_npu_launcher._meeting import Meeting
 from torch_npu_launcher._metrics import Progress
@@ -48,9 +49,10 @@ class LocalAgent(LocalElasticAgent):
         self._standbys = Standbys(family, spec, warm)
         self._workers: Workers | None = None
         self._started_for = Ledger("")
+        self._secret = ""
         self._last_result = RunResult(WorkerState.INIT)
 
-    def _launch(self, roster: Roster, index: int, store_host: str) -> None:
+    def _launch(self, roster: Roster, index: int, secret: str) -> None:
         """Takes the ranks from the roster. PyTorch's own exchange cannot notice a lost node."""
         group: Any = self._worker_group
         role = roster.nodes[index].role
@@ -61,8 +63,8 @@ class LocalAgent(LocalElasticAgent):
             for local_rank, rank in enumerate(roster.ranks_of(index))
         ]
         group.group_rank, group.group_world_size = index, len(roster.nodes)
-        group.master_addr, group.master_port = store_host, roster.store_port
-        self._started_for = roster.ledger
+        group.master_addr, group.master_port = roster.store_host, roster.store_port
+        self._started_for, self._secret = roster.ledger, secret
         self._remaining_restarts = group.spec.max_restarts - roster.ledger.failures
         for local_rank, pid in self._start_workers(group).items():
             worker = group.workers[local_rank]
@@ -111,6 +113,7 @@ class LocalAgent(LocalElasticAgent):
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             "TORCH_NPU_GENERATION": ledger.generation,
+            _secret.VARIABLE: self._secret,
         }
         self._set_local_rank_env(env, worker.local_rank, group.spec)
         if group.spec.virtual_local_rank:

@@ -53,7 +53,11 @@ class Meeting:
     def raise_alarm(self) -> bool:
         """Ends the round for all, and returns whether this node was the first to."""
         self._alarmed.set()
-        return self._wait_for(lambda: self._retry(self._claim_alarm))
+        return self.persist(self._claim_alarm)
+
+    def persist(self, call: Callable[[], _Agreed]) -> _Agreed:
+        """Makes a call to the rendezvous, and again if an outage breaks it."""
+        return self._wait_for(lambda: self._retry(call))
 
     def agree(
         self,

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from torch_npu._text import printable
-from torch_npu.distributed.watchdog import _metrics_server
-from torch_npu.distributed.watchdog._metrics_http import Server
 from torch_npu_launcher._console import say
 from torch_npu_launcher._policy import Ledger
+from torch_npu_watchdog.metrics import listener as ports
+from torch_npu_watchdog.metrics.server import Server
+from torch_npu_watchdog.text import printable
 
 PORT_VARIABLE = "TORCH_NPU_LAUNCHER_METRICS_PORT"
 # Listed from the start, since Prometheus sees no increase in a counter that appears at 1.
@@ -71,14 +71,14 @@ def serve(progress: Progress) -> None:
     if not (setting := os.environ.get(PORT_VARIABLE, "").strip()):
         return
     try:
-        port = _metrics_server.parse_port(setting)
-        if os.environ.get(_metrics_server.PORT_VARIABLE, "").strip().lstrip("0") == str(port):
-            raise ValueError(f"port {port} is the workers' ({_metrics_server.PORT_VARIABLE})")
-        listener = _metrics_server.listen(os.environ.get(_metrics_server.ADDRESS_VARIABLE), port)
+        port = ports.parse_port(setting)
+        if os.environ.get(ports.PORT_VARIABLE, "").strip().lstrip("0") == str(port):
+            raise ValueError(f"port {port} is the workers' ({ports.PORT_VARIABLE})")
+        listener = ports.listen(os.environ.get(ports.ADDRESS_VARIABLE), port)
     except (OSError, ValueError) as error:
         say(f"warning: {error}. The launcher goes on without metrics; see {PORT_VARIABLE}.")
         return
     registry = CollectorRegistry()
     registry.register(progress)  # type: ignore[arg-type, unused-ignore]
-    server = Server(listener, lambda _: generate_latest(registry), _metrics_server.warn)
+    server = Server(listener, lambda _: generate_latest(registry), ports.warn)
     threading.Thread(target=server.serve_forever, name="launcher-metrics", daemon=True).start()

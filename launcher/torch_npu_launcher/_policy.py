@@ -21,6 +21,13 @@ class Ledger:
     blames: dict[str, int] = field(default_factory=dict)  # By node.
     hardware_incidents: int = 0
     suspects: list[str] = field(default_factory=list)  # Stayed when their only link was bad.
+    # From the start of workers to the decision on their end: the nodes' names, by launcher.
+    working: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def recency(self) -> tuple[int, bool]:
+        """A launcher that leaves in good order clears `working`. A decision still beats that."""
+        return self.revision, not self.working
 
     def excludes(self, node: str) -> bool:
         return self.blames.get(node, 0) >= BLAME_LIMIT
@@ -33,6 +40,7 @@ class Node:
     role: str
     workers: int
     is_checked: bool = False  # By a preflight since the last hardware incident.
+    launcher: str = ""  # Tells its process from any other, before or after.
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,16 @@ class Arrival:
     node: Node
     ledger: Ledger
     store_port: int = 0  # Of the workers' store, from the first node.
+    store_host: str = ""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: str  # "succeed", "restart" or "stop".
+    ledger: Ledger
+    cause: str = ""  # The watchdog's kind, "exit", "lost" or "membership".
+    root_cause: str = ""
+    consequence: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +65,8 @@ class Roster:
     nodes: list[Node]  # Empty if one did not arrive.
     ledger: Ledger
     store_port: int = 0
+    store_host: str = ""
+    overdue: Decision | None = None  # On the last generation, if its own nodes could make none.
 
     def ranks_of(self, index: int) -> range:
         first = sum(node.workers for node in self.nodes[:index])
@@ -77,20 +97,13 @@ class Limits:
     awaits_substitutes: bool = True
 
 
-@dataclass(frozen=True)
-class Decision:
-    action: str  # "succeed", "restart" or "stop".
-    ledger: Ledger
-    cause: str = ""  # The watchdog's kind, "exit", "lost" or "membership".
-    root_cause: str = ""
-    consequence: str = ""
-
-
-def open_round(arrivals: Sequence[Arrival | None]) -> Roster:
+def open_round(arrivals: Sequence[Arrival | None], limits: Limits) -> Roster:
     present = [arrival for arrival in arrivals if arrival]
-    ledger = max((arrival.ledger for arrival in present), key=lambda each: each.revision)
+    ledger = max((arrival.ledger for arrival in present), key=lambda each: each.recency)
     if len(present) < len(arrivals):
         return Roster([], ledger)
+    overdue = _close_overdue(ledger, [arrival.node for arrival in present], limits)
+    ledger = overdue.ledger if overdue else replace(ledger, working={})
     names = Counter(arrival.node.name for arrival in present)
     nodes = [
         replace(
@@ -102,12 +115,30 @@ def open_round(arrivals: Sequence[Arrival | None]) -> Roster:
         for node, known in ((arrival.node, arrival.ledger) for arrival in present)
     ]
     ledger = replace(ledger, revision=ledger.revision + 1, generation=ledger.generation + 1)
-    return Roster(nodes, ledger, present[0].store_port)
+    return Roster(nodes, ledger, present[0].store_port, present[0].store_host, overdue)
+
+
+def start_work(roster: Roster) -> Roster:
+    working = {node.launcher: node.name for node in roster.nodes}
+    ledger = replace(roster.ledger, revision=roster.ledger.revision + 1, working=working)
+    return replace(roster, ledger=ledger)
+
+
+def _close_overdue(ledger: Ledger, nodes: Sequence[Node], limits: Limits) -> Decision | None:
+    """For a generation that took all its launchers with it, or the store where they decide."""
+    launchers = {node.launcher for node in nodes}
+    if not (lost := [name for each, name in ledger.working.items() if each not in launchers]):
+        return None
+    # What ends several nodes at once, and leaves none, says nothing about any of them.
+    blamed = [] if len(lost) == len(ledger.working) > 1 else lost
+    ledger = replace(ledger, revision=ledger.revision + 1, working={})
+    root_cause = f"lost: the launcher of {_list_nodes(lost)} has gone without a word."
+    return _charge(ledger, "lost", root_cause, blamed, limits)
 
 
 def close_round(roster: Roster, reports: Sequence[Report | None], limits: Limits) -> Decision:
     """`reports` has None for a node that did not answer."""
-    ledger = replace(roster.ledger, revision=roster.ledger.revision + 1)
+    ledger = replace(roster.ledger, revision=roster.ledger.revision + 1, working={})
     if all(report and report.state == "succeeded" for report in reports):
         return Decision("succeed", ledger)
 
@@ -121,7 +152,13 @@ def close_round(roster: Roster, reports: Sequence[Report | None], limits: Limits
             return Decision("stop", ledger, "membership", change, "no restarts are allowed")
         ledger = replace(ledger, restarts=_plus(ledger.restarts, ["membership"]))
         return Decision("restart", ledger, "membership", change, "this costs no restart")
+    names = [roster.nodes[at].name for at in culprits if at not in left]
+    return _charge(ledger, cause, root_cause, names, limits)
 
+
+def _charge(
+    ledger: Ledger, cause: str, root_cause: str, culprits: list[str], limits: Limits
+) -> Decision:
     if cause in _PROGRAM_BUGS and cause in ledger.restarts:
         why = f"a {cause} that repeats is a bug in the program, which no restart will cure"
         return Decision("stop", ledger, cause, root_cause, why)
@@ -130,7 +167,7 @@ def close_round(roster: Roster, reports: Sequence[Report | None], limits: Limits
         return Decision("stop", ledger, cause, root_cause, why)
 
     is_blameless = cause in _PROGRAM_BUGS or not limits.has_substitutes
-    blamed = [roster.nodes[at].name for at in culprits if at not in left and not is_blameless]
+    blamed = [] if is_blameless else culprits
     ledger = replace(
         ledger,
         failures=ledger.failures + 1,
@@ -168,4 +205,8 @@ def _plus(counts: dict[str, int], keys: Sequence[str]) -> dict[str, int]:
 
 
 def _names(roster: Roster, indices: Sequence[int]) -> str:
-    return f"node{'s' * (len(indices) > 1)} " + ", ".join(roster.nodes[at].name for at in indices)
+    return _list_nodes([roster.nodes[at].name for at in indices])
+
+
+def _list_nodes(names: Sequence[str]) -> str:
+    return f"node{'s' * (len(names) > 1)} " + ", ".join(names)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torch_npu_launcher import _pairing
+from torch_npu_launcher import _pairing, _secret
 from torch_npu_launcher._console import say
 from torch_npu_launcher._family import Family
 from torch_npu_launcher._meeting import Meeting
@@ -57,7 +57,7 @@ class Preflight:
         self._duration = seconds
         self._devices_passed_at = -1  # The number of hardware incidents at the time.
 
-    def run(self, meeting: Meeting, roster: Roster, store_host: str) -> Findings:
+    def run(self, meeting: Meeting, roster: Roster, secret: str) -> Findings:
         names = [node.name for node in roster.nodes]
         problem = ""
         if self._devices_passed_at != roster.ledger.hardware_incidents:
@@ -73,8 +73,8 @@ class Preflight:
             topic, mine = f"links-{len(links)}", _Result()
             for pair in (pair for pair in pairs if meeting.index in pair):
                 devices = min(nodes[at].devices for at in pair)
-                place = store_host, roster.store_port, f"preflight/{topic}/{pair[0]}"
-                mine = self._test_link(meeting, *place, pair.index(meeting.index), devices)
+                place = roster.store_host, roster.store_port, f"preflight/{topic}/{pair[0]}"
+                mine = self._test_link(meeting, secret, *place, pair.index(meeting.index), devices)
             ends = _share(meeting, topic, mine)
             links += [_link(pair, ends) for pair in pairs]
         culprits, suspects = _pairing.judge(names, links, roster.ledger.suspects)
@@ -94,17 +94,20 @@ class Preflight:
             return summary if verdict else f"the preflight could not run: {error}"
         return ""
 
-    def _test_link(self, meeting: Meeting, *arguments: object) -> _Result:
+    def _test_link(self, meeting: Meeting, secret: str, *arguments: object) -> _Result:
         command = ["torch_npu_launcher._link_probe", *map(str, arguments)]
-        report, error = self._run(meeting, command, LINK_SECONDS * (2 + len(self._devices)))
+        limit = LINK_SECONDS * (2 + len(self._devices))
+        report, error = self._run(meeting, command, limit, **{_secret.VARIABLE: secret})
         if "bytes_per_second" in report:
             return _Result(bytes_per_second=report["bytes_per_second"])
         return _Result(error)
 
-    def _run(self, meeting: Meeting, module: list[str], limit: float) -> tuple[dict[str, Any], str]:
+    def _run(
+        self, meeting: Meeting, module: list[str], limit: float, **variables: str
+    ) -> tuple[dict[str, Any], str]:
         """What the module prints as JSON, and otherwise why it did not."""
         # A test that fails is no incident of the job.
-        env = {**os.environ, "TORCH_NPU_WATCHDOG": "0"}
+        env = {**os.environ, "TORCH_NPU_WATCHDOG": "0", **variables}
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
             child = self._family.start(
                 [sys.executable, "-m", *module], env, stdout=stdout, stderr=stderr

@@ -1,6 +1,8 @@
 """Chooses the rendezvous, and makes PyTorch's behave as `etcd-v3` does, as far as they can."""
 
+import contextlib
 import os
+import socket
 import threading
 import time
 from typing import Any, Protocol, cast
@@ -10,19 +12,23 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousConnectionError,
     RendezvousGracefulExitError,
-    RendezvousHandler,
     RendezvousInfo,
     RendezvousParameters,
+    RendezvousStoreInfo,
     registry,
 )
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT_PORT
-from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from torch_npu.distributed._parallel_store import ParallelStore, is_loopback
-from torch_npu_launcher._console import first_line
+from torch_npu._C._distributed_c10d import AuthenticatedStore
+from torch_npu_launcher import _secret
+from torch_npu_launcher._c10d import C10dRounds
+from torch_npu_launcher._console import LaunchError, first_line, say
+from torch_npu_launcher._messages import MalformedError, decode, encode
+from torch_npu_launcher._open_store import exchange_key
+from torch_npu_launcher._outcome import Outcome
 from torch_npu_launcher._static import StaticRounds
 from torch_npu_launcher._waiting import Stopwatch, in_background, result_of, try_for
 
+_OUTCOME = "launcher/outcome"
 _OVER = "launcher/over"
 _BEAT_SECONDS = 0.5
 _SPARE_POLL_SECONDS = 2  # PyTorch's spares look once a second whether the run is closed.
@@ -30,6 +36,13 @@ _SPARE_POLL_SECONDS = 2  # PyTorch's spares look once a second whether the run i
 
 class Rounds(Protocol):
     """What the agent needs of a rendezvous."""
+
+    secret: str  # For the workers of the latest round.
+    run_store: Any  # One whose keys outlast the rounds and their nodes, or None.
+    is_protected: bool  # Whether only the run's own nodes can write to `run_store`.
+
+    @property
+    def outcome(self) -> Outcome | None: ...
 
     def next_rendezvous(self) -> RendezvousInfo:
         """A store with fresh keys. It ends the last round for all, and a spare waits in it."""
@@ -48,34 +61,15 @@ class Rounds(Protocol):
 
 def create(parameters: RendezvousParameters) -> Rounds:
     if parameters.backend == "etcd-v3":
-        return cast(Rounds, registry.get_rendezvous_handler(parameters))
+        from torch_npu_launcher.etcd._handler import EtcdHandler
+
+        return cast(Rounds, EtcdHandler(parameters))
     if parameters.backend == "static":
         return _WithHeartbeats(StaticRounds(parameters), parameters)
     # Or a node that joins later would wait for an address that the others never post again.
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    server = _serve_on_loopback(parameters)
-    handler = result_of(lambda: registry.get_rendezvous_handler(parameters))
-    del server  # The handler is a tenant of it by now.
-    return _WithHeartbeats(handler, parameters)
-
-
-def _serve_on_loopback(parameters: RendezvousParameters) -> ParallelStore | None:
-    """Left to itself, c10d listens on every interface, whatever its endpoint says."""
-    if parameters.backend != "c10d" or parameters.get("store_type", "tcp").strip().lower() != "tcp":
-        return None
-    host, port = parse_rendezvous_endpoint(parameters.endpoint, DEFAULT_PORT)
-    if not is_loopback(host):
-        return None
-    parameters.local_addr = parameters.local_addr or host
-    if parameters.get_as_bool("is_host") is False:
-        return None
-    try:
-        server = ParallelStore(host, port, is_server=True, multi_tenant=True)
-    except (OSError, dist.DistError):  # Another launcher of this machine serves it.
-        parameters.config.setdefault("is_host", False)
-        return None
-    parameters.endpoint = f"[{host}]:{server.port}" if ":" in host else f"{host}:{server.port}"
-    return server
+    make: Any = C10dRounds if parameters.backend == "c10d" else registry.get_rendezvous_handler
+    return result_of(lambda: _WithHeartbeats(make(parameters), parameters))
 
 
 class _Pulse:
@@ -104,11 +98,12 @@ class _Pulse:
             try_for(2, tell_the_others)
 
     def _beat(self) -> None:
-        heard, heard_at = -1, 0
+        heard, heard_at = 0, 0
         while not self._stopped.is_set():
-            self.beats = self._store.add(f"launcher/beat/{self._index}", 1)
+            self._store.set(f"launcher/beat/{self._index}", str(self.beats + 1))
+            self.beats += 1
             count = self._store.add(f"launcher/beat/{(self._index + 1) % self._size}", 0)
-            if count != heard:
+            if count > heard:  # An old beat may be played back.
                 heard, heard_at = count, self.beats
             is_silent = (self.beats - heard_at) * _BEAT_SECONDS > self._limit
             if is_silent or (self._handler and self._handler.num_nodes_waiting()):
@@ -118,28 +113,33 @@ class _Pulse:
 
 
 class _WithHeartbeats:
-    def __init__(self, handler: RendezvousHandler, parameters: RendezvousParameters) -> None:
-        self._handler = handler
-        self._max_nodes = parameters.max_nodes
+    """Each round gets a key of its own, which signs all that the nodes say in it."""
+
+    def __init__(self, handler: Any, parameters: RendezvousParameters) -> None:
+        self._handler, self._parameters = handler, parameters
+        self._given_secret = _secret.given()
+        self.secret = ""
+        self.run_store: Any = getattr(handler, "run_store", None)
+        self.is_protected = bool(self._given_secret)
+        self.outcome: Outcome | None = None
+        if self.run_store and (earlier := self._read_outcome()):
+            raise LaunchError(f"this --rdzv-id is used up in this store, where {earlier}")
         interval = parameters.get_as_int("keep_alive_interval") or 5
         self._limit = interval * (parameters.get_as_int("keep_alive_max_attempt") or 3)
         self._pulse: _Pulse | None = None
         self._beats, self._since_beat = 0, Stopwatch()
 
     def get_backend(self) -> str:
-        return self._handler.get_backend()
+        return self._parameters.backend
 
     def get_run_id(self) -> str:
-        return self._handler.get_run_id()
+        return self._parameters.run_id
 
     def next_rendezvous(self) -> RendezvousInfo:
         self.leave("")
-        try:
-            info = result_of(self._handler.next_rendezvous)
-        except RendezvousClosedError:
-            raise RendezvousGracefulExitError("the run has finished") from None
+        info = result_of(self._enter_round)
         # c10d can leave a spare on its waiting list although the round is full.
-        may_grow = self.get_backend() == "static" or info.world_size < self._max_nodes
+        may_grow = info.world_size < self._parameters.max_nodes
         self._pulse = _Pulse(info, self._handler, may_grow, self._limit)
         self._beats, self._since_beat = 0, Stopwatch()
         return info
@@ -161,6 +161,44 @@ class _WithHeartbeats:
 
     def finish(self, succeeded: bool, reason: str) -> None:
         self.leave(reason)
+        if self.run_store:
+            try_for(5, lambda: self.run_store.set(_OUTCOME, encode(Outcome(succeeded, reason))))
         try_for(5, self._handler.shutdown)
         if self.get_backend() != "static":
             time.sleep(_SPARE_POLL_SECONDS)  # The store may be ours.
+
+    def _enter_round(self) -> RendezvousInfo:
+        key = None
+        while key is None:
+            try:
+                info = self._handler.next_rendezvous()
+                key = exchange_key(info.store, info.rank, info.world_size, self._limit)
+            except (RendezvousClosedError, RendezvousGracefulExitError):
+                self._note_outcome()
+                raise RendezvousGracefulExitError(self.outcome or "the run has finished") from None
+            except dist.DistError as error:
+                # The first node has gone. Only c10d cannot go on without its store.
+                if not isinstance(error, dist.DistStoreError) and self.get_backend() != "static":
+                    raise
+            if key is None:
+                say("the first node of this round does not answer")
+        self.secret = self._given_secret or key
+        address = info.bootstrap_store_info
+        if self.get_backend() != "static":  # Not the name that came through the open store.
+            address = RendezvousStoreInfo(self._parameters.local_addr or socket.getfqdn(), 0)
+        return RendezvousInfo(
+            AuthenticatedStore(info.store, key), info.rank, info.world_size, address
+        )
+
+    def _note_outcome(self) -> None:
+        if self.run_store:
+            # A node that has had workers would have heard of a success from the others.
+            is_credible = self.is_protected or not self.secret
+            recorded = self._read_outcome() if is_credible else None
+            self.outcome = recorded or Outcome(False, "it was closed without this node")
+
+    def _read_outcome(self) -> Outcome | None:
+        with contextlib.suppress(MalformedError):
+            if self.run_store.check([_OUTCOME]):
+                return decode(Outcome, self.run_store.get(_OUTCOME))
+        return None

@@ -5,9 +5,9 @@ import os
 import time
 from pathlib import Path
 
-from torch_npu.distributed.watchdog import _incidents
-from torch_npu.distributed.watchdog._dumps_loading import UnreadableError
 from torch_npu_launcher._policy import Verdict
+from torch_npu_watchdog.dumps import incidents
+from torch_npu_watchdog.dumps.loading import UnreadableError
 
 # These ranks will never exit by themselves. From other verdicts a script may recover.
 STUCK_KINDS = ("frozen", "stalled", "unreachable")
@@ -45,10 +45,10 @@ class Verdicts:
                 status = path.stat()
                 if self._versions.get(path) != (version := (status.st_ino, status.st_mtime_ns)):
                     self._versions[path] = version
-                    for report in _incidents.explain([path]).reports:
+                    for report in incidents.explain([path]).reports:
                         self._note(path, report)
 
-    def _note(self, path: Path, report: _incidents.Report) -> None:
+    def _note(self, path: Path, report: incidents.Report) -> None:
         if report.run_id != self._run_id or report.fatal:
             self._settled.add(path)
         if report.run_id != self._run_id:
@@ -66,7 +66,7 @@ class Verdicts:
 
 def _files() -> list[Path]:
     try:
-        folder = _incidents.default_folder()
+        folder = incidents.default_folder()
         names = os.listdir(folder)
     except (OSError, UnreadableError):  # The watchdog warns of a folder that it cannot use.
         return []

@@ -20,8 +20,8 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.launcher.api import LaunchConfig
 
 from torch_npu import _C
-from torch_npu.distributed._parallel_store import is_loopback
-from torch_npu_launcher import _preflight, _rendezvous
+from torch_npu.distributed._own_address import is_loopback
+from torch_npu_launcher import _preflight, _rendezvous, _secret
 from torch_npu_launcher._agent import Agent, Options
 from torch_npu_launcher._console import LaunchError, first_line, say
 from torch_npu_launcher._family import Family
@@ -115,6 +115,11 @@ def _plan(args: argparse.Namespace) -> tuple[LaunchConfig, WorkerSpec, Options, 
         raise ValueError(f"--nproc-per-node must be at least 1, not {config.nproc_per_node}")
     if config.virtual_local_rank:
         device_of(config.nproc_per_node - 1)
+    if _is_open_to_strangers(config, options.limits):
+        say(
+            "warning: whoever can reach the rendezvous port can join this run as a substitute. "
+            f"Give all nodes the same {_secret.VARIABLE} to prevent that."
+        )
     signals = Signals(map(_signal_named, config.signals_to_handle.split(",")))
     return config, _spec(config, command, arguments), options, signals
 
@@ -138,6 +143,9 @@ def _choose_rendezvous(args: argparse.Namespace) -> bool:
         args.master_port = 0 if is_alone else 29500
     if args.rdzv_backend == "c10d" and max_nodes == 1 and "store_type" not in args.rdzv_conf:
         host, port = parse_rendezvous_endpoint(args.rdzv_endpoint, -1)
+        if is_loopback(host) and args.rdzv_id == "none" and "is_host" not in args.rdzv_conf:
+            # Or a second job on this machine would wait as the first one's spare, and never run.
+            args.rdzv_endpoint = f"[{host}]:0" if ":" in host else f"{host}:0"
         return port == 0 or is_loopback(host)
     return bool(is_alone)
 
@@ -154,6 +162,14 @@ def _options(args: argparse.Namespace, config: LaunchConfig, is_alone: bool) -> 
         is_warm and may_restart,
         (config.shutdown_timeout or 0) if is_set else _SECONDS_AFTER_FAILURE,
     )
+
+
+def _is_open_to_strangers(config: LaunchConfig, limits: Limits) -> bool:
+    is_file = config.rdzv_configs.get("store_type", "").strip().lower() == "file"
+    if config.rdzv_backend not in ("static", "c10d") or is_file or _secret.given():
+        return False
+    host, _ = parse_rendezvous_endpoint(config.rdzv_endpoint, -1)
+    return limits.has_substitutes and limits.awaits_substitutes and not is_loopback(host)
 
 
 def _spec(config: LaunchConfig, command: Any, arguments: list[str]) -> WorkerSpec:

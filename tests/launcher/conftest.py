@@ -2,6 +2,13 @@ import pytest
 
 from launcher.etcd_nodes import Run
 from launcher.etcd_server import Etcd
+from launcher.jobs import Job
+
+
+@pytest.fixture
+def job(tmp_path):
+    with Job(tmp_path) as job:
+        yield job
 
 
 @pytest.fixture(scope="module")

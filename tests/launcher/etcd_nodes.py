@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from torch.distributed.elastic.rendezvous import RendezvousParameters
-from torch_npu_launcher.etcd._handler import EtcdHandler
 
 from launcher.etcd_server import new_run_id
+from torch_npu_launcher.etcd._handler import EtcdHandler
 
 
 def handler(endpoint, run_id="job", nnodes=(1, 1), **options):

@@ -19,31 +19,32 @@ class Job(contextlib.ExitStack):
         super().__init__()
         self.folder = folder
         self.nodes = []
-        self._token = uuid.uuid4().hex[:8]  # Tests that run at once must not share a node.
-        self._port = free_port()
+        self.id = uuid.uuid4().hex[:8]  # Tests that run at once must not share a node.
+        self.port = free_port()
 
     def name(self, letter):
-        return f"{letter}-{self._token}"
+        return f"{letter}-{self.id}"
 
     def rendezvous(self, backend, index=0, etcd=None):
         if backend == "static":
-            return [f"--master-port={self._port}", f"--node-rank={index}"]
-        options = [f"--rdzv-backend={backend}", f"--rdzv-id={self._token}"]
+            return [f"--master-port={self.port}", f"--node-rank={index}"]
+        options = [f"--rdzv-backend={backend}", f"--rdzv-id={self.id}"]
         if backend == "c10d":
             settings = f"is_host={index == 0},keep_alive_interval=2,last_call_timeout=1"
-            return [*options, f"--rdzv-endpoint=127.0.0.1:{self._port}", f"--rdzv-conf={settings}"]
+            return [*options, f"--rdzv-endpoint=127.0.0.1:{self.port}", f"--rdzv-conf={settings}"]
         options += ["--local-addr=127.0.0.1", "--rdzv-conf=ttl=10,last_call_timeout=1"]
         return [*options, f"--rdzv-endpoint={etcd.endpoint}"]
 
-    def start(self, letter, *arguments, before=(), **env):
+    def start(self, letter, *arguments, before=(), launcher=(TORCH_NPU_RUN,), **env):
         env = {
             "JOB_FOLDER": self.folder,
             "TORCH_NPU_NODE_ID": self.name(letter),
             "TORCH_NPU_INCIDENT_DIR": self.folder / f"incidents-{letter}",
             "TORCH_NPU_PREFLIGHT_SEC": 0,
+            "TORCH_NPU_JOB_SECRET": None,
             **env,
         }
-        self.nodes.append(self.enter_context(Program([*before, TORCH_NPU_RUN, *arguments], env)))
+        self.nodes.append(self.enter_context(Program([*before, *launcher, *arguments], env)))
         return self.nodes[-1]
 
     def touch(self, name):
@@ -82,6 +83,11 @@ class Job(contextlib.ExitStack):
 
     def __repr__(self):
         return "\n\n".join(str(node.outcome()) for node in self.nodes)
+
+
+def assert_exits(status, *nodes):
+    for node in nodes:
+        assert (outcome := node.wait()).status == status, outcome
 
 
 def values(notes, variable):

@@ -9,11 +9,11 @@ import traceback
 import pytest
 from programs import free_port
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
-from torch_npu_launcher.etcd import EtcdStore
-from torch_npu_launcher.etcd._settings import parse_settings
 
 from launcher.etcd_nodes import handler
 from launcher.etcd_server import Etcd, new_run_id, wait_until
+from torch_npu_launcher.etcd import EtcdStore
+from torch_npu_launcher.etcd._settings import parse_settings
 
 PASSWORD = " s3cret, ü=:@ "
 # A refusal must not wait for this.

@@ -1,5 +1,6 @@
 """The protocol of the etcd-v3 rendezvous, on a real etcd."""
 
+import base64
 import json
 import pickle
 import random
@@ -18,6 +19,8 @@ from torch.distributed.elastic.rendezvous import (
 from torch.distributed.elastic.utils.store import barrier
 
 from launcher.etcd_server import Relay, wait_until
+
+pytestmark = pytest.mark.slow
 
 EXIT_BARRIER = "torchelastic/agent/terminal_state"
 
@@ -113,11 +116,13 @@ def test_finishing_ends_the_run_for_all_and_frees_the_id_at_once(run, succeeded)
     assert not next_job.is_closed() and next_job.num_nodes_waiting() == 0
 
 
-def test_an_id_that_all_have_left_starts_afresh(run):
+def test_a_run_that_all_have_left_goes_on_and_may_change_its_terms(run):
     run.meet(old := run.node(1))
     old.shutdown()
     run.meet(new := run.node(1, 2, last_call_timeout=0))
-    assert new.generation == 1
+    assert new.generation == 2
+    with pytest.raises(RendezvousStateError, match=r"nnodes=1:1 .* has nnodes=1:2"):
+        run.node(1).next_rendezvous()
 
 
 def test_shutdown_finishes_the_run_only_when_all_have_succeeded(run):
@@ -209,15 +214,89 @@ def test_a_round_with_a_dead_member_never_starts(run):
         nodes = [run.node(2), run.node(2)]
         asked = [run.ask(node) for node in nodes]
         wait_until(lambda: run.etcd.keys(f"{key.split('/state/')[0]}/stores/1/keys"))
-        run.etcd.post("lease/revoke", {"ID": int(key.split("/")[-1], 16)})
+        revoke(run, key)
         assert sorted(each.result(120).rank for each in asked) == [0, 1]
         assert [node.generation for node in nodes] == [2, 2]
         relay.restore()
-        wait_until(lambda: len(run.living()) == 3)
-        assert not returning.done() and nodes[0].num_nodes_waiting() == 0
+        until_back(run, returning, 3)
+        assert nodes[0].num_nodes_waiting() == 0
         nodes[0].finish(True, "done")
         assert isinstance(returning.exception(120), RendezvousGracefulExitError)
         run.nodes[0].shutdown()
+
+
+def stall_at(relay, text):
+    """A node gets no further than the request with that text, though etcd applies it."""
+    relay.lose_replies(lambda request: text in request)
+    return lambda: relay.lose_replies(None)
+
+
+def revoke(run, key):
+    run.etcd.post("lease/revoke", {"ID": int(key.split("/")[-1], 16)})
+
+
+def until_back(run, asked, count):
+    wait_until(lambda: asked.done() or len(run.living()) == count)
+    assert not asked.done(), asked.exception()
+
+
+@pytest.mark.parametrize("losses", [1, 2])
+def test_a_spare_that_loses_its_lease_while_it_joins_comes_back(run, losses):
+    run.meet(member := run.node(1))
+    with Relay(run.etcd.ports[0]) as relay:
+        go_on = stall_at(relay, b"request_put")
+        spare, asked = spare_of(run, 1, endpoint=relay.endpoint)
+        if losses == 2:  # The second hits it as it joins anew.
+            go_on()
+            wait_until(spare.lease_remaining)
+            stall_at(relay, b"request_put")
+            revoke(run, key := own_key(run, spare))
+            wait_until(lambda: len(keys := run.living()) == 2 and key not in keys)
+        (key,) = set(run.living()) - {own_key(run, member)}
+        relay.cut()
+        revoke(run, key)
+        go_on()
+        relay.restore()
+        wait_until(lambda: asked.done() or set(run.living()) - {key, own_key(run, member)})
+        member.leave("it is the spare's turn")
+        assert asked.result(120).rank == 0
+        spare.shutdown()
+
+
+def own_key(run, node):
+    return next(key for key in run.living() if key.endswith(node._membership.id))
+
+
+def test_a_first_node_that_loses_its_lease_while_it_opens_a_round_comes_back(run):
+    with Relay(run.etcd.ports[0]) as relay:
+        go_on = stall_at(relay, base64.b64encode(b"127.0.0.1"))  # It publishes its address.
+        first, asked = spare_of(run, 2, endpoint=relay.endpoint)
+        (key,) = run.living()
+        others = [run.ask(run.node(2))]
+        wait_until(lambda: run.etcd.keys(f"{key.split('/state/')[0]}/stores/1/keys/MASTER_ADDR"))
+        others.append(spare_of(run, 2)[1])
+        relay.cut()
+        revoke(run, key)
+        assert sorted(each.result(120).rank for each in others) == [0, 1]
+        go_on()
+        relay.restore()
+        until_back(run, asked, 3)
+        run.nodes[1].finish(True, "done")
+        assert isinstance(asked.exception(120), RendezvousGracefulExitError)
+        first.shutdown()
+
+
+@pytest.mark.long
+def test_a_long_outage_while_a_node_joins_only_delays_it(run):
+    with Relay(run.etcd.ports[0]) as relay:
+        go_on = stall_at(relay, b"request_put")
+        node, asked = spare_of(run, 1, endpoint=relay.endpoint, ttl=1)
+        relay.cut()
+        wait_until(lambda: not run.living())
+        go_on()
+        relay.restore()
+        assert asked.result(120).rank == 0
+        node.shutdown()
 
 
 def test_rounds_agree_while_nodes_come_and_go_and_replies_are_lost(run):

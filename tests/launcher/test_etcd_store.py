@@ -9,9 +9,9 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 from programs import Program
-from torch_npu_launcher.etcd import EtcdStore
 
 from launcher.etcd_server import Relay, new_run_id, wait_until
+from torch_npu_launcher.etcd import EtcdStore
 
 
 @pytest.mark.parametrize("from_cpp", [False, True])

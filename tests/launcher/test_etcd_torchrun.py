@@ -143,7 +143,7 @@ def test_nothing_restarts_when_the_relay_or_the_leader_fails(job):
 
 @pytest.mark.long
 def test_a_cut_off_agent_stops_its_workers_in_time_and_the_keys_expire(job, etcd):
-    options = ["--nnodes=1", "--rdzv-conf=ttl=2", "--shutdown-timeout=1"]
+    options = ["--nnodes=1", "--rdzv-conf=ttl=2,run_ttl=0"]
     with Relay(etcd.ports[0]) as relay:
         stubborn = ["sh", "-c", f"trap '' TERM; {IDLE}"]
         (agent,) = started([job.agent(relay.endpoint, *options, worker=stubborn)])

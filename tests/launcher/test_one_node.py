@@ -10,19 +10,13 @@ import psutil
 import pytest
 import torch.distributed as dist
 from programs import free_port
-from torch_npu_launcher import _agent, _standby, run
-from torch_npu_launcher._console import LaunchError
 
 import torch_npu
-from launcher.jobs import HCCL, IDLE, Job, values
+from launcher.jobs import HCCL, IDLE, values
+from torch_npu_launcher import _standby, _workers_store, run
+from torch_npu_launcher._console import LaunchError
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
-
-
-@pytest.fixture
-def job(tmp_path):
-    with Job(tmp_path) as job:
-        yield job
 
 
 def test_orphans_that_ignore_sigterm_end_with_their_attempt_and_strangers_live(job):
@@ -216,6 +210,15 @@ def test_a_node_that_no_other_can_replace_is_known_as_alone(options, is_alone):
 
 
 @pytest.mark.long
+def test_two_jobs_without_an_id_on_one_c10d_endpoint_both_run(job):
+    options = ["--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{free_port()}", IDLE]
+    nodes = [job.start(letter, *options) for letter in "ab"]
+    job.until(lambda: len(job.notes("working")) == 2)
+    job.touch("finish")
+    assert [node.wait().status for node in nodes] == [0, 0], job
+
+
+@pytest.mark.long
 def test_a_local_addr_that_this_node_lacks_is_named(job):
     wrong = "::1%unplugged"  # Refused without a lookup.
     outcome = job.start("a", *job.rendezvous("c10d"), f"--local-addr={wrong}", IDLE).wait()
@@ -232,10 +235,10 @@ def test_the_wait_for_a_local_addr_that_never_answers_ends(monkeypatch):
         def served_elsewhere(host, port, is_server, timeout):
             return dist.TCPStore(*deaf.getsockname(), timeout=timeout)
 
-        monkeypatch.setattr(_agent, "ParallelStore", served_elsewhere)
-        monkeypatch.setattr(_agent, "_CONNECT_SECONDS", 1)
+        monkeypatch.setattr(_workers_store, "ParallelStore", served_elsewhere)
+        monkeypatch.setattr(_workers_store, "_CONNECT_SECONDS", 1)
         with pytest.raises(LaunchError, match=r"timed out after 1000ms.*Check --local-addr"):
-            _agent._serve_workers("127.0.0.1")
+            _workers_store.serve("127.0.0.1")
 
 
 def test_parallel_store_is_a_store_that_listens_where_it_is_told():

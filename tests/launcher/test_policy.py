@@ -2,6 +2,7 @@ import random
 from dataclasses import replace
 
 import pytest
+
 from torch_npu_launcher import _pairing
 from torch_npu_launcher._messages import MalformedError, decode, encode
 from torch_npu_launcher._pairing import Link
@@ -16,6 +17,7 @@ from torch_npu_launcher._policy import (
     Verdict,
     close_round,
     open_round,
+    start_work,
 )
 
 NODES = [Node("a", 1, "default", 2), Node("b", 2, "default", 3), Node("c", 3, "default", 1)]
@@ -114,17 +116,51 @@ def test_a_hardware_incident_calls_for_a_new_preflight_even_where_it_was_missed(
     checked = replace(NODES[0], is_checked=True)
     for kind, is_checked in (("dead", True), ("mismatch", True), ("device_error", False)):
         ledger = close(told(kind, 5), BYSTANDER, BYSTANDER).ledger
-        roster = open_round([Arrival(checked, FRESH), Arrival(NODES[1], ledger)])
+        roster = open_round([Arrival(checked, FRESH), Arrival(NODES[1], ledger)], PLENTY)
         assert roster.nodes[0].is_checked == is_checked
 
 
 def test_a_newcomer_adopts_the_history_and_namesakes_are_told_apart():
     old = Ledger("run", revision=7, generation=3, failures=2, blames={"b": 2})
     twin = replace(NODES[0], pid=9)
-    roster = open_round([Arrival(NODES[0], Ledger("new"), 80), Arrival(twin, old)])
+    roster = open_round([Arrival(NODES[0], Ledger("new"), 80), Arrival(twin, old)], PLENTY)
     assert roster.ledger == replace(old, revision=8, generation=4)
     assert ([node.name for node in roster.nodes], roster.store_port) == (["a/1", "a/9"], 80)
-    assert open_round([None, Arrival(twin, old)]) == Roster([], old)
+    assert open_round([None, Arrival(twin, old)], PLENTY) == Roster([], old)
+
+
+def reopen(before, after, limits=PLENTY, **changes):
+    """Launchers such as "a1", the first of node a, start workers and make no decision on them."""
+
+    def arrivals(launchers, ledger):
+        return [
+            Arrival(Node(each[0], 1, "", 1, launcher=each), ledger) for each in launchers.split()
+        ]
+
+    ledger = start_work(open_round(arrivals(before, FRESH), limits)).ledger
+    *first, last = arrivals(after, ledger)
+    return open_round([*first, replace(last, ledger=replace(ledger, **changes))], limits)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "failures", "blames"),
+    [
+        ("a1", "b1", 1, {"a": 1}),
+        ("a1", "a2", 1, {"a": 1}),
+        ("a1 b1", "a2 b1", 1, {"a": 1}),
+        ("a1 b1", "a2 b2", 1, {}),
+        ("a1 b1", "a1 b1", 0, {}),  # Only the rendezvous was away.
+    ],
+)
+def test_a_generation_without_a_decision_is_counted_once(before, after, failures, blames):
+    ledger = reopen(before, after).ledger
+    assert (ledger.generation, ledger.failures, ledger.blames) == (1, failures, blames)
+    assert open_round([Arrival(NODES[2], ledger)], PLENTY).ledger.failures == failures
+
+
+def test_such_a_generation_can_end_the_run_unless_a_launcher_left_in_good_order():
+    assert reopen("a1", "b1", Limits(0)).overdue.action == "stop"
+    assert reopen("a1 b1", "a2 b2", Limits(0), working={}).overdue is None
 
 
 def test_messages_come_back_as_they_were_or_are_refused():

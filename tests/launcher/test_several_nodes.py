@@ -6,28 +6,19 @@ import time
 import pytest
 from programs import free_port
 from scrapes import fetch, promtool, series
-from torch_npu_launcher._meeting import PATIENCE_SECONDS
 
 from launcher.etcd_server import Relay
-from launcher.jobs import HCCL, IDLE, Job, generation_of, letters, pid_on, values
+from launcher.jobs import HCCL, IDLE, assert_exits, generation_of, letters, pid_on, values
+from torch_npu_launcher._meeting import PATIENCE_SECONDS
+
+pytestmark = pytest.mark.slow
 
 long = pytest.mark.long
 
 
 @pytest.fixture
-def job(tmp_path):
-    with Job(tmp_path) as job:
-        yield job
-
-
-@pytest.fixture
 def meet(job, etcd):
     return lambda backend, index=0: job.rendezvous(backend, index, etcd)
-
-
-def assert_exits(status, *nodes):
-    for node in nodes:
-        assert (outcome := node.wait()).status == status, outcome
 
 
 @pytest.mark.parametrize(
@@ -119,8 +110,7 @@ def test_a_launcher_that_is_killed_is_blamed_and_replaced(job, meet, backend, vi
     assert letters(job.working(2, after=0)) == "ba"[victim] + "c"
     job.touch("finish")
     assert_exits(0, nodes[1 - victim], new)
-    # Without the store's host there is nowhere to agree on blame.
-    said = "cut off" if backend == "static" else f"blame 1 of 3 for node {job.name('ab'[victim])}"
+    said = f"restart 1 of 1; blame 1 of 3 for node {job.name('ab'[victim])}"
     assert said in nodes[1 - victim].outcome().stderr
 
 

@@ -20,6 +20,7 @@ from torch_npu_launcher.etcd._settings import Endpoint, Settings
 _PAUSE = 0.1
 # gRPC's invalid argument, not found, permission denied, failed precondition and unimplemented.
 _FINAL_CODES = (3, 5, 7, 9, 12)
+_NO_LEASE = "lease not found"
 _STALE_LOGIN = re.compile("invalid auth token|revision of auth store is old|user name is empty")
 _SERVER_ERRORS = (
     exceptions.InternalServerError,
@@ -37,6 +38,14 @@ _TLS_FAULTS = {
 
 class EtcdError(RendezvousConnectionError, DistNetworkError):
     """etcd cannot be reached, or refuses."""
+
+
+class OutageError(EtcdError):
+    """etcd has not answered in time. It may yet."""
+
+
+class LeaseExpiredError(EtcdError):
+    """A lease has run out, or has been revoked."""
 
 
 class _Failure(Exception):
@@ -92,7 +101,7 @@ class Client:
         return int(self.call("lease/keepalive", {"ID": str(lease)}, deadline).get("TTL", 0)) > 0
 
     def revoke(self, lease: int, deadline: float) -> None:
-        self.call("lease/revoke", {"ID": str(lease)}, deadline, harmless="lease not found")
+        self.call("lease/revoke", {"ID": str(lease)}, deadline, harmless=_NO_LEASE)
 
     def await_change(self, keys: Message, revision: int, seconds: float) -> None:
         """Sleeps until `keys` may have changed since `revision`, or for about `seconds`.
@@ -135,14 +144,15 @@ class Client:
                 if harmless and harmless in str(failure):
                     return {}
                 if isinstance(failure, _Refusal):
-                    raise EtcdError(f"etcd at {endpoints[index]} refuses: {failure}") from None
+                    kind = LeaseExpiredError if _NO_LEASE in str(failure) else EtcdError
+                    raise kind(f"etcd at {endpoints[index]} refuses: {failure}") from None
                 failures[endpoints[index]] = failure
             self._preferred = index = (index + 1) % len(endpoints)
             causes = "; ".join(f"{endpoint}: {failure}" for endpoint, failure in failures.items())
             if sum(isinstance(each, _Unusable) for each in failures.values()) == len(endpoints):
                 raise EtcdError(f"Cannot use etcd. {causes}")
             if (now := time.monotonic()) >= deadline:
-                raise EtcdError(f"Could not reach etcd for {now - started:.0f} s. {causes}")
+                raise OutageError(f"Could not reach etcd for {now - started:.0f} s. {causes}")
             if len(failures) == len(endpoints):
                 time.sleep(_PAUSE)
 

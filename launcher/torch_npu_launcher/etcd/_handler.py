@@ -5,6 +5,7 @@ run when any agent exits. This one knows only leases.
 """
 
 import atexit
+import math
 import os
 import socket
 import sys
@@ -23,20 +24,25 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from torch_npu_launcher.etcd._client import Client, EtcdError, printable
-from torch_npu_launcher.etcd._membership import Membership, log
+from torch_npu_launcher import _secret
+from torch_npu_launcher._outcome import Outcome
+from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError, printable
+from torch_npu_launcher.etcd._membership import Application, Membership, log
+from torch_npu_launcher.etcd._messages import one, read
 from torch_npu_launcher.etcd._settings import (
     CONNECTION_OPTIONS,
     known_options,
     parse_settings,
     seconds,
 )
-from torch_npu_launcher.etcd._state import Outcome, Round, State
-from torch_npu_launcher.etcd._store import LeasedStore
+from torch_npu_launcher.etcd._state import Round, State
+from torch_npu_launcher.etcd._store import KeysExpiredError, LeasedStore
 
-_OPTIONS = (*CONNECTION_OPTIONS, "key_prefix", "join_timeout", "timeout", "last_call_timeout")
+_TIMES = ("join_timeout", "timeout", "last_call_timeout", "run_ttl")
+_OPTIONS = (*CONNECTION_OPTIONS, "key_prefix", *_TIMES)
 # torch's agent counts itself in under this key once its workers have succeeded.
 _EXIT_BARRIER = "torchelastic/agent/terminal_state"
+_SECRET = "etcd-v3/secret"
 _SLICE = 0.1
 
 
@@ -44,13 +50,22 @@ class RoundOverError(DistStoreError):
     """A key will not come, because a member has left the round."""
 
 
-class _RoundStore(LeasedStore):
+class _MemberStore(LeasedStore):
+    def __init__(
+        self, client: Client, membership: Membership, folder: str, timeout: timedelta
+    ) -> None:
+        super().__init__(client, folder, membership.run_lease, timeout)
+        self._membership = membership
+
+    def _deadline(self) -> float:
+        return self._membership.cut_off_at
+
+
+class _RoundStore(_MemberStore):
     def __init__(
         self, client: Client, membership: Membership, generation: int, timeout: timedelta
     ) -> None:
-        folder = membership.store_folder(generation)
-        super().__init__(client, folder, membership.run_lease, timeout)
-        self._membership = membership
+        super().__init__(client, membership, membership.store_folder(generation), timeout)
         self._generation = generation
         self.success_counter: str | None = None
 
@@ -66,12 +81,11 @@ class _RoundStore(LeasedStore):
         reason = "a later one has begun" if superseded else state.why_broken()
         return RoundOverError(f"Round {self._generation} is over: {reason}") if reason else None
 
-    def _deadline(self) -> float:
-        return self._membership.cut_off_at
-
 
 class EtcdHandler(RendezvousHandler):
     """For one thread, the agent's. It connects at the first `next_rendezvous()`."""
+
+    is_protected = True  # By etcd's own TLS and login.
 
     def __init__(self, parameters: RendezvousParameters) -> None:
         options = known_options(parameters.config, _OPTIONS)
@@ -89,6 +103,10 @@ class EtcdHandler(RendezvousHandler):
         self._local_addr = parameters.local_addr
         self._join_timeout = seconds(options, "join_timeout", seconds(options, "timeout", 900), 1)
         self._last_call = seconds(options, "last_call_timeout", 10)
+        self._run_seconds = math.ceil(seconds(options, "run_ttl", 3600))
+        self._given_secret = _secret.given()
+        self.secret = ""  # For the workers of the latest round.
+        self.run_store: LeasedStore | None = None
         self._membership: Membership | None = None
         self._store: _RoundStore | None = None
         self._round = Round()
@@ -121,10 +139,12 @@ class EtcdHandler(RendezvousHandler):
             try:
                 self._round = self._await_round(membership)
                 return self._enter_round(membership)
-            except RoundOverError as error:
+            except (RoundOverError, KeysExpiredError) as error:  # A later round deletes them.
                 log.warning("%s", error)
-            except EtcdError:
-                if not membership.is_cut_off() or time.monotonic() >= self._join_deadline:
+            except EtcdError as error:
+                # An outage may have ended just after a request gave up.
+                may_pass = isinstance(error, OutageError) or membership.is_cut_off()
+                if not may_pass or time.monotonic() >= self._join_deadline:
                     raise
 
     def why_round_is_over(self) -> str | None:
@@ -183,7 +203,15 @@ class EtcdHandler(RendezvousHandler):
         if self._membership is None:
             name = f"{self._local_addr or socket.gethostname()} (pid {os.getpid()})"
             terms = f"nnodes={self._min_nodes}:{self._max_nodes} ttl={self._client.settings.ttl:g}"
-            self._membership = Membership(self._client, self._folder, name, terms)
+            if self._given_secret:
+                mark = _secret.fingerprint(self._given_secret, self._folder)
+                terms += f" and a {_secret.VARIABLE} with the fingerprint {mark}"
+            application = Application(self._folder, name, terms, self._run_seconds)
+            deadline = time.monotonic() + self._client.settings.connect_timeout
+            self._client.transact(deadline, [read(one(self._folder))])
+            # etcd is there, so from here on an outage is borne like any other.
+            deadline = time.monotonic() + self._join_timeout
+            self._membership = Membership(self._client, application, deadline)
             # After a signal torchrun does not call shutdown().
             atexit.register(self._leave_at_exit, os.getpid())
         return self._membership
@@ -228,14 +256,25 @@ class EtcdHandler(RendezvousHandler):
         rank = members.index(membership.id)
         # A dead node keeps its lease for a while, and may have been given a place. So the address
         # is published only when all have answered, and nobody starts workers before.
-        patience = self._join_timeout + self._client.settings.lease_seconds
-        store = _RoundStore(self._client, membership, self.generation, timedelta(seconds=patience))
+        patience = timedelta(seconds=self._join_timeout + self._client.settings.lease_seconds)
+        store = _RoundStore(self._client, membership, self.generation, patience)
         store.set(f"etcd-v3/present/{rank}", b"")
         if rank == 0:
             store.wait([f"etcd-v3/present/{other}" for other in range(len(members))])
-        address = RendezvousStoreInfo.build(rank, store, self._local_addr)
+        if rank == 0 and not self._given_secret:
+            # New for each round, so that nothing signed in an earlier one can be played back.
+            store.set(_SECRET, bytes.fromhex(_secret.generate()))
+        host, port = self._workers_address() if rank == 0 else (None, None)
+        address = RendezvousStoreInfo.build(rank, store, host, port)
+        self.secret = self._given_secret or store.get(_SECRET).hex()
         self._store = store
+        folder = membership.run_store_folder()
+        self.run_store = _MemberStore(self._client, membership, folder, patience)
         return RendezvousInfo(store, rank, len(members), address)
+
+    def _workers_address(self) -> tuple[str | None, int | None]:
+        """None leaves the choice to PyTorch."""
+        return self._local_addr, None
 
     def _timed_out(self, state: State) -> RendezvousTimeoutError:
         if working := state.still_working():

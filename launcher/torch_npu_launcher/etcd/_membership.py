@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -11,7 +11,14 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStateError,
 )
 
-from torch_npu_launcher.etcd._client import Client, EtcdError, new_lease_id
+from torch_npu_launcher._outcome import Outcome
+from torch_npu_launcher.etcd._client import (
+    Client,
+    EtcdError,
+    LeaseExpiredError,
+    OutageError,
+    new_lease_id,
+)
 from torch_npu_launcher.etcd._messages import (
     absent,
     count,
@@ -26,7 +33,6 @@ from torch_npu_launcher.etcd._messages import (
 from torch_npu_launcher.etcd._state import (
     Departure,
     Node,
-    Outcome,
     Round,
     Run,
     State,
@@ -40,29 +46,45 @@ log = logging.getLogger(__package__)
 _READS_PER_SECOND = 100
 
 
+@dataclass(frozen=True)
+class Application:
+    """What a node joins with."""
+
+    id_folder: str
+    name: str
+    terms: str  # The settings that all nodes must share.
+    run_seconds: int  # How long a run that it starts outlasts its last node.
+
+
 class Membership:
     """Joins the run that has the id, or starts one. With `only_run` it joins that or nothing.
+
+    It tries until `deadline`, through outages and however often it loses its lease.
 
     A thread renews the leases and follows the run. From then on it alone assigns `state`,
     `_renewed`, `_trouble` and `_fatal`. Nobody changes a `State` that it has published.
     """
 
     def __init__(
-        self, client: Client, id_folder: str, name: str, terms: str, only_run: int = 0
+        self, client: Client, application: Application, deadline: float, only_run: int = 0
     ) -> None:
         self._client = client
         self._settings = client.settings
-        self._id_folder = id_folder
-        self._name = name
-        self._terms = terms
+        self._application = application
+        self._id_folder, self._name = application.id_folder, application.name
+        self._only_run = only_run
         self._lease = new_lease_id()
-        self.id = f"{self._lease:x}"
+        self.run_lease = 0
         self._trouble: str | None = None
         self._fatal: Exception | None = None
         self._changed = threading.Condition()
         self._stopped = threading.Event()
-        self.state = self._join(terms, only_run)
+        self.state = self._join(deadline)
         threading.Thread(target=self._follow, name="etcd-lease", daemon=True).start()
+
+    @property
+    def id(self) -> str:
+        return f"{self._lease:x}"
 
     @property
     def cut_off_at(self) -> float:
@@ -76,6 +98,9 @@ class Membership:
     def store_folder(self, generation: int) -> str:
         return f"{self._run_folder}stores/{generation}/"
 
+    def run_store_folder(self) -> str:
+        return f"{self._run_folder}store/"
+
     def current(self) -> State:
         """The latest view. It raises if that cannot be relied on, and never blocks."""
         state = self.state
@@ -86,7 +111,7 @@ class Membership:
         if self._fatal:
             raise self._fatal
         if time.monotonic() >= self.cut_off_at:
-            raise EtcdError(
+            raise OutageError(
                 f"This node has been cut off from etcd for longer than ttl={self._settings.ttl:g} "
                 f"s, and must stop before another takes its place. {self._trouble or ''}"
             )
@@ -106,7 +131,7 @@ class Membership:
         if not isinstance(self._fatal, EtcdError):
             return self
         log.warning("This node has lost its lease, and joins the run anew.")
-        return Membership(self._client, self._id_folder, self._name, self._terms, self.run_lease)
+        return Membership(self._client, self._application, deadline, self.run_lease)
 
     def await_change(self, seen: State, seconds: float) -> None:
         with self._changed:
@@ -162,49 +187,59 @@ class Membership:
         except EtcdError as error:
             log.warning("The others will miss this node only when its lease runs out. %s", error)
 
-    def _join(self, terms: str, only_run: int) -> State:
-        client, pointer = self._client, self._id_folder + "run"
-        deadline = time.monotonic() + self._settings.connect_timeout
-        client.transact(deadline, [read(one(pointer))])
-        # etcd is there, so from here on an outage is borne like any other.
+    def _join(self, deadline: float) -> State:
+        pointer = self._id_folder + "run"
+        deadline = max(deadline, time.monotonic() + self._settings.cut_off_after)
+        trouble = EtcdError(f"Could not join the run at etcd's key {pointer!r}: it keeps changing.")
+        while time.monotonic() < deadline:
+            try:
+                if state := self._try_to_join(pointer):
+                    return state
+            except (OutageError, LeaseExpiredError) as error:
+                log.warning("%s. This node goes on trying to join.", trouble := error)
+        raise trouble
+
+    def _try_to_join(self, pointer: str) -> State | None:
+        client, terms = self._client, self._application.terms
         self._renewed = time.monotonic()
         deadline = self.cut_off_at
-        client.grant(self._lease, self._settings.lease_seconds, deadline)
-        while time.monotonic() < deadline:
-            entry = client.transact(deadline, [read(one(pointer))]).entries.get(pointer)
-            when, then = [modified_at(one(pointer), entry.modified if entry else 0)], []
-            state = State()
-            if entry:
-                run = decode(Run, entry)
-                self._choose_run(run.lease)
-                state = self._read(deadline)
-                if self.id in state.nodes:
-                    return state
-            if only_run and (not entry or run.lease != only_run or state.outcome):
-                raise EtcdError("This node has lost its lease, and the run has ended since.")
-            if entry and (state.nodes or only_run) and not state.outcome:
-                if run.terms != terms:
+        if not client.renew(self._lease, deadline):
+            # Never the old number: the others may have seen that node go.
+            self._lease = new_lease_id()
+            client.grant(self._lease, self._settings.lease_seconds, deadline)
+        entry = client.transact(deadline, [read(one(pointer))]).entries.get(pointer)
+        when, then = [modified_at(one(pointer), entry.modified if entry else 0)], []
+        run, state = None, State()
+        if entry:
+            run = decode(Run, entry)
+            self._choose_run(run.lease)
+            if self.id in (state := self._read(deadline)).nodes:
+                return state
+        if self._only_run and (not run or run.lease != self._only_run or state.outcome):
+            raise EtcdError("This node has lost its lease, and the run has ended since.")
+        if run and not state.outcome:
+            if run.terms != terms:
+                if state.nodes or self._only_run:
                     raise RendezvousStateError(
                         f"This node has {terms}, but the run with its id has {run.terms}. Give all "
                         "nodes the same, or another --rdzv-id, or let a dead run's leases expire."
                     )
-                if not client.renew(run.lease, deadline):
-                    continue
-                when.append(absent(one(self._folder + "outcome")))
-            else:
-                if entry and not state.outcome:
-                    when.append(absent(under(self._folder + "nodes/")))
-                self._choose_run(new_lease_id())
-                # It outlasts the nodes' leases, which are renewed just before it.
-                client.grant(self.run_lease, self._settings.lease_seconds + 1, deadline)
-                then.append(put(pointer, encode(Run(self.run_lease, terms)), self.run_lease))
-            key = f"{self._folder}nodes/{self.id}"
-            then.append(put(key, encode(Node(self._name)), self._lease))
-            client.transact(deadline, then, when=[*when, absent(one(key))])
-            # This also tells if the reply was lost, and if the run has finished since.
-            if self.id in (state := self._read(deadline)).nodes:
-                return state
-        raise EtcdError(f"Could not join the run at etcd's key {pointer!r}, which keeps changing.")
+                when.append(absent(under(self._folder + "nodes/")))
+                then.append(put(pointer, encode(Run(run.lease, terms)), run.lease))
+            if not client.renew(run.lease, deadline):
+                return None
+            when.append(absent(one(self._folder + "outcome")))
+        else:
+            self._choose_run(new_lease_id())
+            # It outlasts the nodes' leases, which are renewed just before it.
+            seconds = max(self._application.run_seconds, self._settings.lease_seconds + 1)
+            client.grant(self.run_lease, seconds, deadline)
+            then.append(put(pointer, encode(Run(self.run_lease, terms)), self.run_lease))
+        key = f"{self._folder}nodes/{self.id}"
+        then.append(put(key, encode(Node(self._name)), self._lease))
+        client.transact(deadline, then, when=[*when, absent(one(key))])
+        # This also tells if the reply was lost, and if the run has finished since.
+        return state if self.id in (state := self._read(deadline)).nodes else None
 
     def _choose_run(self, lease: int) -> None:
         self.run_lease = lease
@@ -259,11 +294,11 @@ class Membership:
     def _refresh(self) -> None:
         started = time.monotonic()
         deadline = started + self._settings.request_timeout
-        renewed = (
-            started >= self._renewed + self._settings.renewal_interval
-            and self._client.renew(self._lease, deadline)
-            and self._client.renew(self.run_lease, deadline)
-        )
+        is_due = started >= self._renewed + self._settings.renewal_interval
+        renewed = is_due and self._client.renew(self._lease, deadline)
+        if renewed and not self._client.renew(self.run_lease, deadline):
+            self._fatal = EtcdError("The run has lost its lease, and with it all its keys.")
+            raise self._fatal
         # A deposed leader may still confirm a renewal. This read needs a quorum.
         state = self._reread(deadline)
         if self.id not in state.nodes and not state.outcome:

@@ -6,6 +6,7 @@
     PREFIX/ID/RUN/state/round         the latest round
     PREFIX/ID/RUN/state/outcome       present once the run has finished
     PREFIX/ID/RUN/stores/GENERATION/  a round's store
+    PREFIX/ID/RUN/store/              the store that lasts as long as the run
 
 RUN and NODE are the numbers of their leases.
 """
@@ -16,6 +17,7 @@ from typing import Any, TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousStateError
 
+from torch_npu_launcher._outcome import Outcome
 from torch_npu_launcher.etcd._client import printable
 from torch_npu_launcher.etcd._messages import Entry, Reply
 
@@ -46,15 +48,6 @@ class Round:
     generation: int = 0
     members: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    succeeded: bool
-    reason: str
-
-    def __str__(self) -> str:
-        return f"the run has {'succeeded' if self.succeeded else 'failed'}: {self.reason}"
 
 
 Record = TypeVar("Record", Run, Node, Departure, Round, Outcome)

@@ -35,6 +35,10 @@ _MAX_BYTES = 1 << 20
 _SLICE = 0.5
 
 
+class KeysExpiredError(DistStoreError):
+    """A store's keys are no longer in etcd."""
+
+
 def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(memoryview(value))
 
@@ -215,7 +219,7 @@ class LeasedStore(Store):
         )
         version = reply.entries[receipt].version if reply.entries else 0
         if not reply.succeeded and version < count:
-            raise DistStoreError(
+            raise KeysExpiredError(
                 f"The keys in etcd's {self._folder!r} have expired or been deleted"
             )
         applied = reply.succeeded or version > count
