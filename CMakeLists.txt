@@ -10,8 +10,7 @@ add_subdirectory(csrc/driver)
 add_library(torch_npu SHARED csrc/install.cpp csrc/api/api.cpp)
 # Torch's headers cost seconds per file even when precompiled, so each folder compiles as one file.
 set_target_properties(torch_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder core profiler ops/common ops/host ops/cann
-               distributed distributed/diagnosis distributed/watchdog)
+foreach(folder core profiler ops/common ops/host ops/cann distributed distributed/watchdog)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
@@ -20,6 +19,10 @@ endforeach()
 set_source_files_properties(csrc/profiler/kineto.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             COMPILE_OPTIONS "-isystem;${torch_folder}/include/kineto")
 target_link_libraries(torch_npu PRIVATE npu_driver torch_cpp)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import nlohmann_json; print(nlohmann_json.__path__[0])"
+  OUTPUT_VARIABLE json_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+target_include_directories(torch_npu SYSTEM PRIVATE ${json_folder}/include)
 target_precompile_headers(torch_npu PRIVATE csrc/pch.h)
 target_compile_options(torch_npu PRIVATE -fno-semantic-interposition)
 set_target_properties(torch_npu PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")

@@ -13,8 +13,9 @@ TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package
 # Many tests wait for a deadline, so even two cores have room for three files at a time.
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
+QUICK := -m 'not slow and not long'
 
-.PHONY: demo build prometheus etcd test test-cann test-long cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
+.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
@@ -30,8 +31,12 @@ etcd:
 	@tests/get_from_debian.sh build/etcd etcd:etcd-server || echo "Could not get etcd from apt."
 
 test: $(PACKAGE) prometheus etcd test-driver
-	$(PYTEST) $(PYTEST_ARGS)
-	$(if $(PYTEST_ARGS),,$(MAKE) test-cann)
+	$(PYTEST) $(or $(PYTEST_ARGS),$(QUICK))
+	$(if $(PYTEST_ARGS),,TEST_DRIVER=cann $(PYTEST) $(QUICK))
+
+test-slow: $(PACKAGE) etcd cann-double
+	$(PYTEST) -m 'slow and not long'
+	TEST_DRIVER=cann $(PYTEST) -m 'slow and not long'
 
 # The tests that are marked for both drivers, on the double.
 test-cann: $(PACKAGE) cann-double
@@ -43,6 +48,10 @@ cann-double: $(TOOLS)
 
 test-long: $(PACKAGE) etcd
 	$(BIN)/pytest -m long $(PYTEST_ARGS)
+
+# The watchdog by itself, beside other releases of torch and Huawei's package. It downloads them.
+test-beside: $(PACKAGE) cann-double
+	$(BIN)/pytest -m long tests/watchdog/test_distribution.py $(PYTEST_ARGS)
 
 # Builds the driver's own tests in build/$(1) with the CMake options $(2), and runs them under $(3).
 define driver_tests
@@ -97,6 +106,7 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python benchmarks/watchdog_drills.py
 	$(BIN)/python benchmarks/watchdog_soak.py
 	$(BIN)/python benchmarks/watchdog_cost.py
+	$(BIN)/python benchmarks/watchdog_scale.py
 	$(BIN)/python benchmarks/preflight_accuracy.py
 	$(BIN)/python benchmarks/preflight_time.py
 	$(BIN)/python benchmarks/launcher_restart.py

@@ -28,9 +28,9 @@ from turns import in_turn
 import torch_npu
 from torch_npu.cli import _launch, _options
 from torch_npu.cli._cases import Case
-from torch_npu.cli._errors import CommandError
 from torch_npu.cli._measure import Communicator, Result, measure
 from torch_npu.cli._process_group import process_group
+from torch_npu_watchdog.cli.errors import CommandError
 
 TWO_NODES = "hccl-2-nodes"
 TWO_NODE_RANKS = 8

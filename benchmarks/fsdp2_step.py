@@ -13,7 +13,7 @@ from turns import in_turn
 
 import torch_npu
 from torch_npu.cli import _options
-from torch_npu.cli._errors import CommandError
+from torch_npu_watchdog.cli.errors import CommandError
 
 DEVICES = ("npu", "cpu")
 WARM_UP_STEPS = 3

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from torch_npu.cli._errors import CommandError
+from torch_npu_watchdog.cli.errors import CommandError
 
 
 def against(bound: str, is_met: bool) -> str:

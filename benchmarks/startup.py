@@ -15,7 +15,7 @@ from outcome import against, run_benchmark
 from turns import in_turn
 
 from torch_npu.cli import _launch, _options
-from torch_npu.cli._errors import CommandError
+from torch_npu_watchdog.cli.errors import CommandError
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 IMPORT_LIMIT_MS = 100

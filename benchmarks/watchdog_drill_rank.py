@@ -9,20 +9,25 @@ import time
 from dataclasses import dataclass
 from datetime import timedelta
 
+import psutil
 import torch
 import torch.distributed as dist
-from watchdog_job import meet, note
+from watchdog_job import START_SECONDS, meet, note, wait_until
+
+from torch_npu_watchdog.rank import job
 
 STEP_SECONDS = 0.04
 STRAGGLER_STEPS = 20
 ELEMENTS = 4096
-TIMEOUT_SECONDS = {"hccl": 30, "gloo": 3}
+TIMEOUT_SECONDS = 30
+UNWATCHED_TIMEOUT_SECONDS = 3
 _FOREVER = 120
 
 
 @dataclass
 class Drill:
     number: int
+    backend: str
     kind: str
     variant: str
     nodes: str  # A letter per rank.
@@ -33,14 +38,20 @@ class Drill:
 
 
 class Rank:
-    def __init__(self, drill: Drill, backend: str) -> None:
+    def __init__(self, drill: Drill) -> None:
         self.drill = drill
         self.pids = meet()
-        self.device = "npu" if backend == "hccl" else "cpu"
+        self.device = "npu" if drill.backend == "hccl" else "cpu"
         if self.device == "npu":
             torch.get_device_module("npu").set_device(int(os.environ["LOCAL_RANK"]))
-        self.timeout = timedelta(seconds=TIMEOUT_SECONDS[backend])
-        dist.init_process_group(backend, timeout=self.timeout)
+        is_watched = os.environ["TORCH_NPU_WATCHDOG"] != "0"
+        self.timeout = timedelta(
+            seconds=TIMEOUT_SECONDS if is_watched else UNWATCHED_TIMEOUT_SECONDS
+        )
+        dist.init_process_group(drill.backend, timeout=self.timeout)
+        # A node that goes before the monitors have met cannot be told from a firewall.
+        if is_watched and drill.variant.endswith("_node"):
+            wait_until(lambda: job.current().is_connected, START_SECONDS)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # In a chain of pairs, most ranks wait for a victim of the fault, not for its culprit.
         pairs = [[rank, rank + 1] for rank in range(self.size - 1) if drill.waiting == "chain"]
@@ -104,8 +115,10 @@ class Rank:
                 ctypes.PyDLL(None).sleep(_FOREVER)
             case "stop":
                 os.kill(os.getpid(), signal.SIGSTOP)
-            case "vanish":
-                self.stop_node()
+            case "stop_node":
+                self.signal_node(signal.SIGSTOP)
+            case "kill_node":
+                self.signal_node(signal.SIGKILL)
             case "recv" | "send":
                 actors = self.drill.actors
                 peer = actors[(actors.index(self.rank) + 1) % len(actors)]
@@ -113,17 +126,18 @@ class Rank:
             case "nan":
                 data[ELEMENTS // 3] = torch.nan
 
-    def stop_node(self) -> None:
-        pids = [self.pids[rank] for rank in self.drill.actors if rank != self.rank]
-        agent = [os.getppid()] if self.drill.torchrun else []
+    def signal_node(self, number: signal.Signals) -> None:
         if self.rank != self.drill.actors[0]:
-            time.sleep(_FOREVER)  # One rank stops them all, at one time.
-        for pid in (*agent, *pids, os.getpid()):
-            os.kill(pid, signal.SIGSTOP)
+            time.sleep(_FOREVER)  # One rank signals them all, at one time.
+        ranks = [psutil.Process(self.pids[rank]) for rank in reversed(self.drill.actors)]
+        agent = [psutil.Process(os.getppid())] if self.drill.torchrun else []
+        monitors = [child for rank in ranks for child in rank.children()]
+        for process in (*monitors, *agent, *ranks):
+            process.send_signal(number)
 
 
 def main() -> None:
-    rank = Rank(Drill(**json.loads(sys.argv[1])), sys.argv[2])
+    rank = Rank(Drill(**json.loads(sys.argv[1])))
     try:
         rank.train()
     except RuntimeError as error:

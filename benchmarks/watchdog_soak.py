@@ -1,9 +1,9 @@
 """Count the watchdog's false alarms in healthy jobs of 8 ranks on loaded cores.
 
 The jobs have long checkpoints on one rank, pipeline stages that wait by design and ranks that
-finish at different times, and each is stopped and continued as a whole. They take turns on one and
-two nodes, with and without torchrun. The limits are tighter than the defaults, so that checkpoints
-and stops outlast them. The exit status is 1 if a floor is missed.
+finish at different times, and each is stopped and continued as a whole. They take turns on hccl and
+Gloo, on one to four nodes, with and without torchrun. The limits are tighter than the defaults, so
+that checkpoints and stops outlast them. The exit status is 1 if a floor is missed.
 """
 
 import argparse
@@ -24,14 +24,19 @@ from watchdog_job import START_SECONDS, Job, start_job, wait_until
 LIMIT_SECONDS = 10
 SETTINGS = dict.fromkeys(
     ("TORCH_HCCL_STALL_WARN_SEC", "TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"), str(LIMIT_SECONDS)
-)
+) | {"TORCH_NPU_WATCHDOG": "all"}
 JOB_SECONDS = 110
-# Nodes, whether under torchrun, and a stop that outlasts the heartbeat limit or the timeout.
+# Backend, nodes, whether under torchrun, and a stop that outlasts the heartbeat limit or the
+# timeout. Gloo's own timeout runs on during a stop, so its jobs get the short one.
 JOBS = (
-    ("aaaabbbb", False, LIMIT_SECONDS + 2),
-    ("aaaaaaaa", True, LIMIT_SECONDS + 2),
-    ("aaaabbbb", True, watchdog_soak_rank.TIMEOUT_SECONDS + 2),
-    ("aaaaaaaa", False, watchdog_soak_rank.TIMEOUT_SECONDS + 2),
+    ("hccl", "aaaabbbb", False, LIMIT_SECONDS + 2),
+    ("gloo", "aaaaaaaa", True, LIMIT_SECONDS + 2),
+    ("hccl", "aaaaaaaa", True, LIMIT_SECONDS + 2),
+    ("gloo", "aabbccdd", False, LIMIT_SECONDS + 2),
+    ("hccl", "aaaabbbb", True, watchdog_soak_rank.TIMEOUT_SECONDS + 2),
+    ("gloo", "aaaabbbb", False, LIMIT_SECONDS + 2),
+    ("hccl", "aabbccdd", False, watchdog_soak_rank.TIMEOUT_SECONDS + 2),
+    ("gloo", "aaaaaaaa", False, LIMIT_SECONDS + 2),
 )
 
 
@@ -57,7 +62,8 @@ def main() -> bool:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--minutes", type=float, default=10, help="least length of the soak")
+    parser.add_argument("--busy-loops", type=int, default=len(os.sched_getaffinity(0)), help="load")
+    parser.add_argument("--minutes", type=float, default=60, help="least length of the soak")
     parser.add_argument("--seed", type=int, default=0, help="seed of who waits, and when")
     args = parser.parse_args()
     if not 0 < args.minutes < float("inf"):
@@ -69,35 +75,38 @@ def main() -> bool:
     jobs = ended_wrongly = 0
     warnings: Counter[str] = Counter()
     phases: Counter[str] = Counter()
-    for nodes, torchrun, stop_for in itertools.cycle(JOBS):
+    for backend, nodes, torchrun, stop_for in itertools.cycle(JOBS):
         seconds = min(JOB_SECONDS, start + args.minutes * 60 - time.monotonic())
         if seconds <= 0:
             break
-        command = [watchdog_soak_rank.__file__, str(choices.randrange(2**32)), str(seconds)]
-        with busy_loops(cores), start_job(command, nodes, torchrun, SETTINGS) as job:
+        seed = choices.randrange(2**32)
+        command = [watchdog_soak_rank.__file__, backend, str(seed), str(seconds)]
+        with busy_loops(args.busy_loops), start_job(command, nodes, torchrun, SETTINGS) as job:
             finished = soak(job, seconds, choices.uniform(0, seconds / 2), stop_for)
             incidents = incidents_of(job)
             phases.update(each["name"] for each in job.notes("phase") if each["rank"] == 0)
+            sleepers = {each["rank"] for each in job.notes("sleep")}
             jobs += 1
             outcome = "finished"
             if not finished or any(each["fatal"] for each in incidents):
                 ended_wrongly += 1
                 outcome = f"ENDED WRONGLY\n{job.output()}"
         launcher = "torchrun" if torchrun else "forked"
-        print(f"job {jobs} ({nodes}, {launcher}, {stop_for} s stop): {outcome}", file=sys.stderr)
+        shape = f"{backend}, {nodes}, {launcher}, {stop_for} s stop"
+        print(f"job {jobs} ({shape}): {outcome}", file=sys.stderr)
         for incident in incidents:
-            warnings[incident["kind"]] += 1
             # A rank that keeps the others waiting past the stall limit is rightly named.
-            print(
-                incident["summary" if incident["kind"] == "stalled" else "report"], file=sys.stderr
-            )
+            is_due = incident["kind"] == "stalled" and set(incident["culprit_ranks"]) <= sleepers
+            warnings["due" if is_due else incident["kind"]] += 1
+            print(incident["summary" if is_due else "report"], file=sys.stderr)
 
     minutes = (time.monotonic() - start) / 60
     print(
-        f"{jobs} jobs of 8 ranks in {minutes:.1f} minutes, on {cores} cores with {cores} busy loops"
+        f"{jobs} jobs of 8 ranks in {minutes:.1f} minutes,"
+        f" on {cores} cores with {args.busy_loops} busy loops"
     )
     print(f"{phases['checkpoint']} checkpoints, {phases['pipeline']} pipeline phases, {jobs} stops")
-    stalls = warnings.pop("stalled", 0)
+    stalls = warnings.pop("due", 0)
     counts = {
         "jobs ended wrongly": ended_wrongly,
         "called frozen or unreachable": warnings.pop("frozen", 0) + warnings.pop("unreachable", 0),
@@ -106,7 +115,7 @@ def main() -> bool:
     }
     for label, count in counts.items():
         print(f"{label:<30}{count:4}  {against('floor 0', count == 0)}")
-    print(f"{'stall warnings':<30}{stalls:4}  (one is due for each checkpoint)")
+    print(f"{'stall warnings':<30}{stalls:4}  (of ranks that did keep the others waiting)")
     return not any(counts.values())
 
 

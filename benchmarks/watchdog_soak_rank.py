@@ -25,11 +25,11 @@ STEPS = 60
 class Trainer:
     """Two pipelines of four stages, whose like stages are data parallel."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, device: str) -> None:
         self.rank = dist.get_rank()
         self.stage = self.rank % STAGES
         self.random = random.Random(seed)  # Equal on all ranks.
-        self.weights = torch.full((256, 256), 1 / 256, device="npu")
+        self.weights = torch.full((256, 256), 1 / 256, device=device)
         groups = [dist.new_group(list(range(stage, RANKS, STAGES))) for stage in range(STAGES)]
         self.replicas = groups[self.stage]
 
@@ -50,6 +50,7 @@ class Trainer:
         slow_stage = self.random.randrange(STAGES)
         for step in range(STEPS // 2):
             if step == 0 and self.stage == slow_stage:
+                note("sleep")
                 time.sleep(SLOW_STAGE_SECONDS)  # As if it compiled its part.
             for direction in (1, -1):
                 if 0 <= self.stage - direction < STAGES:
@@ -68,6 +69,7 @@ class Trainer:
         # A receive that is posted long before anyone sends or waits.
         early = dist.irecv(torch.empty_like(self.weights), (self.rank - 1) % RANKS)
         if self.rank == writer:
+            note("sleep")
             sleep(CHECKPOINT_SECONDS)
         dist.barrier()
         dist.send(self.weights, (self.rank + 1) % RANKS)
@@ -85,22 +87,24 @@ class Trainer:
                 time.sleep(0.1)
                 dist.all_reduce(self.compute(), group=group)
         time.sleep(self.stage)
-        torch.get_device_module("npu").synchronize()
+        torch.get_device_module(self.weights.device).synchronize()
         if self.rank % 2:
             dist.destroy_process_group()
 
 
-def main(seed: int, seconds: float) -> None:
+def main(backend: str, seed: int, seconds: float) -> None:
     meet()
-    torch.get_device_module("npu").set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("hccl", timeout=timedelta(seconds=TIMEOUT_SECONDS))
+    device = "npu" if backend == "hccl" else "cpu"
+    if device == "npu":
+        torch.get_device_module("npu").set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(backend, timeout=timedelta(seconds=TIMEOUT_SECONDS))
     watchdog.on_incident(lambda incident: note("incident", **incident | {"evidence": None}))
-    trainer = Trainer(seed)
+    trainer = Trainer(seed, device)
     end = time.monotonic() + seconds
     for phase in itertools.cycle([trainer.data_parallel, trainer.pipeline, trainer.checkpoint]):
         note("phase", name=phase.__name__)
         phase()
-        is_over = torch.tensor([time.monotonic() >= end], device="npu")
+        is_over = torch.tensor([time.monotonic() >= end], device=device)
         dist.broadcast(is_over, 0)
         if is_over.item():
             break
@@ -109,4 +113,4 @@ def main(seed: int, seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), float(sys.argv[2]))
+    main(sys.argv[1], int(sys.argv[2]), float(sys.argv[3]))

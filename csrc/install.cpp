@@ -1,10 +1,13 @@
 #include "install.h"
 
+#include <ATen/Context.h>
+
 #include "core/device.h"
 #include "core/registration.h"
 #include "distributed/ddp_timer.h"
 #include "distributed/foreign_tensors.h"
 #include "driver/absent.h"
+#include "driver/cann/determinism.h"
 #include "driver/cann/driver.h"
 #include "driver/host/driver.h"
 #include "ops/cann/model_step.h"
@@ -32,6 +35,12 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
   trace::register_stubs();
 }
 
+cann::Determinism pytorchs_determinism() {
+  if (!at::globalContext().deterministicAlgorithms()) return cann::Determinism::kOff;
+  return at::globalContext().deterministicAlgorithmsWarnOnly() ? cann::Determinism::kPreferred
+                                                               : cann::Determinism::kRequired;
+}
+
 }  // namespace
 
 void install_host_driver(const std::string& notice) {
@@ -42,6 +51,7 @@ void install_host_driver(const std::string& notice) {
 
 void install_cann_driver(const std::string& why_chosen) {
   install(cann::create_driver(why_chosen), "", ops::register_cann_operators);
+  cann::set_determinism_source(pytorchs_determinism);
   ops::register_cann_fallback();
   ops::aclnn::register_capture_rules();
 }

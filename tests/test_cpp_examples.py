@@ -49,12 +49,16 @@ def test_an_all_reduce_without_python(all_reduce, driver, tmp_path):
     assert "python" not in run(["readelf", "--dynamic", all_reduce]).stdout.replace(
         "lib/python", ""
     )
+    env = {**driver, "CANN_DOUBLE_LOG": tmp_path / "log"}
     with contextlib.ExitStack() as stack:
         commands = [[all_reduce, rank, 3, tmp_path / "store"] for rank in range(3)]
-        programs = [stack.enter_context(Program(command, driver)) for command in commands]
+        programs = [stack.enter_context(Program(command, env)) for command in commands]
         for rank, outcome in enumerate(program.wait() for program in programs):
             expected = f"rank {rank} on {driver['TORCH_NPU_DRIVER']}: sum 6\n"
             assert (outcome.status, outcome.stdout) == (0, expected), str(outcome)
+            assert "refused" not in outcome.stderr
+    if driver["TORCH_NPU_DRIVER"] == "cann":
+        assert [log.read_text().split()[-1] for log in tmp_path.glob("log*")] == ["aclFinalize"] * 3
 
 
 @pytest.mark.parametrize(

@@ -122,8 +122,19 @@ def test_saturating_mode_keeps_a_flag_that_the_scaler_shares_between_ranks():
         assert torch.npu.get_npu_overflow_flag() and torch.npu.get_npu_overflow_flag()
         assert utils.npu_check_overflow(0.0) and not utils.npu_check_overflow(0.0)
 
+        with pytest.raises(RuntimeError, match="PyTorch's GradScaler cannot find overflow"):
+            torch.amp.GradScaler("npu").scale(ones(1))
+        assert torch.amp.GradScaler("cpu", 2.0).scale(torch.ones(1)).item() == 2
+        return [train(me, torch.npu.amp.GradScaler(8.0)), train(me, sharded_scaler())]
+
+    def sharded_scaler():
+        from torch_npu.npu.amp.sharded_grad_scaler import ShardedGradScaler
+
+        return ShardedGradScaler(8.0)
+
+    def train(me, scaler):
         weight = ones(1, requires_grad=True)
-        optimizer, scaler = torch.optim.SGD([weight], lr=1), torch.npu.amp.GradScaler(8.0)
+        optimizer = torch.optim.SGD([weight], lr=1)
         for factor in (1e5 if me.rank == 1 else 1, 1):
             optimizer.zero_grad()
             scaler.scale(weight.half().float() * factor).backward()
@@ -132,7 +143,7 @@ def test_saturating_mode_keeps_a_flag_that_the_scaler_shares_between_ranks():
         return weight.item(), scaler.get_scale()
 
     env = {"INF_NAN_MODE_ENABLE": "0", "INF_NAN_MODE_FORCE_DISABLE": "1"}
-    assert run_ranks(body, 2, env=env) == [(0, 4)] * 2
+    assert run_ranks(body, 2, env=env) == [[(0, 4)] * 2] * 2
 
 
 def test_mstx_ranges_hold_their_operators_in_a_profile():

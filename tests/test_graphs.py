@@ -383,6 +383,16 @@ def test_the_generic_graph_of_torch_accelerator():
     assert data.item() == 4 and graph.pool() == pool
 
 
+def test_the_generic_graph_refuses_an_optimizer_that_counts_on_the_host():
+    weight, graph = numbers(1).requires_grad_(), torch.accelerator.Graph()
+    weight.grad = numbers(1)
+    with torch.Stream(), graph:
+        weight.detach().neg()
+        with pytest.raises(RuntimeError, match="capturable=True"):
+            torch.optim.Adam([weight]).step()
+    assert not torch._C._override_stale_capture_stream()
+
+
 @pytest.mark.usefixtures("empty_device")
 def test_a_pool_is_kept_apart_shared_and_given_back():
     def work():

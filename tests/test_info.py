@@ -15,6 +15,7 @@ def test_it_lists_the_driver_versions_devices_and_settings(capsys, monkeypatch):
     monkeypatch.setenv("HCCL_ALGO", "ring\x1b[2J")
     monkeypatch.setenv("TORCH_NPU_ETCD_PASSWORD", "hunter2")
     monkeypatch.setenv("TORCH_NPU_ENDPOINT", "https://me:hunter2@node")
+    monkeypatch.setenv("TORCH_NPU_JOB_SECRET", "hunter2")
     monkeypatch.setenv("UNRELATED", "hunter2")
     assert cli.main(["info"]) == 0
     text = capsys.readouterr().out

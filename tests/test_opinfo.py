@@ -6,6 +6,8 @@ import sys
 import pytest
 from programs import CHECKOUT, run
 
+pytestmark = pytest.mark.slow
+
 DTYPES = ["float32", "bfloat16", "float16"]
 
 

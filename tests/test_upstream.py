@@ -82,7 +82,7 @@ def is_there(entry):
     if entry.place == "Command":
         return entry.name in importlib.metadata.distribution("torch-npu").entry_points.names
     if entry.place in ("Variable", "Allocator option"):
-        return entry.name in words_in("csrc", "torch_npu")
+        return entry.name in words_in("csrc", "torch_npu", "watchdog")
     place = next(
         (
             entry.place.replace(short, full)

@@ -1,27 +1,19 @@
 """Hands the device, its module and the `hccl` backend to PyTorch."""
 
 import importlib
-from multiprocessing.reduction import ForkingPickler
-from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
 from torch.utils import backend_registration
 
+import torch_npu_watchdog
 from torch_npu import _C, _driver, _on_demand, npu
 from torch_npu.distributed.hccl import _backend
-
-
-def _reduce_storage(storage: torch.UntypedStorage) -> Any:
-    """How `torch.multiprocessing` sends a storage. PyTorch knows only its own devices."""
-    if storage.device.type != "npu":
-        return reductions.reduce_storage(storage)
-    from torch_npu.npu import _sharing
-
-    return _sharing.reduce_storage(storage)
+from torch_npu.multiprocessing import reductions
+from torch_npu.npu import _capture
 
 
 def register() -> None:
+    torch_npu_watchdog._install()
     choice = _driver.chosen()
     if not choice.registers:
         return
@@ -35,7 +27,8 @@ def register() -> None:
     torch._register_device_module("npu", npu)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.version.cann = _C.component_version("CANN") or None  # type: ignore[attr-defined]
-    ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    reductions._register()
+    _capture.guard_accelerator_graphs()
     _backend.register()
     _on_demand.install()
 

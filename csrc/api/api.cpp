@@ -1,4 +1,6 @@
 // What the installed headers declare. They are a promise, so they show none of our types.
+#include <unistd.h>
+
 #include "api/torch_npu/hccl.h"
 #include "core/errors.h"
 #include "core/stream.h"
@@ -13,6 +15,14 @@ namespace {
 
 using npu::Code;
 
+// The main thread's own objects go first at exit, while the vendor's static ones are still there.
+struct Finalizer {
+  ~Finalizer() {
+    finalize_npu();
+    npu::finalize();
+  }
+};
+
 void install_once() {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
@@ -20,6 +30,7 @@ void install_once() {
   const auto [name, remark] = npu::driver::choose();
   name == "host" ? npu::install_host_driver(remark) : npu::install_cann_driver(remark);
   std::atexit(finalize_npu);
+  if (gettid() == getpid()) thread_local const Finalizer finalizer;
 }
 
 }  // namespace

@@ -207,7 +207,7 @@ Block* Allocator::find(const void* data) const {
 
 void Allocator::put_back(Block* block) {
   taken_.erase(block->data);
-  if (has_unsafe_memory()) forget_unsafe(block->data);
+  if (!unsafe_.empty()) forget_unsafe(block->data);
   cache_of(block).put_back(block);
 }
 

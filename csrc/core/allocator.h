@@ -4,6 +4,7 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "core/block_cache.h"
+#include "core/extent.h"
 
 namespace npu {
 
@@ -27,6 +28,18 @@ class Allocator final : public c10::DeviceAllocator {
     size_t segment_size;
     bool is_expandable;
     c10::Stream stream;
+  };
+
+  // Tells an allocation from others at its address. Serial numbers grow, and routes have them too.
+  struct Identity {
+    uint64_t serial;
+    c10::MempoolId_t pool;
+  };
+
+  // The allocations of a pool with serial numbers from `first` to `last`.
+  struct Span {
+    c10::MempoolId_t pool;
+    uint64_t first, last;
   };
 
   // How the bindings take the snapshots that OOM_SNAPSHOT_ENABLE asks for.
@@ -64,9 +77,10 @@ class Allocator final : public c10::DeviceAllocator {
                          std::function<bool(c10::Stream)> applies);
   // The same for all requests of the calling thread.
   uint64_t route_this_thread(DeviceIndex device, std::shared_ptr<MemoryPool> pool);
-  void end_routing(uint64_t route);
-  // Whether an allocation was made in the route's pool since the route began.
-  bool was_routed(const void* data, uint64_t route);
+  // Gives the latest serial number.
+  uint64_t end_routing(uint64_t route);
+  // Nothing unless an allocation that has not been freed starts there.
+  std::optional<Identity> identify(const void* data);
   // Sends every ordinary request to the source, uncached. Only before the first allocation.
   void replace_source(MemorySource source);
   bool has_replaced_source();
@@ -100,12 +114,15 @@ class Allocator final : public c10::DeviceAllocator {
   // Called without the mutex before more memory is taken or the cache is emptied.
   void set_collector(void (*collect)()) { collect_ = collect; }
 
-  // For recovery, in allocator_safety.cpp. An allocation is unsafe until it is marked or freed.
+  // For recovery, in allocator_safety.cpp. A byte is unsafe until it is marked or freed.
 
   void mark_all_unsafe(DeviceIndex device);
   void mark_safe(const void* data);
-  bool is_safe(const void* data);
-  bool has_unsafe_memory() const { return has_unsafe_.load(std::memory_order_relaxed); }
+  void mark_safe(const Extent& extent);
+  void mark_safe(const Span& span);
+  bool is_safe(const Extent& extent);
+  // Whether accesses must be reported to core/safety.h, as they also must during any capture.
+  bool has_unsafe_memory() const;
 
  private:
   friend Allocator& allocator();
@@ -163,7 +180,7 @@ class Allocator final : public c10::DeviceAllocator {
   std::vector<Route> routes_;
   std::optional<MemorySource> source_;
   std::map<void*, Watch> watched_;
-  ska::flat_hash_set<const void*> unsafe_;
+  std::unordered_map<const void*, ByteRanges> unsafe_;
   HistoryOptions history_;
 
   // Read without the mutex.

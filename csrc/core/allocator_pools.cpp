@@ -87,21 +87,22 @@ uint64_t Allocator::route_this_thread(DeviceIndex device, std::shared_ptr<Memory
   });
 }
 
-void Allocator::end_routing(uint64_t route) {
+uint64_t Allocator::end_routing(uint64_t route) {
   std::shared_ptr<MemoryPool> pool;  // Outlasts the lock, which its destructor takes.
   std::lock_guard lock(mutex_);
-  const auto found = std::ranges::find(routes_, route, &Route::serial);
-  if (found == routes_.end()) return;
-  pool = std::move(found->pool);
-  routes_.erase(found);
+  if (const auto found = std::ranges::find(routes_, route, &Route::serial);
+      found != routes_.end()) {
+    pool = std::move(found->pool);
+    routes_.erase(found);
+  }
+  return serial_;
 }
 
-bool Allocator::was_routed(const void* data, uint64_t route) {
+std::optional<Allocator::Identity> Allocator::identify(const void* data) {
   std::lock_guard lock(mutex_);
   const Block* block = find(data);
-  const auto found = std::ranges::find(routes_, route, &Route::serial);
-  return block != nullptr && found != routes_.end() && block->serial > route &&
-         block->segment->cache->options.id == found->pool->options().id;
+  if (block == nullptr || block->is_freed) return std::nullopt;
+  return Identity{block->serial, block->segment->cache->options.id};
 }
 
 BlockCache& Allocator::cache_for(const BlockRequest& request) {

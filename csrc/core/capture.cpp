@@ -15,10 +15,6 @@ std::mutex captures_mutex;
 auto& captured_streams = *new std::unordered_map<c10::Stream, CapturedStream>;
 std::atomic<int> capture_count{0};
 
-bool is_any_capturing() {
-  return capture_count.load(std::memory_order_acquire) > 0 && !in_bad_fork();
-}
-
 // Of one stream's steps, the latest implies the others.
 void merge(std::vector<Dependency>& frontier, const Dependency& added) {
   const auto known = std::ranges::find_if(frontier, [&](const Dependency& each) {
@@ -37,6 +33,10 @@ void merge(std::vector<Dependency>& frontier, const Dependency& added) {
 CaptureRules& capture_rules() {
   static constinit CaptureRules rules;
   return rules;
+}
+
+bool is_any_capturing() {
+  return capture_count.load(std::memory_order_acquire) > 0 && !in_bad_fork();
 }
 
 std::shared_ptr<Capture> capture_of(c10::Stream stream) {
@@ -62,17 +62,19 @@ std::shared_ptr<Capture> Capture::begin(c10::Stream origin, std::shared_ptr<Memo
     capture->append(origin, make_step("start", [](const GraphDraws&) {}));
     ++capture_count;
   }
+  const c10::MempoolId_t pool_id = pool->options().id;
   capture->route_ = allocator().begin_routing(
       origin.device_index(), std::move(pool), [self = capture.get()](c10::Stream stream) {
         const std::lock_guard lock(captures_mutex);
         const auto found = captured_streams.find(stream);
         return found != captured_streams.end() && found->second.capture.get() == self;
       });
+  capture->recording_.memory.begin_own(pool_id, capture->route_);
   return capture;
 }
 
 Recording Capture::end() {
-  allocator().end_routing(route_);
+  recording_.memory.end_own(allocator().end_routing(route_));
   {
     const std::lock_guard lock(captures_mutex);
     std::erase_if(captured_streams,
@@ -145,6 +147,14 @@ void Capture::keep_pinned(c10::Storage storage) {
   recording_.pinned.push_back(std::move(storage));
 }
 
+void Capture::will_use(const at::Tensor& tensor, const Extent& extent, Access access) {
+  const auto allocation = allocator().identify(extent.base);
+  if (allocation && recording_.memory.is_own(*allocation)) return;
+  const std::lock_guard lock(captures_mutex);
+  frontier_of(origin_);  // Throws if the capture has ended.
+  recording_.memory.note(tensor, extent, access, allocation);
+}
+
 void Capture::will_write(const at::Tensor& tensor) {
   if (!capture_rules().runs_work || has_allocated(tensor.storage().data())) return;
   synchronize(current_stream(origin_.device_index()));
@@ -152,7 +162,8 @@ void Capture::will_write(const at::Tensor& tensor) {
 }
 
 bool Capture::has_allocated(const void* data) const {
-  return allocator().was_routed(data, route_);
+  const auto allocation = allocator().identify(data);
+  return allocation && recording_.memory.is_own(*allocation);
 }
 
 RandomPosition& Capture::stand_in_for(c10::GeneratorImpl& generator, uint64_t seed) {
@@ -210,6 +221,17 @@ void Capture::leave(c10::Stream stream) {
   const auto found = captured_streams.find(stream);
   if (found == captured_streams.end() || found->second.capture->origin_ == stream) return;
   captured_streams.erase(found);
+}
+
+bool Capture::will_restore(const Extent& extent) {
+  if (!is_any_capturing()) return false;
+  std::set<std::shared_ptr<Capture>> captures;
+  {
+    const std::lock_guard lock(captures_mutex);
+    for (const auto& [stream, captured] : captured_streams) captures.insert(captured.capture);
+  }
+  return std::ranges::any_of(captures,
+                             [&](const auto& each) { return each->undo_.covers(extent); });
 }
 
 std::shared_ptr<Capture> Capture::barring_synchronization(DeviceIndex device) {

@@ -56,6 +56,8 @@ class Capture : public std::enable_shared_from_this<Capture> {
   }
   void keep_pinned(c10::Storage storage);
 
+  // For each tensor that a step names.
+  void will_use(const at::Tensor& tensor, const Extent& extent, Access access);
   // Call before work that runs during the capture writes to a tensor.
   void will_write(const at::Tensor& tensor);
   // Whether the memory was allocated in this capture.
@@ -74,6 +76,8 @@ class Capture : public std::enable_shared_from_this<Capture> {
   static void wait(const CaptureMark& mark, c10::Stream stream);
   // For a stream that changes hands.
   static void leave(c10::Stream stream);
+  // Whether some capture has changed these bytes, and will undo that.
+  static bool will_restore(const Extent& extent);
   // The capture, if any, that forbids this thread to synchronise the device.
   static std::shared_ptr<Capture> barring_synchronization(DeviceIndex device);
 
@@ -96,6 +100,7 @@ class Capture : public std::enable_shared_from_this<Capture> {
   UndoLog undo_;
 };
 
+bool is_any_capturing();
 // Null unless the stream is being captured. That costs one load while no stream is.
 std::shared_ptr<Capture> capture_of(c10::Stream stream);
 // The same for the device's current stream.

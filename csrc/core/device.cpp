@@ -1,6 +1,7 @@
 #include "core/device.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdio>
@@ -24,6 +25,8 @@ struct Runtime {
   std::once_flag has_operators;
   driver::Inventory inventory;  // Set before `count`.
   std::atomic<int> count{0};
+  std::atomic<DeviceIndex> chosen_device{0};  // By set_device, or on the main thread.
+  std::atomic<bool> is_finalized{false};
   std::array<std::atomic<driver::Device*>, kMaxDevices> devices{};
 };
 
@@ -32,6 +35,12 @@ bool forked = false;
 
 thread_local DeviceIndex current = 0;
 thread_local bool selected = false;
+
+// For a call that names no device. A thread that has not chosen one follows the program.
+driver::Driver& driver_for_this_thread() {
+  runtime->driver->prefer(selected || current != 0 ? current : runtime->chosen_device.load());
+  return *runtime->driver;
+}
 
 }  // namespace
 
@@ -53,11 +62,11 @@ driver::Driver& claim_driver() {
   check_not_forked();
   [[maybe_unused]] static const int registered =
       pthread_atfork(nullptr, nullptr, [] { forked = true; });
-  return *runtime->driver;
+  return driver_for_this_thread();
 }
 
 bool in_bad_fork() {
-  return forked;
+  return forked || runtime->is_finalized.load(std::memory_order_relaxed);
 }
 
 void check_not_forked() {
@@ -95,10 +104,14 @@ bool is_initialized() {
   return runtime->count.load() > 0;
 }
 
+void finalize() {
+  if (!runtime->is_finalized.exchange(true)) runtime->driver->finalize();
+}
+
 driver::OperatorControls& operator_controls() {
   check_not_forked();
   initialize();
-  return runtime->driver->operator_controls();
+  return driver_for_this_thread().operator_controls();
 }
 
 DeviceIndex checked_index(int64_t index) {
@@ -150,11 +163,15 @@ DeviceIndex exchange_device(DeviceIndex checked) noexcept {
 void select_device(int64_t index) {
   current = checked_index(index);
   selected = true;
+  // Not on any thread: autograd has one for each device, which selects it.
+  thread_local const bool is_main_thread = gettid() == getpid();
+  if (is_main_thread) runtime->chosen_device = current;
 }
 
 void set_device(int64_t index) {
   check_not_forked();
   select_device(index);
+  runtime->chosen_device = current;
   runtime->has_suffix_device = true;
   set_suffix_device(current);
 }

@@ -22,7 +22,8 @@ void register_operators();
 driver::Driver& chosen_driver();
 // For calls that take hold of something that a forked child cannot inherit.
 driver::Driver& claim_driver();
-// Whether this process was forked from one that had called claim_driver().
+// Whether this process was forked from one that had called claim_driver(). Destructors then leave
+// the driver alone. They must do so after finalize() too, so it is then true as well.
 bool in_bad_fork();
 void check_not_forked();
 
@@ -31,6 +32,8 @@ driver::Inventory inventory();
 // Fixes the number of devices and the switches, and throws if there are none. Opens nothing.
 void initialize();
 bool is_initialized();
+// As the process exits: after its groups have closed, and before any static destructor.
+void finalize();
 // The driver's, once initialize() has started them.
 driver::OperatorControls& operator_controls();
 

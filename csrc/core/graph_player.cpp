@@ -37,6 +37,7 @@ void GraphPlayer::replay() {
       c10::default_included_set, c10::default_excluded_set | c10::autograd_dispatch_keyset);
   const c10::Stream caller = current_stream(device_);
   check_fault(device_);
+  recording_.memory.prepare_replay();
   ended_.block(caller);  // Replays share their memory.
   recording_.draws.advance();
   try {

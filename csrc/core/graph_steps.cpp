@@ -2,6 +2,8 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include "core/capture.h"
+
 namespace npu {
 
 std::unique_ptr<Step> make_step(std::string name, std::function<void(const GraphDraws&)> launch) {
@@ -19,6 +21,10 @@ std::unique_ptr<Step> make_step(std::string name, std::function<void(const Graph
 }
 
 at::Tensor borrow(const at::Tensor& tensor) {
+  if (const auto extent = Extent::of(tensor)) {
+    const auto capture = current_capture(tensor.device().index());
+    if (capture) capture->will_use(tensor, *extent, Access::kUnknown);
+  }
   const c10::InferenceMode usable_anywhere(false);
   const c10::Storage& storage = tensor.storage();
   c10::Storage memory(c10::Storage::use_byte_size_t(), storage.nbytes(),

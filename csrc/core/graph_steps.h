@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "core/graph_draws.h"
+#include "core/graph_memory.h"
 
 namespace npu {
 
@@ -29,7 +30,8 @@ class Step {
 // `launch` is called as Step::launch is.
 std::unique_ptr<Step> make_step(std::string name, std::function<void(const GraphDraws&)> launch);
 
-// The same device memory, as a tensor that does not keep it allocated.
+// The same device memory, as a tensor that does not keep it allocated. It is for a step of the
+// current stream's capture, whose replays then check that the memory is still there.
 at::Tensor borrow(const at::Tensor& tensor);
 
 struct Dependency {
@@ -49,6 +51,7 @@ struct GraphNode {
 struct Recording {
   std::vector<GraphNode> nodes;
   GraphDraws draws;
+  GraphMemory memory;
   std::vector<c10::Storage> pinned;  // That copies read or write.
 };
 

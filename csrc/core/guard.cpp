@@ -2,6 +2,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "core/allocator.h"
+#include "core/callback_stream.h"
 #include "core/capture.h"
 #include "core/event.h"
 #include "core/registration.h"
@@ -55,11 +56,18 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   Stream getStream(Device device) const override { return current_stream(device.index()); }
   Stream getDefaultStream(Device device) const override { return default_stream(device.index()); }
-  Stream getStreamFromGlobalPool(Device device, bool) const override {
-    return pool_stream(device.index());
+  // Futures call this before each callback, at normal priority. torch.Stream calls the next.
+  Stream getStreamFromGlobalPool(Device device, bool is_high_priority) const override {
+    return is_high_priority ? getNewStream(device, -1) : callback_stream(device.index());
   }
-  Stream getNewStream(Device device, int) const override { return pool_stream(device.index()); }
-  Stream exchangeStream(Stream stream) const override { return exchange_stream(stream); }
+  Stream getNewStream(Device device, int priority) const override {
+    return pool_stream(device.index(), priority < 0 ? Priority::kHigh : Priority::kNormal);
+  }
+  Stream exchangeStream(Stream stream) const override {
+    const Stream previous = exchange_stream(stream);
+    follow_callback_stream(stream);
+    return previous;
+  }
   void* getStreamNativeHandle(const Stream stream) const override {
     const auto captured_handle = capture_rules().native_handle;
     return captured_handle ? captured_handle(stream) : driver_stream(stream).handle();

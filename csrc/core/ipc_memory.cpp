@@ -34,7 +34,7 @@ struct Share {
   std::shared_ptr<KeyedSegment> segment{};
   std::vector<Event> last_uses{};  // A receiver's queued work.
 
-  std::byte* data() const { return segment->data + handle.place.offset; }
+  std::byte* data() const { return segment->data + handle.offset; }
 };
 
 template <typename Key, typename Value>
@@ -67,12 +67,12 @@ Exchange& ipc_exchange() {
 }
 
 Exchange::Identity identity_of(const SharedStorage& shared) {
-  return {shared.place.ledger, shared.place.entry.serial};
+  return {shared.ledger, shared.entry.serial};
 }
 
 // Needs the mutex. Leaves only the sender's allocation to be freed.
 bool try_to_end(Share& share) {
-  const Ledger::Entry entry = share.handle.place.entry;
+  const Ledger::Entry entry = share.handle.entry;
   if (share.memory ? !share.ledger->try_close(entry)
                    : !std::ranges::all_of(share.last_uses, &Event::query)) {
     return false;
@@ -88,7 +88,7 @@ void drop_share(void* context) {
   std::unique_ptr<Share> share(static_cast<Share*>(context));
   if (!share->memory) {
     std::vector<c10::Stream> streams = allocator().unwatch(share->data());
-    streams.push_back(current_stream(static_cast<DeviceIndex>(share->handle.place.device)));
+    streams.push_back(current_stream(static_cast<DeviceIndex>(share->handle.device)));
     for (c10::Stream stream : streams) {
       if (!driver_stream(stream).query()) share->last_uses.emplace_back(stream);
     }
@@ -129,29 +129,35 @@ void start_sharing(const c10::Storage& storage, const Allocator::Placement& plac
                             placement.segment};
   });
   const uint64_t offset = static_cast<const std::byte*>(storage.data()) - placement.segment;
-  const SharedStorage handle{{state.own_ledger->address(), state.own_ledger->open(), offset,
-                              storage.nbytes(), storage.device().index()},
-                             segment->key};
+  const SharedStorage handle{
+      state.own_ledger->address(), state.own_ledger->open(), segment->key, offset, storage.nbytes(),
+      storage.device().index()};
   attach(std::make_unique<Share>(Share{handle, std::move(storage.mutable_data_ptr()),
                                        state.own_ledger, std::move(segment)}),
          storage);
 }
 
+void check_same_device(const KeyedSegment& segment, const SharedStorage& shared) {
+  if (&segment.device == &open_device(static_cast<DeviceIndex>(shared.device))) return;
+  throw framework_error(Code::kValue, "A shared tensor cannot be received on npu:", shared.device,
+                        ", since this process has its memory on another device already. Use one ",
+                        "index for all that comes from one card.");
+}
+
 // Needs the mutex.
 std::unique_ptr<Share> open_share(const SharedStorage& shared, driver::Device& device) {
   Exchange& state = ipc_exchange();
-  const SharedStorage::Place& place = shared.place;
   auto share = std::make_unique<Share>(Share{shared});
   share->ledger =
-      find_or_create(state.ledgers, place.ledger, [&] { return new Ledger(place.ledger); });
-  if (!share->ledger->hold(place.entry)) {
+      find_or_create(state.ledgers, shared.ledger, [&] { return new Ledger(shared.ledger); });
+  if (!share->ledger->hold(shared.entry)) {
     throw framework_error(Code::kNotFound,
                           "The sender has freed this shared tensor, because its message was "
                           "received before. Send the tensor once for each receiver.");
   }
   auto undo =
-      c10::make_scope_exit([&ledger = *share->ledger, &place] { ledger.let_go(place.entry); });
-  if (state.own_ledger && state.own_ledger->address() == place.ledger) {
+      c10::make_scope_exit([&ledger = *share->ledger, &shared] { ledger.let_go(shared.entry); });
+  if (state.own_ledger && state.own_ledger->address() == shared.ledger) {
     for (const auto& [start, exported] : state.exports) {
       const auto segment = exported.lock();
       if (segment && segment->key == shared.key) share->segment = segment;
@@ -163,8 +169,9 @@ std::unique_ptr<Share> open_share(const SharedStorage& shared, driver::Device& d
                               static_cast<std::byte*>(device.import_memory(shared.key))};
     });
   }
+  check_same_device(*share->segment, shared);
   undo.release();
-  share->ledger->count_received(place.entry);
+  share->ledger->count_received(shared.entry);
   return share;
 }
 
@@ -199,12 +206,12 @@ SharedStorage share_storage(const c10::Storage& storage) {
     with_torch_errors([&] { start_sharing(storage, *placement, device); });
   }
   const Share& share = *share_of(storage);
-  share.ledger->count_sent(share.handle.place.entry);
+  share.ledger->count_sent(share.handle.entry);
   return share.handle;
 }
 
 c10::Storage receive_storage(const SharedStorage& shared) {
-  const DeviceIndex index = checked_index(shared.place.device);
+  const DeviceIndex index = checked_index(shared.device);
   driver::Device& device = open_device(index);
   collect_now_and_then();
   Exchange& state = ipc_exchange();
@@ -213,19 +220,32 @@ c10::Storage receive_storage(const SharedStorage& shared) {
   if (const auto known = state.storages.find(identity_of(shared)); known != state.storages.end()) {
     storage = known->second.second.lock();
     if (storage) {
-      known->second.first->ledger->count_received(shared.place.entry);
+      with_torch_errors([&] { check_same_device(*known->second.first->segment, shared); });
+      known->second.first->ledger->count_received(shared.entry);
       return storage;
     }
   }
   auto share = with_torch_errors([&] { return open_share(shared, device); });
   void* data = share->data();
-  storage = c10::Storage(c10::Storage::use_byte_size_t(), shared.place.bytes,
+  storage = c10::Storage(c10::Storage::use_byte_size_t(), shared.bytes,
                          c10::DataPtr(nullptr, c10::Device(kNpu, index)), &allocator(),
                          /*resizable=*/false);
   attach(std::move(share), storage);
   lock.unlock();
   allocator().watch(data, current_stream(index));
   return storage;
+}
+
+void decline_storage(const FileAddress& address, Ledger::Entry entry) {
+  check_not_forked();
+  Exchange& state = ipc_exchange();
+  std::lock_guard lock(state.mutex);
+  with_torch_errors([&] {
+    const auto ledger = find_or_create(state.ledgers, address, [&] { return new Ledger(address); });
+    if (!ledger->hold(entry)) return;
+    ledger->count_received(entry);
+    ledger->let_go(entry);
+  });
 }
 
 void collect_shared_memory() {

@@ -9,6 +9,8 @@ using c10::CachingAllocator::Stat;
 using c10::CachingAllocator::StatArray;
 using c10::CachingAllocator::StatType;
 
+std::array<std::atomic<int64_t>, kMaxDevices> allocated_by_device;
+
 void change(Stat& stat, size_t amount, int sign) {
   sign > 0 ? stat.increase(amount) : stat.decrease(amount);
 }
@@ -27,6 +29,10 @@ void change(StatArray& count, StatArray& bytes, const Block& block, int sign) {
 
 }  // namespace
 
+int64_t allocated_bytes(DeviceIndex index) {
+  return allocated_by_device[index].load(std::memory_order_relaxed);
+}
+
 MemoryAccount::MemoryAccount(DeviceIndex index, const HistoryOptions& history)
     : index(index),
       device(open_device(index)),
@@ -37,6 +43,7 @@ MemoryAccount::MemoryAccount(DeviceIndex index, const HistoryOptions& history)
 void MemoryAccount::count_allocated(Block& block) {
   block.is_counted = true;
   change(stats.allocation, stats.allocated_bytes, block, +1);
+  allocated_by_device[index].store(stats.allocated_bytes[0].current, std::memory_order_relaxed);
   change(stats.active, stats.active_bytes, block, +1);
   change(stats.requested_bytes, block, block.requested, +1);
   if (block.is_oversize) stats.oversize_allocations.increase(1);
@@ -47,6 +54,7 @@ void MemoryAccount::count_allocated(Block& block) {
 void MemoryAccount::count_freed(const Block& block, Context context) {
   if (!block.is_counted) return;
   change(stats.allocation, stats.allocated_bytes, block, -1);
+  allocated_by_device[index].store(stats.allocated_bytes[0].current, std::memory_order_relaxed);
   if (block.is_oversize) stats.oversize_allocations.decrease(1);
   record(TraceEntry::FREE_REQUESTED, block, block.requested, context ? context : block.context);
   report_to_profiler(block, -1);

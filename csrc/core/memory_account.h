@@ -28,6 +28,9 @@ inline void* stream_label(c10::Stream stream) {
   return reinterpret_cast<void*>(stream.id());
 }
 
+// Takes no lock, so it never waits for an allocation.
+int64_t allocated_bytes(DeviceIndex index);
+
 class MemoryAccount {
  public:
   MemoryAccount(DeviceIndex index, const HistoryOptions& history);

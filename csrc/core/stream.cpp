@@ -13,15 +13,22 @@ namespace npu {
 namespace {
 
 constexpr int kMaxStreams = 1984;  // A card's limit.
+constexpr int kFirstHighPriorityId = 1 + kStreamPoolSize;
+constexpr int kFirstLeasedId = kFirstHighPriorityId + kStreamPoolSize;
 
 struct StreamTable {
   std::array<std::atomic<driver::Stream*>, kMaxStreams> streams{};
-  std::atomic<unsigned> pool_turn{0};
+  std::atomic<unsigned> pool_turn{0}, high_priority_pool_turn{0};
   std::atomic<int> synchronizing{0};
-  std::atomic<int> leasable{0};  // How many ids behind the pool have been handed out.
+  std::atomic<int> leasable{0};  // How many ids behind the pools have been handed out.
   std::array<bool, kMaxStreams> leased{};
+  std::array<Priority, kMaxStreams> lease_priorities{};  // An id keeps that of its first lease.
 
-  int id_count() const { return 1 + kStreamPoolSize + leasable.load(); }
+  int id_count() const { return kFirstLeasedId + leasable.load(); }
+  Priority priority_of(c10::StreamId id) const {
+    if (id >= kFirstLeasedId) return lease_priorities[id];
+    return id >= kFirstHighPriorityId ? Priority::kHigh : Priority::kNormal;
+  }
 };
 
 std::array<StreamTable, kMaxDevices> tables;
@@ -42,13 +49,14 @@ StreamTable& checked_table(c10::Stream stream) {
                         ". Create one with torch.npu.Stream()."));
 }
 
-c10::Stream lease(DeviceIndex index) {
+c10::Stream lease(DeviceIndex index, Priority priority) {
   StreamTable& table = tables[index];
   std::lock_guard lock(mutex);
-  int id = 1 + kStreamPoolSize;
+  int id = kFirstLeasedId;
   for (; id < table.id_count(); ++id) {
+    if (table.leased[id] || table.priority_of(id) != priority) continue;
     driver::Stream* stream = table.streams[id].load();
-    if (!table.leased[id] && (stream == nullptr || stream->query())) break;
+    if (stream == nullptr || stream->query()) break;
   }
   if (id == kMaxStreams) {
     raise(framework_error(Code::kUnavailable, "All ", kMaxStreams, " streams of npu:", int{index},
@@ -57,6 +65,7 @@ c10::Stream lease(DeviceIndex index) {
   }
   if (id == table.id_count()) ++table.leasable;
   table.leased[id] = true;
+  table.lease_priorities[id] = priority;
   return make_stream(index, id);
 }
 
@@ -81,9 +90,13 @@ c10::Stream default_stream(DeviceIndex index) {
   return make_stream(checked_index(index), 0);
 }
 
-c10::Stream pool_stream(DeviceIndex index) {
+c10::Stream pool_stream(DeviceIndex index, Priority priority) {
   index = checked_index(index);
-  return make_stream(index, 1 + tables[index].pool_turn++ % switches().streams_per_device);
+  StreamTable& table = tables[index];
+  const bool is_high = priority == Priority::kHigh;
+  const unsigned turn = (is_high ? table.high_priority_pool_turn : table.pool_turn)++;
+  const int first = is_high ? kFirstHighPriorityId : 1;
+  return make_stream(index, first + turn % switches().streams_per_device);
 }
 
 c10::Stream current_stream(DeviceIndex index) {
@@ -100,11 +113,12 @@ c10::Stream exchange_stream(c10::Stream stream) {
 
 driver::Stream& driver_stream(c10::Stream stream) {
   check_not_forked();
-  std::atomic<driver::Stream*>& slot = checked_table(stream).streams[stream.id()];
+  StreamTable& table = checked_table(stream);
+  std::atomic<driver::Stream*>& slot = table.streams[stream.id()];
   if (driver::Stream* existing = slot.load()) return *existing;
   driver::Device& device = open_device(stream.device_index());
   std::lock_guard lock(mutex);
-  if (slot.load() == nullptr) slot = device.create_stream().release();
+  if (slot.load() == nullptr) slot = device.create_stream(table.priority_of(stream.id())).release();
   return *slot.load();
 }
 
@@ -143,7 +157,8 @@ bool is_synchronizing(DeviceIndex index) {
   return tables[index].synchronizing.load() > 0;
 }
 
-StreamLease::StreamLease(DeviceIndex index) : stream_(lease(checked_index(index))) {}
+StreamLease::StreamLease(DeviceIndex index, Priority priority)
+    : stream_(lease(checked_index(index), priority)) {}
 
 StreamLease::~StreamLease() {
   if (in_bad_fork()) return;

@@ -1,5 +1,6 @@
 // PyTorch's streams on the driver's. A stream's id is its place in its device's table: 0 is the
-// default stream, then comes the pool that users draw from, then streams that are lent out whole.
+// default stream, then come the pools that users draw from, one for each priority, then streams
+// that are lent out whole.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -8,9 +9,11 @@
 
 namespace npu {
 
+using driver::Priority;
+
 c10::Stream default_stream(DeviceIndex index);
 // The pool's streams, in turn.
-c10::Stream pool_stream(DeviceIndex index);
+c10::Stream pool_stream(DeviceIndex index, Priority priority = Priority::kNormal);
 
 // Each thread has its own current stream on each device.
 c10::Stream current_stream(DeviceIndex index);
@@ -30,7 +33,7 @@ bool is_synchronizing(DeviceIndex index);
 // A stream that starts out idle and that nobody else gets while the lease lasts.
 class StreamLease {
  public:
-  explicit StreamLease(DeviceIndex index);
+  explicit StreamLease(DeviceIndex index, Priority priority = Priority::kNormal);
   StreamLease(const StreamLease&) = delete;
   StreamLease& operator=(const StreamLease&) = delete;
   ~StreamLease();

@@ -25,6 +25,23 @@ void UndoLog::save(const at::Tensor& tensor) {
   saved_.insert(key);
 }
 
+bool UndoLog::covers(const Extent& extent) {
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> owners;
+  {
+    const std::lock_guard lock(mutex_);
+    for (const auto& [weak, base, offset, bytes] : entries_) {
+      if (base == extent.base && offset < extent.end() && extent.begin < offset + bytes.size()) {
+        owners.push_back(weak);
+      }
+    }
+  }
+  // Without the mutex, since taking hold of a storage may need the GIL.
+  return std::ranges::any_of(owners, [&](const auto& weak) {
+    const auto storage = weak.lock();
+    return storage && storage->data() == extent.base;
+  });
+}
+
 void UndoLog::restore() {
   std::unique_lock lock(mutex_);
   const std::vector<Entry> entries = std::exchange(entries_, {});

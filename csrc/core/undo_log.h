@@ -5,6 +5,8 @@
 
 #include <set>
 
+#include "core/extent.h"
+
 namespace npu {
 
 class UndoLog {
@@ -13,6 +15,8 @@ class UndoLog {
   void save(const at::Tensor& tensor);
   // Leaves out memory that its storage has given up since.
   void restore();
+  // Whether that would write between the extent's ends.
+  bool covers(const Extent& extent);
 
  private:
   struct Entry {

@@ -26,8 +26,7 @@ class BlockWork final : public c10d::Work {
   c10::intrusive_ptr<c10d::Work> launched() const {
     if (const std::lock_guard lock(mutex_); launched_) return launched_;
     raise(dist_error(Code::kParam, "The operation has not run, because its coalescing block has ",
-                     "not ended, or has failed. Use its result after the block. If an exception ",
-                     "left a block open, destroy the group and create it anew."));
+                     "not ended, or has failed. Use its result after the block."));
   }
 
   c10::intrusive_ptr<c10d::Work> launched_;  // The base's mutex guards it.

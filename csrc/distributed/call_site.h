@@ -15,6 +15,7 @@ struct CallSite {
   const std::string* function = nullptr;
   int line = 0;
   const std::string* label = nullptr;  // What the caller says it is for: "layers.7 in backward".
+  bool is_checkpoint = false;  // Whether the call came through the code that saves or loads one.
 };
 
 }  // namespace npu::hccl

@@ -35,7 +35,9 @@ std::optional<Route> find_route(const driver::Communicator& communicator, const 
              reduction == Reduction::kSum) {
     type = c10::toRealValueType(type);
   }
-  for (const at::ScalarType sent_as : {type, wider(type)}) {
+  // A sum of fp16 overflows long before its mean does.
+  const bool is_half_mean = type == at::kHalf && request.operation.reduction == Reduction::kAverage;
+  for (const at::ScalarType sent_as : {is_half_mean ? at::kFloat : type, wider(type)}) {
     if (communicator.can_reduce(dtype_of(sent_as), reduction))
       return Route{type, sent_as, reduction};
   }
@@ -115,12 +117,14 @@ Detour::Detour(const Request& request, int group_size)
 }
 
 void Detour::finish() const {
+  if (divisor_ != 1 && packed_outputs_.defined()) packed_outputs_.div_(divisor_);
   int64_t start = 0;
   for (const Span& span : outputs_) {
     const Tensor output = view(span);
     if (packed_outputs_.defined())
       copy(output, packed_outputs_.narrow(0, std::exchange(start, start + span.count), span.count));
-    if (divisor_ != 1) output.div_(divisor_);
+    else if (divisor_ != 1)
+      output.div_(divisor_);
   }
 }
 

@@ -23,6 +23,14 @@ std::vector<int64_t> counts_of(const std::vector<driver::Span>& spans) {
   return counts;
 }
 
+// What the foreground does between two calls of a checkpoint is no work of its training.
+void discount_checkpoint(driver::Timeout now, bool is_checkpoint) {
+  static std::atomic<driver::Timeout> worked_at_first{};  // Zero outside a checkpoint.
+  if (!is_checkpoint) return worked_at_first.store({}, std::memory_order_relaxed);
+  const driver::Timeout worked = now - blocked_time(), first = worked_at_first;
+  first == driver::Timeout() ? worked_at_first.store(worked) : add_blocked_time(worked - first);
+}
+
 }  // namespace
 
 std::string title_of(driver::Kind kind, int rank, int peer) {
@@ -53,10 +61,23 @@ void Flight::note_call(const Request& request) {
     scalar_type = (inputs.empty() ? request.outputs : inputs).front().scalar_type();
   site = request.site;
   created_at = driver::steady_now();
+  if (!is_background(caller)) discount_checkpoint(created_at, site.is_checkpoint);
   worked_time = created_at - blocked_time();
 }
 
-diagnosis::Call Flight::as_call() const {
+void Flight::note_wait(Caller waiter) {
+  if (!is_awaited || !is_background(waiter)) caller = waiter;
+  is_awaited = true;
+}
+
+bool Flight::listens() const {
+  using enum driver::Kind;
+  const bool receives =
+      (kind == kRecv || kind == kBroadcast || kind == kScatter) && peer != group->rank;
+  return receives && !site.is_checkpoint && is_background(caller);
+}
+
+watchdog::Call Flight::as_call() const {
   const auto age = driver::steady_now() - created_at;
   return {.op = name_of(kind),
           .sequence = sequence,

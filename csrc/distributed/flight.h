@@ -6,7 +6,8 @@
 
 #include "core/device.h"
 #include "distributed/call_site.h"
-#include "distributed/diagnosis/snapshot.h"
+#include "distributed/callers.h"
+#include "distributed/watchdog/rank_state.h"
 
 namespace npu::hccl {
 
@@ -30,7 +31,10 @@ struct Flight {
   bool has_started() const { return receipt->started_at() != driver::Timeout::zero(); }
 
   void note_call(const Request& request);
-  diagnosis::Call as_call() const;
+  void note_wait(Caller waiter);
+  // Whether a background thread waits to be sent something, which may rightly never come.
+  bool listens() const;
+  watchdog::Call as_call() const;
 
   std::shared_ptr<const GroupIdentity> group;
   std::shared_ptr<driver::Receipt> receipt;
@@ -47,17 +51,18 @@ struct Flight {
   driver::DType dtype{};
   c10::ScalarType scalar_type = c10::ScalarType::Undefined;
   int tag = 0;
-  int64_t count = 0;  // As in diagnosis::Call, with the next two.
+  int64_t count = 0;  // As in watchdog::Call, with the next two.
   std::vector<int64_t> sends, expects;
   int64_t input_bytes = 0;
   std::optional<Sizes> input_sizes, output_sizes;
   CallSite site;
   driver::Timeout created_at{};   // On the steady clock.
-  driver::Timeout worked_time{};  // The same, less the time that the process has been blocked.
+  driver::Timeout worked_time{};  // The same, less the time spent blocked or in checkpoints.
 
   // A transfer's time runs only once this is set: a posted receive may stay open for any time.
   std::atomic<bool> is_awaited{false};
   std::atomic<driver::Timeout> waited{};
+  std::atomic<Caller> caller{};  // Who waits for it, or else who made it.
 };
 
 }  // namespace npu::hccl

@@ -17,6 +17,11 @@ double as_seconds(driver::Timeout time) {
 
 }  // namespace
 
+void Flights::keep_signature() {
+  std::lock_guard lock(mutex_);
+  signature_.emplace();
+}
+
 void Flights::add(const std::shared_ptr<Flight>& flight) {
   std::lock_guard lock(mutex_);
   const bool transfers = is_transfer(flight->kind);
@@ -25,6 +30,7 @@ void Flights::add(const std::shared_ptr<Flight>& flight) {
   flight->sequence = queue.completed + std::ssize(queue.open);
   flight->collectives = collectives_.completed + std::ssize(collectives_.open);
   flight->transfers = transfer_count_ += transfers;
+  if (signature_ && !transfers) signature_->add(*flight);
   retire(queue);
 }
 
@@ -32,21 +38,24 @@ void Flights::retire(Queue& queue) {
   while (!queue.open.empty() && queue.open.front()->receipt->stage() == Stage::kDone) {
     const Flight& flight = *queue.open.front();
     const driver::Timeout duration = flight.receipt->ended_at() - flight.receipt->started_at();
-    diagnosis::Totals& totals = totals_[static_cast<size_t>(flight.kind)];
+    watchdog::Totals& totals = totals_[static_cast<size_t>(flight.kind)];
     ++totals.count;
     totals.bytes += flight.input_bytes;
     totals.seconds += as_seconds(duration);
-    totals.buckets.resize(std::size(diagnosis::kDurationBounds) + 1);
-    ++totals.buckets[std::ranges::lower_bound(diagnosis::kDurationBounds, as_seconds(duration)) -
-                     diagnosis::kDurationBounds];
+    totals.buckets.resize(std::size(watchdog::kDurationBounds) + 1);
+    ++totals.buckets[std::ranges::lower_bound(watchdog::kDurationBounds, as_seconds(duration)) -
+                     watchdog::kDurationBounds];
     if (&queue == &collectives_) {
       const Flight& previous = queue.last_completed ? *queue.last_completed : flight;
       // One rank that hands out piece after piece, as of a checkpoint, is awaited by design.
       const bool hands_out =
           flight.kind == previous.kind &&
           (flight.kind == driver::Kind::kBroadcast || flight.kind == driver::Kind::kScatter);
-      timekeeper_.add(flight.worked_time - previous.worked_time,
-                      hands_out ? driver::Timeout() : duration);
+      // So is a checkpoint's coordinator, and training does not wait for the background.
+      const bool is_aside = is_background(flight.caller);
+      timekeeper_.add(
+          is_aside ? driver::Timeout() : flight.worked_time - previous.worked_time,
+          hands_out || is_aside || flight.site.is_checkpoint ? driver::Timeout() : duration);
     }
     ++queue.completed;
     queue.last_completed = std::move(queue.open.front());
@@ -84,7 +93,8 @@ std::optional<Error> Flights::inspect(driver::Communicator& communicator, Device
     Flight& flight = **each;
     const std::pair queue(flight.kind == driver::Kind::kSend,
                           is_transfer(flight.kind) ? flight.peer : -1);
-    if (is_synchronizing(device) || awaited_queues.contains(queue)) flight.is_awaited = true;
+    if (is_synchronizing(device)) flight.note_wait({});
+    if (awaited_queues.contains(queue)) flight.is_awaited = true;
     if (flight.is_awaited) awaited_queues.insert(queue);
   }
   for (const auto& flight : flights) {
@@ -118,16 +128,19 @@ Error Flights::timed_out(const Flight& flight, driver::Communicator& communicato
                     ". Check that every rank makes the same calls, or raise the group's timeout.");
 }
 
-diagnosis::Membership Flights::describe() {
-  diagnosis::Membership view;
+watchdog::Membership Flights::describe() {
+  watchdog::Membership view;
   const auto add_queue = [&](Queue& queue, const char* kind, int peer) {
     retire(queue);
-    diagnosis::Queue& shown = view.queues.emplace_back();
+    watchdog::Queue& shown = view.queues.emplace_back();
     shown.kind = kind;
     shown.peer = peer;
     shown.started = shown.completed = queue.completed;
     shown.enqueued = queue.completed + std::ssize(queue.open);
-    if (queue.last_completed) shown.calls.push_back(queue.last_completed->as_call());
+    if (queue.last_completed) {
+      shown.calls.push_back(queue.last_completed->as_call());
+      shown.background = is_background(queue.last_completed->caller);
+    }
     for (const auto& flight : queue.open) {
       if (shown.calls.size() > kOpenCallsShown) break;
       shown.calls.push_back(flight->as_call());
@@ -137,11 +150,15 @@ diagnosis::Membership Flights::describe() {
     if (queue.open.empty()) return;
     if (shown.calls.back().sequence != shown.enqueued)
       shown.calls.push_back(queue.open.back()->as_call());
+    shown.background = std::ranges::all_of(
+        queue.open, [](const auto& flight) { return is_background(flight->caller); });
+    shown.listens = std::ranges::all_of(queue.open, &Flight::listens);
     shown.waited = as_seconds(queue.open.front()->waited);
     shown.timeout = as_seconds(queue.open.front()->timeout);
   };
   std::lock_guard lock(mutex_);
   add_queue(collectives_, "collective", -1);
+  if (signature_) view.queues.front().marks = signature_->marks();
   for (auto& [key, queue] : transfers_)
     add_queue(queue, name_of(key.first), group_->global_ranks[key.second]);
   view.timings = timekeeper_.describe();

@@ -5,9 +5,10 @@
 #include <deque>
 #include <mutex>
 
-#include "distributed/diagnosis/snapshot.h"
 #include "distributed/flight.h"
+#include "distributed/signature.h"
 #include "distributed/timekeeper.h"
+#include "distributed/watchdog/rank_state.h"
 
 namespace npu::hccl {
 
@@ -15,6 +16,8 @@ class Flights {
  public:
   explicit Flights(std::shared_ptr<const GroupIdentity> group) : group_(std::move(group)) {}
 
+  // Before the first flight.
+  void keep_signature();
   // Numbers the flight.
   void add(const std::shared_ptr<Flight>& flight);
   // Oldest first within each queue.
@@ -28,7 +31,7 @@ class Flights {
                   driver::Timeout limit) const;
 
   // The queues, timings and totals.
-  diagnosis::Membership describe();
+  watchdog::Membership describe();
 
  private:
   struct Queue {
@@ -46,8 +49,9 @@ class Flights {
   Queue collectives_;
   std::map<std::pair<driver::Kind, int>, Queue> transfers_;
   int64_t transfer_count_ = 0;
-  std::array<diagnosis::Totals, static_cast<size_t>(driver::Kind::kRecv) + 1> totals_;
+  std::array<watchdog::Totals, static_cast<size_t>(driver::Kind::kRecv) + 1> totals_;
   Timekeeper timekeeper_;
+  std::optional<RollingSignature> signature_;
 };
 
 }  // namespace npu::hccl

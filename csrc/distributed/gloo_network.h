@@ -3,6 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "distributed/authenticated_store.h"
 #include "driver/communicator.h"
 
 namespace npu::hccl {
@@ -15,7 +16,9 @@ using GlooFactory = std::function<c10::intrusive_ptr<c10d::Backend>(
 // Once, before any group is made.
 void set_gloo_factory(GlooFactory factory);
 
-std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<c10d::Store>& store,
+// Gloo has no login. So this closes its port once all are connected, and has every peer prove that
+// it knows the store's secret before any data moves. The store must be a fresh one.
+std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<AuthenticatedStore>& store,
                                               int rank, int size, std::chrono::milliseconds timeout,
                                               bool is_one_host);
 

@@ -8,7 +8,7 @@ namespace {
 c10::ArrayRef<at::Tensor> tensors_read(const Request& request) {
   if (request.operation.inputs.empty()) return {};
   if (request.operation.kind == driver::Kind::kBroadcast) return request.outputs;
-  return request.originals.empty() ? request.inputs : request.originals;
+  return request.inputs;
 }
 
 }  // namespace

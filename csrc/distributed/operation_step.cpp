@@ -2,6 +2,7 @@
 
 #include "core/capture.h"
 #include "core/errors.h"
+#include "ops/stream_copy.h"
 
 namespace npu::hccl {
 namespace {
@@ -11,11 +12,8 @@ class OperationStep final : public Step {
   OperationStep(std::weak_ptr<GroupSlot> group, std::span<const Request> requests,
                 const Submitter::Manner& manner)
       : group_(std::move(group)), requests_(requests.begin(), requests.end()), manner_(manner) {
-    for (Request& request : requests_) {
-      for (auto* tensors : {&request.inputs, &request.outputs, &request.originals}) {
-        for (at::Tensor& tensor : *tensors) tensor = borrow(tensor);
-      }
-    }
+    for (Request& request : requests_)
+      request.for_each_tensor([](at::Tensor& tensor) { tensor = borrow(tensor); });
   }
 
   std::string name() const override {
@@ -51,15 +49,20 @@ void clear_received(Capture& capture, const Request& request) {
   if (request.operation.kind == driver::Kind::kBroadcast) return;
   for (const at::Tensor& output : request.outputs) {
     const auto is_in_place = [&](const at::Tensor& input) { return input.is_alias_of(output); };
-    if (output.numel() == 0 || std::ranges::any_of(request.inputs, is_in_place) ||
-        std::ranges::any_of(request.originals, is_in_place)) {
-      continue;
-    }
+    if (output.numel() == 0 || std::ranges::any_of(request.inputs, is_in_place)) continue;
     capture.will_write(output);
-    const std::vector<std::byte> zeros(output.nbytes());
+    const auto staged = std::ranges::find_if(
+        request.staged_outputs, [&](const Staging& each) { return each.tensor.is_same(output); });
+    const at::Tensor& buffer = staged == request.staged_outputs.end() ? output : staged->buffer;
+    const c10::Stream stream = current_stream(request.device);
+    synchronize(stream);
+    const std::vector<std::byte> zeros(buffer.nbytes());
     open_device(request.device)
-        .copy(output.mutable_data_ptr(), zeros.data(), zeros.size(),
+        .copy(buffer.mutable_data_ptr(), zeros.data(), zeros.size(),
               driver::CopyKind::kHostToDevice);
+    if (buffer.is_same(output)) continue;
+    ops::copy_on_stream(stream, output, buffer);
+    synchronize(stream);  // Before the capture's end restores the output.
   }
 }
 
@@ -75,15 +78,13 @@ c10::intrusive_ptr<Work> submit_or_capture(const std::shared_ptr<GroupSlot>& gro
   Work::Unit unit;
   std::vector<c10::Storage> in_use;
   submitter->check_only(requests, manner);
-  for (const Request& request : requests) {
+  for (Request& request : requests) {
     if (request.operation.kind == driver::Kind::kBarrier) {
       capture->refuse("A barrier, which makes the program wait,");
     }
     if (capture_rules().runs_work) clear_received(*capture, request);
     unit.outputs.insert(unit.outputs.end(), request.outputs.begin(), request.outputs.end());
-    for (const auto* tensors : {&request.inputs, &request.outputs, &request.originals}) {
-      for (const at::Tensor& tensor : *tensors) in_use.push_back(tensor.storage());
-    }
+    request.for_each_tensor([&](const at::Tensor& tensor) { in_use.push_back(tensor.storage()); });
   }
   const c10::Stream stream = current_stream(requests.front().device);
   auto step = std::make_unique<OperationStep>(group, requests, manner);

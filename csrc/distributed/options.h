@@ -12,9 +12,11 @@ struct Options : c10d::Backend::Options {
   Options() : c10d::Backend::Options(kBackendName) {}
 
   driver::Config hccl_config;
-  // Scripts set these, and they have no effect.
-  std::chrono::milliseconds op_timeout = std::chrono::seconds(10);
+  // If set, `timeout` is left to govern only the group's creation.
+  std::optional<std::chrono::milliseconds> op_timeout;
   bool is_high_priority_stream = false;
+
+  std::chrono::milliseconds operation_timeout() const { return op_timeout.value_or(timeout); }
 };
 
 // Scripts pass centuries to mean "never", which would overflow in nanoseconds.

@@ -239,9 +239,7 @@ WorkPtr ProcessGroupHCCL::alltoall(Tensors& outputs, Tensors& inputs,
 WorkPtr ProcessGroupHCCL::barrier(const c10d::BarrierOptions& options) {
   check_not_forked();
   if (const std::lock_guard lock(mutex_); open_batch() != nullptr) {
-    raise(
-        dist_error(Code::kParam, "A barrier cannot be part of a coalescing block. If an exception ",
-                   "left one open, no call since has run: destroy the group and create it anew."));
+    raise(dist_error(Code::kParam, "A barrier cannot be part of a coalescing block."));
   }
   return run(manner_of(options), [&] {
     return Request{{.kind = Kind::kBarrier}, choose_device(options.device_ids), {}, {}};
@@ -280,13 +278,22 @@ WorkPtr ProcessGroupHCCL::batch_isend_irecv(const std::vector<std::string>& name
 }
 
 void ProcessGroupHCCL::startCoalescing() {
-  const std::lock_guard lock(mutex_);
-  // A block that an exception left open has enqueued nothing, and is dropped.
-  batches_[std::this_thread::get_id()] = {};
+  if (const std::lock_guard lock(mutex_); batches_.try_emplace(std::this_thread::get_id()).second)
+    return;
+  cancel_coalescing();
+  raise(dist_error(Code::kParam,
+                   "A coalescing block of this group is still open, and blocks cannot ",
+                   "be nested. That one has been dropped, and none of its calls has run."));
 }
 
-// torch's coalescing manager does not clean up after an exception inside its block, and would then
-// swallow the group's later collectives.
+void ProcessGroupHCCL::cancel_coalescing() {
+  std::unique_lock lock(mutex_);
+  // Freed without the lock, since the last reference to a tensor may want the GIL.
+  const auto batch = batches_.extract(std::this_thread::get_id());
+  lock.unlock();
+}
+
+// After `_group_start()`, an exception would skip `_group_end()` and leave the block open.
 WorkPtr ProcessGroupHCCL::defer_error(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
   Batch* batch = open_batch();
@@ -346,6 +353,7 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupHCCL::split(
 
 void ProcessGroupHCCL::setTimeout(std::chrono::milliseconds timeout) {
   options_->timeout = timeout;
+  options_->op_timeout.reset();
   submitter()->set_timeout(timeout);
 }
 

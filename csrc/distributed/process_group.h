@@ -54,6 +54,8 @@ class ProcessGroupHCCL final : public c10d::Backend {
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override;
   WorkPtr endCoalescing() override;
+  // Drops this thread's block, if it has one. None of its calls runs.
+  void cancel_coalescing();
   // Inside a coalescing block, keeps the error for its end and returns the block's work. Else null.
   WorkPtr defer_error(std::exception_ptr error);
 

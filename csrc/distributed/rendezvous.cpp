@@ -1,21 +1,17 @@
 #include "distributed/rendezvous.h"
 
 #include <numeric>
-#include <random>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "core/errors.h"
 #include "core/wait.h"
-#include "distributed/look_up.h"
+#include "distributed/job_secret.h"
 #include "distributed/running_clock.h"
 
 namespace npu::hccl {
 namespace {
 
-std::string random_token() {
-  std::random_device random;
-  return concat(std::hex, random(), random());
-}
+constexpr double kRestorePeriod = 0.5;
+constexpr double kSecretWarningAfter = 2;
 
 std::string greeting_key(int rank) {
   return concat("greeting/", rank);
@@ -25,7 +21,7 @@ std::string greeting_key(int rank) {
 
 Rendezvous::Rendezvous(c10::intrusive_ptr<c10d::Store> store, std::string group_name, int rank,
                        std::vector<int> global_ranks, std::chrono::milliseconds timeout)
-    : store_(c10::make_intrusive<c10d::PrefixStore>("hccl", std::move(store))),
+    : store_(with_job_secret(std::move(store))->part("hccl")),
       group_name_(std::move(group_name)),
       rank_(rank),
       global_ranks_(std::move(global_ranks)),
@@ -35,61 +31,67 @@ std::vector<std::string> Rendezvous::all_gather(const std::string& mine) {
   token_ = random_token();
   if (size() == 1) return {mine};
   waited_ = 0;
-  store_->set(greeting_key(rank_), token_);
+  posted_.clear();
+  post(greeting_key(rank_), token_);
   return rank_ == 0 ? gather(mine) : take_part(mine);
 }
 
 std::vector<std::string> Rendezvous::gather(const std::string& mine) {
   std::vector<std::string> texts(size()), greetings(size());
-  std::vector<int> missing(size() - 1);
-  std::iota(missing.begin(), missing.end(), 1);
-  std::vector<std::string> used_keys{greeting_key(0)};
+  std::vector<int> missing;
+  const auto await_each = [&](c10::function_ref<bool(int)> is_done, bool names_them) {
+    missing.resize(size() - 1);
+    std::iota(missing.begin(), missing.end(), 1);
+    const auto all_done = [&] {
+      std::erase_if(missing, is_done);
+      return missing.empty();
+    };
+    await(all_done, [&] { return names_them ? missing : std::vector<int>(); });
+  };
   const auto has_answered = [&](int rank) {
-    const std::string key = concat(token_, "/", rank);
-    if (auto text = look_up(*store_, key)) {
+    if (auto text = store_->look_up(concat(token_, "/", rank))) {
       texts[rank] = std::move(*text);
-      used_keys.insert(used_keys.end(), {key, greeting_key(rank)});
+      withdraw("reply/" + greetings[rank]);
       return true;
     }
     // A greeting that changes was a leftover.
-    if (auto greeting = look_up(*store_, greeting_key(rank));
+    if (auto greeting = store_->look_up(greeting_key(rank));
         greeting && *greeting != greetings[rank]) {
       greetings[rank] = std::move(*greeting);
-      store_->set(used_keys.emplace_back("reply/" + greetings[rank]), token_);
+      post("reply/" + greetings[rank], token_);
     }
     return false;
   };
-  const auto all_answered = [&] {
-    std::erase_if(missing, has_answered);
-    return missing.empty();
-  };
-  await(all_answered, [&] { return missing; });
+  await_each(has_answered, /*names_them=*/true);
 
   texts[0] = mine;
   std::string all;
   for (const std::string& text : texts) all += concat(text.size(), " ", text);
-  // Before anybody can go on and greet again for the next group of this name.
-  for (const std::string& key : used_keys) store_->deleteKey(key);
-  store_->set(token_ + "/all", all);
+  post(token_ + "/all", all);
   // Rank 0 may host the store, so it stays until the others are done with it.
-  await([&] { return store_->add(token_ + "/read", 0) == size() - 1; },
-        [] { return std::vector<int>(); });
-  store_->deleteKey(token_ + "/all");
-  store_->deleteKey(token_ + "/read");
+  const auto has_read = [&](int rank) {
+    const std::string key = concat(token_, "/read/", rank);
+    if (!store_->look_up(key)) return false;
+    store_->deleteKey(key);
+    return true;
+  };
+  await_each(has_read, /*names_them=*/false);
+  withdraw_all();
   return texts;
 }
 
 std::vector<std::string> Rendezvous::take_part(const std::string& mine) {
   const auto await_key = [&](const std::string& key) {
     std::optional<std::string> value;
-    await([&] { return (value = look_up(*store_, key)).has_value(); },
+    await([&] { return (value = store_->look_up(key)).has_value(); },
           [&] { return ranks_without_greeting(); });
     return *value;
   };
   token_ = await_key("reply/" + token_);
-  store_->set(concat(token_, "/", rank_), mine);
+  post(concat(token_, "/", rank_), mine);
   std::istringstream all(await_key(token_ + "/all"));
-  store_->add(token_ + "/read", 1);
+  withdraw_all();
+  store_->set(concat(token_, "/read/", rank_), std::string());
 
   std::vector<std::string> texts(size());
   for (std::string& text : texts) {
@@ -103,8 +105,21 @@ std::vector<std::string> Rendezvous::take_part(const std::string& mine) {
   return texts;
 }
 
-c10::intrusive_ptr<c10d::Store> Rendezvous::fresh_store() const {
-  return c10::make_intrusive<c10d::PrefixStore>(token_, store_);
+c10::intrusive_ptr<AuthenticatedStore> Rendezvous::fresh_store() const {
+  return store_->part(token_);
+}
+
+void Rendezvous::post(const std::string& key, const std::string& text) {
+  store_->set(key, posted_[key] = text);
+}
+
+void Rendezvous::withdraw(const std::string& key) {
+  posted_.erase(key);
+  store_->deleteKey(key);
+}
+
+void Rendezvous::withdraw_all() {
+  for (const auto& [key, text] : std::exchange(posted_, {})) store_->deleteKey(key);
 }
 
 std::vector<int> Rendezvous::ranks_without_greeting() const {
@@ -115,34 +130,48 @@ std::vector<int> Rendezvous::ranks_without_greeting() const {
   return ranks;
 }
 
+// Empty if there is none. A stranger can cause one, so it must not cut the wait short.
+std::string Rendezvous::secret_problem(std::vector<int> missing) const {
+  std::erase_if(missing, [&](int rank) { return !store_->is_foreign(greeting_key(rank)); });
+  if (missing.empty()) return "";
+  for (int& rank : missing) rank = global_ranks_[rank];
+  return concat("What the store holds from ", name_ranks(missing), " is not signed with rank ",
+                global_ranks_[rank_], "'s secret. Give every rank the same TORCH_NPU_JOB_SECRET.");
+}
+
 void Rendezvous::await(c10::function_ref<bool()> done,
                        c10::function_ref<std::vector<int>()> missing) {
-  const auto attendance = [&] {
-    Attendance found{missing(), ""};
-    int first = 0;
-    while (std::ranges::binary_search(found.missing, first)) ++first;
-    found.token = look_up(*store_, greeting_key(first)).value_or("");
-    // It goes into a file name.
-    if (!std::ranges::all_of(found.token, [](uint8_t c) { return std::isxdigit(c); }))
-      found.token = "";
-    return found;
-  };
   RunningClock clock;
   bool is_done = false;
+  double restored_at = waited_;
   poll_until([&] {
     if ((is_done = done())) return true;
     waited_ += clock.advance();
+    if (waited_ - restored_at >= kRestorePeriod) {
+      restored_at = waited_;
+      for (const auto& [key, text] : posted_) {
+        if (store_->look_up(key) != text) store_->set(key, text);
+      }
+      if (!has_warned_ && waited_ >= kSecretWarningAfter) {
+        const std::string problem = secret_problem(rank_ == 0 ? missing() : std::vector{0});
+        has_warned_ = !problem.empty();
+        if (has_warned_) TORCH_WARN("Group '", group_name_, "' cannot form yet. ", problem);
+      }
+    }
     const bool has_expired = waited_ >= std::chrono::duration<double>(timeout_).count();
-    if (observer_) observer_({waited_, has_expired, attendance});
+    if (observer_) observer_({waited_, has_expired});
     return has_expired;
   });
   if (is_done) return;
   std::vector<int> ranks = missing();
+  std::string advice = secret_problem(ranks);
+  if (advice.empty())
+    advice = "Every rank must call init_process_group and new_group, in the same order.";
   for (int& rank : ranks) rank = global_ranks_[rank];
   raise(dist_error(Code::kTimeout, "Creating group '", group_name_, "' timed out after ",
                    std::chrono::duration<double>(timeout_).count(), " s, waiting for ",
-                   ranks.empty() ? "a rank that stopped halfway" : name_ranks(ranks),
-                   ". Every rank must call init_process_group and new_group, in the same order."));
+                   ranks.empty() ? "a rank that stopped halfway" : name_ranks(ranks), ". ",
+                   advice));
 }
 
 }  // namespace npu::hccl

@@ -1,5 +1,8 @@
 #include "distributed/request.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+
 #include "core/errors.h"
 #include "distributed/dtypes.h"
 
@@ -33,23 +36,48 @@ void check_tensor(Kind kind, const Tensor& tensor, const Tensor& first) {
     refuse(kind, Code::kType, "Tensors must have one dtype, but have ",
            dtype_of(first.scalar_type()).name, " and ", dtype_of(tensor.scalar_type()).name, ".");
   }
-  if (!tensor.is_contiguous()) {
-    refuse(kind, Code::kType, "Tensors must be contiguous, but one has size ", tensor.sizes(),
-           " and strides ", tensor.strides(), ". Call .contiguous() first.");
-  }
   if (tensor.is_conj() || tensor.is_neg()) {
     refuse(kind, Code::kType, "Tensors must hold their values, but one is a lazy view. ",
            "Call .resolve_conj().resolve_neg() first.");
   }
-  const size_t end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes();
+  const size_t end = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(),
+                                                      tensor.itemsize(), tensor.storage_offset());
   if (tensor.numel() > 0 && (end > tensor.storage().nbytes() || !tensor.storage().data())) {
     refuse(kind, Code::kPointer, "A tensor's storage has been freed or shrunk.");
   }
 }
 
-Span whole(const Tensor& tensor) {
+// What the driver is given for a tensor of the request.
+const Tensor& buffer_of(const Request& request, const Tensor& tensor) {
+  for (const auto* staged : {&request.staged_inputs, &request.staged_outputs}) {
+    for (const Staging& each : *staged) {
+      if (each.tensor.is_same(tensor)) return each.buffer;
+    }
+  }
+  return tensor;
+}
+
+Span whole(const Request& request, const Tensor& tensor) {
   // Mutable, because a lazy clone must have its own memory before anything can write to it.
-  return {tensor.mutable_data_ptr(), static_cast<uint64_t>(tensor.numel())};
+  return {buffer_of(request, tensor).mutable_data_ptr(), static_cast<uint64_t>(tensor.numel())};
+}
+
+Staging with_new_buffer(const Tensor& tensor) {
+  tensor.mutable_data_ptr();  // As above.
+  return {tensor, at::empty(tensor.sizes(), tensor.options())};
+}
+
+// A tensor that is both input and output has one buffer.
+void stage_strided(Request& request) {
+  for (const Tensor& input : request.inputs) {
+    if (!input.is_contiguous()) request.staged_inputs.push_back(with_new_buffer(input));
+  }
+  for (const Tensor& output : request.outputs) {
+    if (output.is_contiguous()) continue;
+    const Tensor buffer = buffer_of(request, output);
+    request.staged_outputs.push_back(buffer.is_same(output) ? with_new_buffer(output)
+                                                            : Staging{output, buffer});
+  }
 }
 
 double factor_of(Kind kind, const ReduceOp& op) {
@@ -121,12 +149,13 @@ bool shares_storage(const Request& request) {
 }
 
 // There is one input span per tensor, or else one tensor that is cut into all the spans.
-void stage_inputs(Request& request) {
-  request.originals = request.inputs;
-  for (Tensor& input : request.inputs) input = at::empty(input.sizes(), input.options());
+void stage_all_inputs(Request& request) {
+  std::vector<Staging>& staged = request.staged_inputs;
+  staged.clear();
+  std::ranges::transform(request.inputs, std::back_inserter(staged), with_new_buffer);
   std::byte* next = nullptr;
   for (size_t i = 0; i < request.operation.inputs.size(); ++i) {
-    if (i < request.inputs.size()) next = static_cast<std::byte*>(whole(request.inputs[i]).data);
+    if (i < staged.size()) next = static_cast<std::byte*>(staged[i].buffer.mutable_data_ptr());
     Span& span = request.operation.inputs[i];
     span.data = std::exchange(next, next + span.count * request.operation.dtype.size);
   }
@@ -140,10 +169,12 @@ Request RequestBuilder::start(Kind kind, Tensors inputs, Tensors outputs) const 
   for (Tensors tensors : {inputs, outputs}) {
     for (const Tensor& tensor : tensors) check_tensor(kind, tensor, first);
   }
-  return {{.kind = kind, .dtype = dtype_of(first.scalar_type())},
-          first.device().index(),
-          inputs.vec(),
-          outputs.vec()};
+  Request request{{.kind = kind, .dtype = dtype_of(first.scalar_type())},
+                  first.device().index(),
+                  inputs.vec(),
+                  outputs.vec()};
+  stage_strided(request);
+  return request;
 }
 
 RequestBuilder::Spans RequestBuilder::one_per_rank(const Request& request, Tensors tensors) const {
@@ -152,7 +183,8 @@ RequestBuilder::Spans RequestBuilder::one_per_rank(const Request& request, Tenso
            size_, " ranks, but holds ", tensors.size(), ".");
   }
   Spans spans(size_);
-  std::ranges::transform(tensors, spans.begin(), whole);
+  std::ranges::transform(tensors, spans.begin(),
+                         [&](const Tensor& each) { return whole(request, each); });
   return spans;
 }
 
@@ -175,7 +207,7 @@ RequestBuilder::Spans RequestBuilder::cut(const Request& request, const Tensor& 
            ", the size of dimension 0, but got ", rows, ".");
   }
   const int64_t row_count = height == 0 ? 0 : tensor.numel() / height;
-  auto* next = static_cast<std::byte*>(whole(tensor).data);
+  auto* next = static_cast<std::byte*>(whole(request, tensor).data);
   Spans spans(size_);
   for (int rank = 0; rank < size_; ++rank) {
     const uint64_t count = rows.empty() ? tensor.numel() / size_ : rows[rank] * row_count;
@@ -192,7 +224,7 @@ int RequestBuilder::checked_rank(Kind kind, const char* role, int64_t rank) cons
   return static_cast<int>(rank);
 }
 
-Request RequestBuilder::finish(Request request, Spans inputs, Spans outputs) const {
+Request RequestBuilder::finish(Request& request, Spans inputs, Spans outputs) const {
   if (!inputs.empty() && !outputs.empty()) {
     const uint64_t given = span_for(inputs, rank_).count, room = span_for(outputs, rank_).count;
     if (given != room) {
@@ -201,27 +233,35 @@ Request RequestBuilder::finish(Request request, Spans inputs, Spans outputs) con
              " elements in the input and ", room, " in the output, ", "in a group of ", size_, ".");
     }
   }
+  if (outputs.empty()) request.staged_outputs.clear();
+  for (const auto& [output, buffer] : request.staged_outputs) {
+    if (at::has_internal_overlap(output) != at::MemOverlap::Yes) continue;
+    refuse(request.operation.kind, Code::kType, "An output must not be expanded, but one has size ",
+           output.sizes(), " and strides ", output.strides(), ". Call .contiguous() first.");
+  }
   request.operation.inputs = std::move(inputs);
   request.operation.outputs = std::move(outputs);
-  if (shares_storage(request) && overlaps_unsafely(request.operation, rank_)) stage_inputs(request);
-  return request;
+  if (shares_storage(request) && overlaps_unsafely(request.operation, rank_))
+    stage_all_inputs(request);
+  return std::move(request);
 }
 
 Request RequestBuilder::all_reduce(const Tensor& tensor, const ReduceOp& op) const {
   Request request = reducing(start(Kind::kAllReduce, tensor, tensor), op);
-  return finish(std::move(request), {whole(tensor)}, {whole(tensor)});
+  return finish(request, {whole(request, tensor)}, {whole(request, tensor)});
 }
 
 Request RequestBuilder::reduce(const Tensor& tensor, const ReduceOp& op, int64_t root) const {
   Request request = reducing(start(Kind::kReduce, tensor, tensor), op);
   request.operation.peer = checked_rank(Kind::kReduce, "root", root);
-  return finish(std::move(request), {whole(tensor)}, Spans(root == rank_, whole(tensor)));
+  return finish(request, {whole(request, tensor)}, Spans(root == rank_, whole(request, tensor)));
 }
 
 Request RequestBuilder::broadcast(const Tensor& tensor, int64_t root) const {
   Request request = start(Kind::kBroadcast, {}, tensor);
   request.operation.peer = checked_rank(Kind::kBroadcast, "root", root);
-  return finish(std::move(request), Spans(root == rank_, whole(tensor)), {whole(tensor)});
+  if (root == rank_) request.staged_inputs.swap(request.staged_outputs);
+  return finish(request, Spans(root == rank_, whole(request, tensor)), {whole(request, tensor)});
 }
 
 Request RequestBuilder::transfer(Kind kind, const Tensor& tensor, int64_t peer, int tag) const {
@@ -229,13 +269,14 @@ Request RequestBuilder::transfer(Kind kind, const Tensor& tensor, int64_t peer, 
   Request request = sends ? start(kind, tensor, {}) : start(kind, {}, tensor);
   request.operation.peer = checked_rank(kind, "peer", peer);
   request.operation.tag = tag;
-  return finish(std::move(request), Spans(sends, whole(tensor)), Spans(!sends, whole(tensor)));
+  return finish(request, Spans(sends, whole(request, tensor)),
+                Spans(!sends, whole(request, tensor)));
 }
 
 Request RequestBuilder::all_gather(Tensors outputs, const Tensor& input) const {
   Request request = start(Kind::kAllGather, input, outputs);
   Spans spans = one_per_rank(request, outputs);
-  return finish(std::move(request), {whole(input)}, std::move(spans));
+  return finish(request, {whole(request, input)}, std::move(spans));
 }
 
 Request RequestBuilder::gather(Tensors outputs, const Tensor& input, int64_t root) const {
@@ -243,7 +284,7 @@ Request RequestBuilder::gather(Tensors outputs, const Tensor& input, int64_t roo
   request.operation.peer = checked_rank(Kind::kGather, "root", root);
   Spans spans = root == rank_ ? one_per_rank(request, outputs) : Spans();
   check_equal_counts(Kind::kGather, spans, input);
-  return finish(std::move(request), {whole(input)}, std::move(spans));
+  return finish(request, {whole(request, input)}, std::move(spans));
 }
 
 Request RequestBuilder::scatter(const Tensor& output, Tensors inputs, int64_t root) const {
@@ -251,41 +292,41 @@ Request RequestBuilder::scatter(const Tensor& output, Tensors inputs, int64_t ro
   request.operation.peer = checked_rank(Kind::kScatter, "root", root);
   Spans spans = root == rank_ ? one_per_rank(request, inputs) : Spans();
   check_equal_counts(Kind::kScatter, spans, output);
-  return finish(std::move(request), std::move(spans), {whole(output)});
+  return finish(request, std::move(spans), {whole(request, output)});
 }
 
 Request RequestBuilder::reduce_scatter(const Tensor& output, Tensors inputs,
                                        const ReduceOp& op) const {
   Request request = reducing(start(Kind::kReduceScatter, inputs, output), op);
   Spans spans = one_per_rank(request, inputs);
-  return finish(std::move(request), std::move(spans), {whole(output)});
+  return finish(request, std::move(spans), {whole(request, output)});
 }
 
 Request RequestBuilder::all_to_all(Tensors outputs, Tensors inputs) const {
   Request request = start(Kind::kAllToAll, inputs, outputs);
   Spans from = one_per_rank(request, inputs), to = one_per_rank(request, outputs);
-  return finish(std::move(request), std::move(from), std::move(to));
+  return finish(request, std::move(from), std::move(to));
 }
 
 Request RequestBuilder::all_gather_flat(const Tensor& output, const Tensor& input,
                                         Rows rows) const {
   Request request = start(Kind::kAllGather, input, output);
   Spans spans = cut(request, output, rows);
-  return finish(std::move(request), {whole(input)}, std::move(spans));
+  return finish(request, {whole(request, input)}, std::move(spans));
 }
 
 Request RequestBuilder::reduce_scatter_flat(const Tensor& output, const Tensor& input, Rows rows,
                                             const ReduceOp& op) const {
   Request request = reducing(start(Kind::kReduceScatter, input, output), op);
   Spans spans = cut(request, input, rows);
-  return finish(std::move(request), std::move(spans), {whole(output)});
+  return finish(request, std::move(spans), {whole(request, output)});
 }
 
 Request RequestBuilder::all_to_all_flat(const Tensor& output, const Tensor& input, Rows output_rows,
                                         Rows input_rows) const {
   Request request = start(Kind::kAllToAll, input, output);
   Spans from = cut(request, input, input_rows), to = cut(request, output, output_rows);
-  return finish(std::move(request), std::move(from), std::move(to));
+  return finish(request, std::move(from), std::move(to));
 }
 
 }  // namespace npu::hccl

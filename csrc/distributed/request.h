@@ -15,15 +15,33 @@ struct Route {
   driver::Reduction reduction;
 };
 
+// The driver works on `buffer` in place of a tensor that is not contiguous, or of an input that
+// overlaps an output. A buffer is in row-major order, so ranks need not agree on a layout.
+struct Staging {
+  at::Tensor tensor;
+  at::Tensor buffer;
+};
+
 struct Request {
   driver::Operation operation;
   c10::DeviceIndex device;
   std::vector<at::Tensor> inputs;
   std::vector<at::Tensor> outputs;
-  // If the inputs overlap the outputs: the originals, to be copied into `inputs` at the launch.
-  std::vector<at::Tensor> originals{};
+  std::vector<Staging> staged_inputs{};   // To be copied before the operation.
+  std::vector<Staging> staged_outputs{};  // To be copied after it.
   CallSite site{};
   std::optional<Route> detour{};  // From choose_route().
+
+  bool is_staged() const { return !staged_inputs.empty() || !staged_outputs.empty(); }
+
+  // Every tensor whose memory the operation uses.
+  template <typename Visit>
+  void for_each_tensor(Visit visit) {
+    for (auto* tensors : {&inputs, &outputs}) std::ranges::for_each(*tensors, visit);
+    for (auto* staged : {&staged_inputs, &staged_outputs}) {
+      for (Staging& each : *staged) visit(each.tensor), visit(each.buffer);
+    }
+  }
 };
 
 class RequestBuilder {
@@ -59,7 +77,8 @@ class RequestBuilder {
   Spans one_per_rank(const Request& request, Tensors tensors) const;
   Spans cut(const Request& request, const at::Tensor& tensor, Rows rows) const;
   int checked_rank(driver::Kind kind, const char* role, int64_t rank) const;
-  Request finish(Request request, Spans inputs, Spans outputs) const;
+  // Moves from `request`, which the other arguments may still read.
+  Request finish(Request& request, Spans inputs, Spans outputs) const;
 
   const int rank_;
   const int size_;

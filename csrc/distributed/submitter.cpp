@@ -8,6 +8,7 @@
 #include "distributed/input_checks.h"
 #include "distributed/tracing.h"
 #include "distributed/watchdog/recorder.h"
+#include "ops/stream_copy.h"
 
 namespace npu::hccl {
 namespace {
@@ -123,8 +124,7 @@ std::optional<DeviceIndex> Submitter::device() const {
 
 // A thread hand-off costs more than a small operation. Other streams are there for overlap.
 bool Submitter::run_here(Request& request, c10::Stream stream, const Manner& manner) {
-  if (stream != default_stream(device_) || !request.originals.empty() || request.detour)
-    return false;
+  if (stream != default_stream(device_) || request.is_staged() || request.detour) return false;
   follow_last_collective(stream);
   if (!driver_stream(stream).query()) return false;
   const auto flight = prepare(request, manner);
@@ -164,6 +164,12 @@ Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller, co
     }
     waiting.clear();
   };
+  std::vector<std::pair<c10::Stream, const Staging*>> unstaged;
+  const auto finish = [&] {
+    flush();
+    for (const auto& [stream, output] : std::exchange(unstaged, {}))
+      ops::copy_on_stream(stream, output->tensor, output->buffer);
+  };
   std::vector<c10::Stream> streams;
   std::optional<c10::Stream> collective_stream;
   const Event ready(caller);
@@ -173,31 +179,31 @@ Work::Unit Submitter::launch(std::span<Request> requests, c10::Stream caller, co
       streams.push_back(stream);
       ready.block(stream);
     }
-    if (!is_transfer(request.operation.kind) && !collective_stream) {
-      follow_last_collective(collective_stream.emplace(stream));
-    }
-    // Behind the operations before it, which may write what is copied.
-    if (!request.originals.empty() || request.detour) flush();
-    for (size_t i = 0; i < request.originals.size(); ++i) {
-      driver_stream(stream).copy(request.inputs[i].mutable_data_ptr(),
-                                 request.originals[i].const_data_ptr(), request.inputs[i].nbytes(),
-                                 driver::CopyKind::kDeviceToDevice);
-    }
+    const bool transfers = is_transfer(request.operation.kind);
+    if (!transfers && !collective_stream) follow_last_collective(collective_stream.emplace(stream));
+    // Behind the collectives before it, which may write what is copied. A batch of transfers has
+    // no order, and must stay one unit.
+    const bool is_alone = request.detour || (request.is_staged() && !transfers);
+    if (is_alone) flush();
+    for (const auto& [input, buffer] : request.staged_inputs)
+      ops::copy_on_stream(stream, buffer, input);
+    for (const Staging& each : request.staged_outputs) unstaged.emplace_back(stream, &each);
     keep_memory(request, stream, manner.async, unit);
     unit.flights.push_back(prepare(request, manner));
     unit.outputs.insert(unit.outputs.end(), request.outputs.begin(), request.outputs.end());
-    if (!request.detour) {
+    unit.has_epilogue |= request.detour || !request.staged_outputs.empty();
+    if (request.detour) {
+      const c10::StreamGuard on_stream(stream);
+      const Detour detour(request, std::ssize(group_->global_ranks));
+      waiting.push_back({detour.operation(), &driver_stream(stream)});
+      flush();
+      detour.finish();
+    } else {
       waiting.push_back({std::move(request.operation), &driver_stream(stream)});
-      continue;
     }
-    const c10::StreamGuard on_stream(stream);
-    const Detour detour(request, std::ssize(group_->global_ranks));
-    waiting.push_back({detour.operation(), &driver_stream(stream)});
-    flush();
-    detour.finish();
-    unit.has_detour = true;
+    if (is_alone) finish();
   }
-  flush();
+  finish();
   if (collective_stream) last_collective_.emplace(*collective_stream);
   if (manner.async) {
     for (c10::Stream stream : streams) unit.ends.emplace_back(stream);
@@ -216,7 +222,7 @@ std::optional<StreamLease>& Submitter::lease_for(Kind kind, int peer) {
 
 c10::Stream Submitter::own_stream(const Operation& operation) {
   std::optional<StreamLease>& lease = lease_for(operation.kind, operation.peer);
-  if (!lease) lease.emplace(device_);
+  if (!lease) lease.emplace(device_, priority_);
   return lease->get();
 }
 
@@ -232,6 +238,7 @@ std::shared_ptr<Flight> Submitter::prepare(const Request& request, const Manner&
   flight->timeout = manner.timeout > kNoTimeout ? bounded(manner.timeout) : timeout_ + extension_;
   flight->interruptions = interruption_count();
   flight->is_awaited.store(!manner.async, std::memory_order_relaxed);
+  flight->caller = making(flight->kind, current_stream(device_));
   if (enrolment_.watchdog || trace::is_on()) flight->note_call(request);
   return flight;
 }
@@ -244,21 +251,18 @@ void Submitter::track(const std::shared_ptr<Flight>& flight,
   if (enrolment_.watchdog) watchdog::recorder().add(flight);
 }
 
-void Submitter::keep_memory(const Request& request, c10::Stream stream, bool async,
+void Submitter::keep_memory(Request& request, c10::Stream stream, bool async,
                             Work::Unit& unit) const {
   const MemoryReuse mode = settings_.memory_reuse;
   // A blocking call is waited for at once, on the stream that it runs on.
   if (!async && mode != MemoryReuse::kRecordStream) return;
-  for (const auto* tensors : {&request.inputs, &request.outputs, &request.originals}) {
-    for (const at::Tensor& tensor : *tensors) {
-      const auto claim = allocator().claim(tensor.storage().data_ptr(), stream);
-      if (!claim || mode == MemoryReuse::kRecordStream) continue;
-      unit.claims.push_back(*claim);
-      if (mode == MemoryReuse::kHoldUntilWait && !is_transfer(request.operation.kind)) {
-        unit.held.push_back(tensor);
-      }
-    }
-  }
+  request.for_each_tensor([&](const at::Tensor& tensor) {
+    const auto claim = allocator().claim(tensor.storage().data_ptr(), stream);
+    if (!claim || mode == MemoryReuse::kRecordStream) return;
+    unit.claims.push_back(*claim);
+    if (mode == MemoryReuse::kHoldUntilWait && !is_transfer(request.operation.kind))
+      unit.held.push_back(tensor);
+  });
 }
 
 void Submitter::set_timeout(std::chrono::milliseconds timeout) {

@@ -80,7 +80,7 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   Submitter(GroupIdentity group, const Options& options);
   void join(const c10::intrusive_ptr<c10d::Store>& store, const Options& options);
 
-  diagnosis::Membership describe() override;
+  watchdog::Membership describe() override;
   void fail(const Error& error) override;
   void retire_stray_faults();
   [[noreturn]] void fail_for_nan(const Request& request);
@@ -100,11 +100,12 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   void await_connection(std::unique_lock<std::mutex>& lock);
   std::shared_ptr<Flight> prepare(const Request& request, const Manner& manner);
   void track(const std::shared_ptr<Flight>& flight, std::shared_ptr<driver::Receipt> receipt);
-  void keep_memory(const Request& request, c10::Stream stream, bool async, Work::Unit& unit) const;
+  void keep_memory(Request& request, c10::Stream stream, bool async, Work::Unit& unit) const;
 
   const std::shared_ptr<const GroupIdentity> group_;
   const Settings settings_ = Settings::read();
   const driver::Config config_;
+  const Priority priority_;  // Of the group's streams.
   Flights flights_{group_};
   watchdog::Enrolment enrolment_;
   std::atomic<DeviceIndex> device_{-1};
@@ -128,7 +129,7 @@ class Submitter final : public std::enable_shared_from_this<Submitter>, private 
   mutable std::mutex closing_mutex_;
   std::shared_ptr<driver::Communicator> communicator_;
   std::optional<Error> final_failure_;
-  std::optional<diagnosis::Queue> joining_;  // Until the members have met.
+  std::optional<watchdog::Queue> joining_;  // Until the members have met.
 };
 
 }  // namespace npu::hccl

@@ -24,7 +24,8 @@ std::shared_ptr<Submitter> Submitter::create(const c10::intrusive_ptr<c10d::Stor
 Submitter::Submitter(GroupIdentity group, const Options& options)
     : group_(std::make_shared<GroupIdentity>(std::move(group))),
       config_(options.hccl_config),
-      timeout_(bounded(options.timeout)) {}
+      priority_(options.is_high_priority_stream ? Priority::kHigh : Priority::kNormal),
+      timeout_(bounded(options.operation_timeout())) {}
 
 Submitter::~Submitter() {
   if (!enrolment_.watchdog) return;
@@ -39,15 +40,15 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
   const auto timeout = bounded(options.timeout);
   const auto meeting = std::make_shared<Rendezvous>(store, name, rank, global_ranks, timeout);
   const auto forget = c10::make_scope_exit([&] { meeting->set_observer(nullptr); });
-  enrolment_ = watchdog::enrol(*group_, options.global_ranks_in_group.empty(), *meeting, store);
+  enrolment_ =
+      watchdog::enrol(*group_, options.global_ranks_in_group.empty(), *meeting, store, timeout);
   if (const auto& job = enrolment_.watchdog) {
-    diagnosis::Call call;
+    watchdog::Call call;
     call.op = "new_group";
     call.site = watchdog::call_site().text();
     joining_.emplace().calls = {call};
     joining_->awaited = true;
     job->watch(*this, *group_);
-    if (enrolment_.is_founder) job->start();
     meeting->set_observer([this](const Rendezvous::Progress& progress) {
       if (const auto verdict = enrolment_.watchdog->verdict())
         raise(dist_error(Code::kHccl, *verdict));
@@ -76,13 +77,14 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
             return std::make_shared<StoreBulletin>(meeting->fresh_store(), meeting->token());
           },
   });
+  if (enrolment_.watchdog && !communicator->compares_operations()) flights_.keep_signature();
   const std::lock_guard closing(closing_mutex_);
   communicator_ = std::move(communicator);
   joining_.reset();
 }
 
-diagnosis::Membership Submitter::describe() {
-  diagnosis::Membership view = flights_.describe();
+watchdog::Membership Submitter::describe() {
+  watchdog::Membership view = flights_.describe();
   // The other errors are about the set-up, and speak for themselves.
   const auto error = failure();
   if (error && error->code() == Code::kTimeout) view.failure = "timeout";

@@ -6,7 +6,7 @@
 #include <array>
 #include <deque>
 
-#include "distributed/diagnosis/snapshot.h"
+#include "distributed/watchdog/rank_state.h"
 #include "driver/runtime.h"
 
 namespace npu::hccl {
@@ -25,8 +25,8 @@ class Timekeeper {
     }
   }
 
-  std::vector<diagnosis::Timings> describe() const {
-    std::vector<diagnosis::Timings> all;
+  std::vector<watchdog::Timings> describe() const {
+    std::vector<watchdog::Timings> all;
     for (const Scale& scale : scales_) {
       all.push_back({scale.block,
                      count_ / scale.block,

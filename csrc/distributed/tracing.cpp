@@ -54,6 +54,7 @@ void trace_flight(const Flight& flight, c10::Stream stream) {
     details.emplace_back("peer", std::to_string(group.global_ranks[flight.peer]));
   if (!flight.sends.empty()) details.emplace_back("In split size", json_list(flight.sends));
   if (!flight.expects.empty()) details.emplace_back("Out split size", json_list(flight.expects));
+  if (flight.listens()) details.emplace_back("listens", "true");
   if (flight.site.file != nullptr)
     details.emplace_back("site", trace::in_quotes(flight.site.text()));
   if (flight.site.label != nullptr && !flight.site.label->empty()) {

@@ -78,7 +78,7 @@ void Work::synchronize() {
 }
 
 void Work::order_after(c10::Stream stream) {
-  for (const auto& flight : unit_.flights) flight->is_awaited = true;
+  for (const auto& flight : unit_.flights) flight->note_wait(awaiting(stream));
   for (const Event& end : unit_.ends) end.block(stream);
 }
 
@@ -123,7 +123,7 @@ bool Work::isCompleted() {
     }
   }
   if (!std::ranges::all_of(unit_.flights, &Flight::has_ended)) return false;
-  return !unit_.has_detour || has_failed() || std::ranges::all_of(unit_.ends, &Event::query);
+  return !unit_.has_epilogue || has_failed() || std::ranges::all_of(unit_.ends, &Event::query);
 }
 
 std::exception_ptr Work::exception() const {

@@ -19,7 +19,7 @@ class Work final : public c10d::Work {
     std::vector<at::Tensor> outputs;
     std::vector<Allocator::Claim> claims;  // To be settled by wait().
     std::vector<at::Tensor> held;          // To be let go by wait().
-    bool has_detour = false;               // Then kernels follow a flight.
+    bool has_epilogue = false;             // Kernels or copies follow a flight.
   };
 
   Work(std::shared_ptr<Submitter> group, Unit unit);

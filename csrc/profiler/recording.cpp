@@ -153,6 +153,12 @@ Result Recording::finish() {
   pending_.clear();
   clock_ = {};
   remove_overlaps(result_.spans);
+  if (result_.dropped > 0) {
+    TORCH_WARN("The profile lacks ", result_.dropped,
+               " kernels or copies, so its device times are too low. Their stream was over ",
+               kMaxPending,
+               " launches behind or still busy at the end, or their device had failed.");
+  }
   return std::exchange(result_, {});
 }
 

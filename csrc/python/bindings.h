@@ -25,6 +25,7 @@ void bind_health(py::module_& module);
 void bind_recovery(py::module_& module);
 void bind_profiler(py::module_& module);
 void bind_distributed(py::module_& module);
+void bind_store(py::module_& module);
 void bind_watchdog(py::module_& module);
 hccl::CallSite find_call_site();
 // Sets the label of this thread's call sites, and returns the one before.

@@ -10,7 +10,6 @@
 namespace npu::python {
 namespace {
 
-constexpr int kDeepestFrame = 64;
 constexpr size_t kMostCodeObjects = 20'000;
 
 thread_local const std::string* label = nullptr;
@@ -21,7 +20,16 @@ const std::string* intern(py::handle text) {
   return &*texts.insert(std::string(encoded).substr(0, 512)).first;
 }
 
-bool is_library(const std::string& file) {
+template <typename T>
+py::object own(T* reference) {
+  return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(reference));
+}
+
+// A wrapper is the standard library, what PyTorch decorates with, or code that it has generated.
+enum class Origin { kUser, kWrapper, kFramework, kCheckpoint };
+
+// By where a file lies or what it was imported as, since the user's may have any name.
+Origin origin_of(const std::string& file, const std::string& module) {
   static const auto& folders = *[] {
     auto* found = new std::vector<std::string>;
     for (const char* package : {"torch", "torch_npu"}) {
@@ -31,49 +39,64 @@ bool is_library(const std::string& file) {
     }
     return found;
   }();
-  return file.ends_with("/contextlib.py") ||
-         std::ranges::any_of(folders,
-                             [&](const std::string& folder) { return file.starts_with(folder); });
+  static const auto* contextlib = intern(py::module_::import("contextlib").attr("__file__"));
+  for (const std::string& folder : folders) {
+    if (!file.starts_with(folder)) continue;
+    return file.starts_with(folder + "distributed/checkpoint") ? Origin::kCheckpoint
+                                                               : Origin::kFramework;
+  }
+  const bool is_standard = file.starts_with("<frozen ") ||
+                           (file.starts_with(contextlib->substr(0, contextlib->rfind('/') + 1)) &&
+                            file.find("-packages/") == file.npos);
+  const bool is_generated = module.starts_with("torch.") || file.starts_with("<eval_with_key>") ||
+                            (module.empty() && file.starts_with("fx_generated_"));
+  const bool is_helper = module == "typing_extensions" || module.starts_with("optree.") ||
+                         module.starts_with("torch_npu_watchdog.");
+  return is_standard || is_generated || is_helper ? Origin::kWrapper : Origin::kUser;
 }
 
 struct KnownCode {
   py::object code;  // Held, so that its address is not used again.
   hccl::CallSite site;
-  bool is_library;
+  Origin origin;
 };
 
-const KnownCode& look_up(py::object code) {
+const KnownCode& look_up(PyFrameObject* frame) {
   static auto& known = *new ska::flat_hash_map<PyObject*, KnownCode>;
+  const py::object code = own(PyFrame_GetCode(frame));
   if (const auto found = known.find(code.ptr()); found != known.end()) return found->second;
   const hccl::CallSite site{intern(code.attr("co_filename")), intern(code.attr("co_name"))};
-  KnownCode entry{code, site, is_library(*site.file)};
+  const py::object globals = py::handle(reinterpret_cast<PyObject*>(frame)).attr("f_globals");
+  KnownCode entry{code, site,
+                  origin_of(*site.file, *intern(py::str(globals.attr("get")("__name__", ""))))};
   if (known.size() >= kMostCodeObjects) std::exchange(known, {}).clear();
   return known.emplace(code.ptr(), std::move(entry)).first->second;
 }
 
-template <typename T>
-py::object own(T* reference) {
-  return py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(reference));
-}
-
 }  // namespace
 
-// On autograd's thread no frame may be the user's; then the outermost one says most.
+// On autograd's thread or a pool's, no frame may be the user's. Then the framework's outermost one
+// says most.
 hccl::CallSite find_call_site() {
   hccl::CallSite site;
   if (PyGILState_GetThisThreadState() == nullptr) return site;
   const py::gil_scoped_acquire_simple gil;
-  py::object frame = own(PyThreadState_GetFrame(PyThreadState_Get()));
-  for (int depth = 1; frame; ++depth) {
+  bool is_checkpoint = false;
+  py::object chosen;
+  for (py::object frame = own(PyThreadState_GetFrame(PyThreadState_Get())); frame;) {
     auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
-    const KnownCode& code = look_up(own(PyFrame_GetCode(current)));
-    site = code.site;
-    py::object outer =
-        code.is_library && depth < kDeepestFrame ? own(PyFrame_GetBack(current)) : py::object();
-    if (!outer) site.line = PyFrame_GetLineNumber(current);
-    frame = std::move(outer);
+    const KnownCode& code = look_up(current);
+    const Origin origin = code.origin;
+    is_checkpoint |= origin == Origin::kCheckpoint;
+    if (origin != Origin::kWrapper) {
+      site = code.site;
+      chosen = frame;
+    }
+    frame = origin == Origin::kUser ? py::object() : own(PyFrame_GetBack(current));
   }
+  if (chosen) site.line = PyFrame_GetLineNumber(reinterpret_cast<PyFrameObject*>(chosen.ptr()));
   site.label = label;
+  site.is_checkpoint = is_checkpoint;
   return site;
 }
 

@@ -15,12 +15,19 @@ using std::chrono::milliseconds;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 using namespace pybind11::literals;
 
+void set_op_timeout(Options& self, milliseconds timeout) {
+  if (timeout <= milliseconds::zero())
+    throw dist_error(Code::kValue, "op_timeout must be at least 1 ms, but is ", timeout.count(),
+                     " ms.");
+  self.op_timeout = timeout;
+}
+
 void bind_options(py::handle scope) {
   const auto copy = [](const Options& self) { return c10::make_intrusive<Options>(self); };
   py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(scope, "Options")
       .def(py::init<>())
       .def_readwrite("hccl_config", &Options::hccl_config)
-      .def_readwrite("op_timeout", &Options::op_timeout)
+      .def_property("op_timeout", &Options::operation_timeout, set_op_timeout)
       .def_readwrite("is_high_priority_stream", &Options::is_high_priority_stream)
       .def_readwrite("group_id", &Options::group_name)
       .def("__copy__", copy)
@@ -108,6 +115,7 @@ void bind_distributed(py::module_& module) {
       .def("_group_start", &Self::startCoalescing)
       .def(
           "_group_end", [](Self& self) { self.endCoalescing()->wait(); }, WithoutGil())
+      .def("_cancel_coalescing", &Self::cancel_coalescing, WithoutGil())
       .def("_set_default_timeout", &Self::setTimeout, "timeout"_a, WithoutGil())
       .def(
           "_add_ephemeral_timeout",

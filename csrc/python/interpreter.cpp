@@ -5,7 +5,9 @@
 
 #include <csignal>
 
+#include "core/device.h"
 #include "core/wait.h"
+#include "distributed/callers.h"
 #include "python/bindings.h"
 
 namespace npu::python {
@@ -49,13 +51,18 @@ void handle_signals() {
 
 void connect_interpreter() {
   set_interpreter({
-      .suspend = []() -> void* { return PyGILState_Check() ? PyEval_SaveThread() : nullptr; },
+      .suspend = []() -> void* {
+        hccl::begin_thread_wait();
+        return PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+      },
       .resume =
           [](void* state) {
+            hccl::end_thread_wait();
             if (state != nullptr) PyEval_RestoreThread(static_cast<PyThreadState*>(state));
           },
       .handle_signals = handle_signals,
   });
+  Py_AtExit(finalize);  // Later than `atexit` handlers and the last tensors, which need the device.
 }
 
 }  // namespace npu::python

@@ -104,14 +104,28 @@ Event& backend_of(py::handle event, int64_t index) {
   return *static_cast<Event*>(generic.eventId());
 }
 
+// With a slot, what CUDA's messages call the reference counter.
+struct Counter {
+  FileAddress ledger;
+  uint64_t serial;
+};
+
 // These keep the GIL, because finding a storage that Python knows may need it.
 void bind_sharing(py::module_& module) {
   module.def("share_storage", [](const c10::Storage& storage) {
     const SharedStorage shared = share_storage(storage);
-    return std::pair(py::bytes(to_handle(shared.place)), py::bytes(shared.key));
+    return std::tuple(shared.device, py::bytes(shared.key), shared.bytes, shared.offset,
+                      py::bytes(to_handle(Counter{shared.ledger, shared.entry.serial})),
+                      shared.entry.slot);
   });
-  module.def("receive_storage", [](const std::string& place, const std::string& key) {
-    return receive_storage({from_handle<SharedStorage::Place>(place), key});
+  module.def("receive_storage", [](int64_t device, const std::string& key, uint64_t bytes,
+                                   uint64_t offset, const std::string& counter, uint32_t slot) {
+    const auto [ledger, serial] = from_handle<Counter>(counter);
+    return receive_storage({ledger, {slot, serial}, key, offset, bytes, device});
+  });
+  module.def("decline_storage", [](const std::string& counter, uint32_t slot) {
+    const auto [ledger, serial] = from_handle<Counter>(counter);
+    decline_storage(ledger, {slot, serial});
   });
   module.def("collect_shared", collect_shared_memory);
   module.def("share_event",

@@ -35,5 +35,6 @@ PYBIND11_MODULE(_C, module) {
   npu::python::bind_profiler(profiler);
   py::module_ distributed = module.def_submodule("_distributed_c10d");
   npu::python::bind_distributed(distributed);
+  npu::python::bind_store(distributed);
   npu::python::bind_watchdog(distributed);
 }

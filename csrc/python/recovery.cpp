@@ -24,7 +24,7 @@ void bind_recovery(py::module_& module) {
   module.def("damage", describe_damage, WithoutGil());
   module.def("mark_all_unsafe",
              [](int64_t index) { allocator().mark_all_unsafe(checked_index(index)); });
-  module.def("mark_safe", mark_safe);
+  module.def("mark_safe", mark_storage_safe);
   module.def("is_safe", is_safe);
 }
 

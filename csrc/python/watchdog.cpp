@@ -1,4 +1,7 @@
-#include "distributed/diagnosis/diagnose.h"
+#include <pybind11/chrono.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+
+#include "distributed/job_secret.h"
 #include "distributed/watchdog/jobs.h"
 #include "distributed/watchdog/recorder.h"
 #include "python/bindings.h"
@@ -6,49 +9,47 @@
 namespace npu::python {
 namespace {
 
-void set_watchdog_service(const py::function& start) {
+void set_job_joiner(const py::function& join) {
   watchdog::python_hooks().call_site = find_call_site;
-  watchdog::python_hooks().start_service = [start](int socket, const std::string& board) {
+  watchdog::python_hooks().join_job = [join](const c10::intrusive_ptr<c10d::Store>& store,
+                                             const hccl::GroupIdentity& group, bool is_default,
+                                             std::chrono::milliseconds timeout) {
     const py::gil_scoped_acquire gil;
-    const auto [signal, file] = start(socket, py::bytes(board)).cast<std::pair<int, int>>();
-    return watchdog::PythonHooks::StackDump{signal, file};
+    auto [board, ranks, is_shared] =
+        join(store, group.name, group.global_ranks, group.rank, is_default, timeout)
+            .cast<std::tuple<std::string, std::vector<int>, bool>>();
+    return watchdog::Placement{board, std::move(ranks), is_shared};
   };
 }
 
-py::bytes dump_trace(Format format, watchdog::Recorder::Selection selection) {
-  check_not_forked();
-  return watchdog::recorder().dump(format, selection);
+// PyTorch's own `call_boxed` keeps the GIL. Gloo's threads may want that while they hold its lock.
+py::object call_kernel(const c10::SafeKernelFunction& kernel, c10::DispatchKeySet keys,
+                       const py::args& arguments) {
+  const c10::OperatorHandle& op = kernel.opHandle();
+  auto stack = torch::jit::createStackForSchema(op.schema(), arguments, {}, std::nullopt);
+  {
+    const py::gil_scoped_release without_gil;
+    kernel.callBoxed(op, keys, &stack);
+  }
+  return torch::jit::createPyObjectForStack(std::move(stack));
 }
 
 }  // namespace
 
 void bind_watchdog(py::module_& module) {
-  using namespace pybind11::literals;
-  module.def("_set_watchdog_service", set_watchdog_service);
+  module.def("_set_job_joiner", set_job_joiner);
+  module.def("_job_secret", [](const c10::intrusive_ptr<c10d::Store>& store) {
+    return py::bytes(hccl::job_secret(store));
+  });
+  module.def("_call_kernel", call_kernel);
   module.def("_set_label", exchange_label);
   module.def("_set_process_ending", watchdog::set_process_ending);
-  module.def(
-      "_diagnose",
-      [](const std::string& json) { return serialize(diagnose(parse<diagnosis::Snapshot>(json))); },
-      WithoutGil());
-  module.def(
-      "_watchdog_status", [] { return watchdog::current_watchdog()->status(); }, WithoutGil());
-  module.def("_dump_recorder", [](const std::optional<std::string>& path) {
-    std::optional<py::gil_scoped_release> without_gil(std::in_place);
-    const std::string written = watchdog::current_watchdog()->dump_recorder(path);
-    without_gil.reset();
-    return py::bytes(written);
+  module.def("_publish_state", watchdog::publish_all_jobs, WithoutGil());
+  module.def("_close_shared_jobs", watchdog::close_shared_jobs, WithoutGil());
+  module.def("_recorder_trace", [] {
+    check_not_forked();
+    return py::bytes(as_json(watchdog::recorder().trace()));
   });
-  module.def(
-      "_dump_hccl_trace",
-      [](bool entries, bool frames, bool active) {
-        return dump_trace(Format::kPickle, {entries, frames, active});
-      },
-      "includeCollectives"_a = true, "includeStackTraces"_a = true, "onlyActive"_a = false);
-  module.def(
-      "_dump_hccl_trace_json",
-      [](bool entries, bool active) { return dump_trace(Format::kJson, {entries, true, active}); },
-      "includeCollectives"_a = true, "onlyActive"_a = false);
 }
 
 }  // namespace npu::python

@@ -119,15 +119,17 @@ def test_each_result_of_add_rms_norm_can_be_used_alone():
     assert torch.autograd.gradcheck(lambda *x: torch_npu.npu_add_rms_norm(*x)[::2], inputs)
 
 
-def test_a_loss_over_only_ignored_rows_has_a_zero_gradient_as_in_pytorch():
-    logits, target = ones(2, 3).requires_grad_(), torch.full((2,), -100).npu()
+@pytest.mark.both_drivers
+@pytest.mark.filterwarnings("ignore:The operator")
+@pytest.mark.parametrize("rows", [2, 0])
+def test_the_mean_loss_of_no_rows_is_nan_with_a_zero_gradient_as_in_pytorch(rows):
+    logits, target = ones(rows, 3).requires_grad_(), torch.full((rows,), -100).npu()
     losses = (
         torch_npu.npu_cross_entropy_loss(logits, target)[0][0],
         functional.cross_entropy(logits, target),
     )
-    torch.testing.assert_close(
-        *[(x, torch.autograd.grad(x, logits)) for x in losses], equal_nan=True
-    )
+    for loss in losses:
+        assert loss.isnan() and not torch.autograd.grad(loss, logits)[0].any()
 
 
 @pytest.mark.parametrize("target", [3, -1])

@@ -23,6 +23,10 @@ def freed():
     return tensor
 
 
+def expanded():
+    return npu(4).expand(4, 4)
+
+
 def batch(*tensors):
     return dist.batch_isend_irecv([P2POp(dist.isend, tensor, 1) for tensor in tensors])
 
@@ -36,10 +40,9 @@ BAD_CALLS = [
     (lambda: dist.all_gather_single(npu(4), torch.ones(2)), "on the NPU, but one is on cpu"),
     (lambda: dist.all_gather_single(npu(4, device="npu:5"), npu(2)), "one device.*npu:0 and npu:5"),
     (lambda: dist.all_reduce(npu(2, device="npu:5")), "uses npu:0 .* npu:5.*set_device"),
-    (lambda: dist.send(npu(4, 4).t(), 1), r"Tensors must be contiguous(?s:.*)ERR02002"),
-    (lambda: dist.recv(npu(4, 4).t(), 1), "Tensors must be contiguous"),
-    (lambda: dist.broadcast(npu(4, 4)[:, 0], 0), "Tensors must be contiguous"),
-    (lambda: dist.all_gather(list(npu(2, 4).chunk(2, 1)), npu(2, 2)), "Tensors must be contiguous"),
+    (lambda: dist.recv(expanded(), 1), r"must not be expanded(?s:.*)ERR02002"),
+    (lambda: dist.all_reduce(expanded()), "must not be expanded"),
+    (lambda: dist.all_gather([npu(4, 4), expanded()], npu(4, 4)), "must not be expanded"),
     (
         lambda: reduce_scatter_tensor_uneven(
             npu(1, dtype=torch.cfloat).conj(), npu(2, dtype=torch.cfloat)
@@ -84,7 +87,7 @@ BAD_CALLS = [
     ),
     (lambda: dist.group.WORLD.allreduce([npu(2), npu(2)]), "one tensor per call"),
     # The good first half of these must not be sent either.
-    (lambda: batch(npu(2), npu(4, 4).t()), "Tensors must be contiguous"),
+    (lambda: batch(npu(2), freed()), "storage has been freed"),
     (lambda: batch(npu(2), torch.ones(2)), "CPU tensor"),
     (lambda: batch(npu(2), npu(2).to_sparse()), "sparse one"),
     (lambda: batch(npu(2), npu(2, device="npu:5")), "one device"),
@@ -213,7 +216,7 @@ def test_a_forked_child_cannot_use_the_group_and_does_not_harm_it():
 def test_a_bad_call_in_a_coalescing_block_sends_none_of_it():
     def body(me):
         backend = dist.group.WORLD._get_backend(torch.device("npu"))
-        for bad, phrase in (npu(4, 4).t(), "contiguous"), (torch.ones(2), "CPU tensor"):
+        for bad, phrase in (freed(), "freed"), (torch.ones(2), "CPU tensor"):
             if me.rank == 0:
                 backend._group_start()
                 dist.broadcast(npu(2), 0)

@@ -11,6 +11,8 @@ from programs import Program, run, torchrun
 from torch_npu.cli._cases import Case
 from torch_npu.cli._measure import measure
 
+pytestmark = pytest.mark.slow
+
 BENCH = ["-m", "torch_npu.cli", "bench"]
 
 

@@ -7,12 +7,15 @@ import re
 import signal
 import threading
 import time
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
+import cann_double
 import pytest
 import torch
 import torch.distributed as dist
+from scrapes import eventually
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
@@ -29,6 +32,12 @@ def env(tmp_path):
 
 def vendor_log():
     return Path(f"{os.environ['CANN_DOUBLE_LOG']}{os.getpid()}").read_text()
+
+
+def group_with(timeout=None, **config):
+    options = ProcessGroupHCCL.Options()
+    options.hccl_config = config
+    return dist.new_group(pg_options=options, timeout=timeout)
 
 
 def start(me, inject=None):
@@ -168,17 +177,202 @@ def test_the_users_timeout_governs_connecting(env):
     assert run_ranks(body, 2, env=env)[0] == ("stalled", [1])
 
 
-def test_an_all_to_all_that_blocks_its_caller_has_a_deadline(env):
+@pytest.mark.parametrize("days", [0.1, 7])
+def test_an_all_to_all_that_blocks_its_caller_has_a_deadline_and_leaks_nothing(env, days):
     def body(me):
-        dist.all_to_all_single(ones(), ones())
-        set_timeout(1)
+        group = group_with(timedelta(days=days), group_name="experts")
+        exchange = partial(dist.all_to_all_single, ones(), ones(), group=group)
+        exchange()
+        set_timeout(1, group)
         if me.rank == 1:
             return me.wait_for("told")
-        error = error_of(lambda: dist.all_to_all_single(ones(), ones()))
+        error = error_of(exchange)
+        dist.destroy_process_group()
         me.announce("told")
+        assert re.search("(?m)^HcclCommDestroy rank=0 name=experts$", vendor_log())
+        assert "HcclCommDestroy" not in vendor_log().partition("aclrtDeviceTaskAbort")[0]
         return gist(error)
 
-    assert run_ranks(body, 2, env={**env, "CANN_DOUBLE_STAGED": 1})[0] == ("stalled", [1])
+    env.update(CANN_DOUBLE_STAGED=1, CANN_DOUBLE_HOST_GRACE=600)
+    assert run_ranks(body, 2, nodes="ab", env=env)[0] == ("stalled", [1])
+
+
+@pytest.mark.parametrize(
+    ("seconds", "config"),
+    [
+        ((600, 600), {}),
+        ((2**16 + 1, 2**16 + 2), {}),
+        pytest.param((600, 2**16 + 1), {}, marks=pytest.mark.long),
+        pytest.param((600, 600), {"hccl_exec_timeout": 0}, marks=pytest.mark.long),
+    ],
+    ids=["usual", "longer than 16 bits", "longer on one rank", "none"],
+)
+def test_an_all_to_all_across_servers_waits_for_a_late_peer(env, seconds, config):
+    def body(me):
+        group = group_with(timedelta(seconds=seconds[me.rank]), **config)
+        for delay in (0, 3):
+            sent, received = torch.arange(2, device="npu") + 2 * me.rank, ones(2, torch.int64)
+            time.sleep(delay * me.rank)
+            dist.all_to_all_single(received, sent, group=group)
+            assert received.tolist() == [me.rank, me.rank + 2]
+        return re.findall(r"exec_timeout=(\d+)", vendor_log())
+
+    env.update(CANN_DOUBLE_STAGED=1, CANN_DOUBLE_HOST_GRACE=2)
+    for (limit,), timeout in zip(run_ranks(body, 2, nodes="ab", env=env), seconds, strict=True):
+        assert int(limit) == 0 or timeout < int(limit) < 2**16
+
+
+def test_an_abort_waits_for_a_communicator_that_is_being_destroyed(env):
+    def body(me):
+        leaving = group_with(group_name="leaving")
+        assert_group_works(leaving)
+        assert_group_works()
+        os.environ["CANN_DOUBLE_DESTROY_TIME"] = "1"
+        destroying = threading.Thread(target=dist.destroy_process_group, args=(leaving,))
+        destroying.start()
+        eventually(lambda: "HcclCommDestroy rank=0 name=leaving" in vendor_log())
+        torch.npu.stop_device(0)
+        destroying.join()
+        del os.environ["CANN_DOUBLE_DESTROY_TIME"]
+        return vendor_log()
+
+    (log,) = run_ranks(body, 1, env=env)
+    assert "aclrtDeviceTaskAbort" in log and "refused" not in log
+
+
+def distinct_sums(rank, group=None):
+    """Of numbers whose sum depends on the order."""
+    sums = [torch.tensor([1e8, 1.0, -1e8][rank], device="npu") for _ in range(3)]
+    for each in sums:
+        dist.all_reduce(each, group=group)
+    return len({each.item() for each in sums})
+
+
+def test_reductions_follow_deterministic_mode(env):
+    def body(me):
+        assert distinct_sums(me.rank) > 1
+        torch.use_deterministic_algorithms(True)
+        time.sleep(2.5 * (me.rank == 1))  # For longer than HCCL waits to connect the new algorithm.
+        later = dist.new_group()
+        assert distinct_sums(me.rank) == distinct_sums(me.rank, later) == 1
+        torch.use_deterministic_algorithms(False)
+        assert distinct_sums(me.rank) > 1 and distinct_sums(me.rank, later) > 1
+        torch.use_deterministic_algorithms(me.rank == 0)
+        return error_of(lambda: dist.reduce(ones(), 0))
+
+    env.update(CANN_DOUBLE_REORDER=1, CANN_DOUBLE_CONNECT_TIMEOUT=2)
+    errors = run_ranks(body, 3, env=env)
+    assert any("use_deterministic_algorithms(True) is set on 1 of the 3" in each for each in errors)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [("CANN_DOUBLE_HCCL_CAPABILITY", 4, "too old"), ("HCCL_DETERMINISTIC", "false", "is set")],
+)
+def test_deterministic_mode_is_refused_where_it_comes_too_late(env, name, value, cause):
+    def body(me):
+        assert distinct_sums(me.rank) > 1
+        torch.use_deterministic_algorithms(True)
+        with pytest.raises(RuntimeError, match=f"use_deterministic_algorithms.*{cause}"):
+            dist.all_reduce(ones())
+        dist.all_reduce(count := ones(1, torch.int32))
+        assert count.item() == 3
+        assert distinct_sums(me.rank, dist.new_group()) == 1
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        assert distinct_sums(me.rank) > 1
+
+    run_ranks(body, 3, env=env | {"CANN_DOUBLE_REORDER": 1, name: value})
+
+
+def test_groups_with_one_buffer_name_share_a_stream(env):
+    def body(me):
+        groups = [group_with(hccl_buffer_name="shared") for _ in range(2)]
+        data = ones()
+        for group in groups * 2:
+            dist.all_reduce(data.add_(1), group=group)
+            dist.all_reduce(data, group=group, async_op=True).wait()
+            dist.all_to_all_single(data, data - 1, group=group)
+        assert data.tolist() == [511] * 4
+        dist.destroy_process_group(groups[0])
+        assert_group_works(groups[1])
+        assert "buffer_name=shared" in vendor_log() and "refused" not in vendor_log()
+
+    run_ranks(body, 2, env=env)
+
+
+def test_dropping_work_from_a_shared_stream_fails_the_other_groups_on_it(env):
+    def body(me):
+        first, second = (group_with(hccl_buffer_name="shared") for _ in range(2))
+        for group in (first, second):
+            assert_group_works(group)
+        if me.rank == 1:
+            return me.wait_for("told")
+        dist.all_reduce(ones(), group=first, async_op=True)
+        work = dist.all_reduce(data := ones(), group=second, async_op=True)
+        first.abort()
+        error = error_of(lambda: (work.wait(), data.cpu()))
+        me.announce("told")
+        return error
+
+    assert "hccl_buffer_name" in run_ranks(body, 2, env=env | {"TORCH_NPU_WATCHDOG": 0})[0]
+
+
+SENDS = {
+    "tag": ((4, torch.float32, 1), "send(4 x float32, tag 1)"),
+    "count": ((8, torch.float32, 0), "send(8 x float32)"),
+    "nothing": ((0, torch.float32, 0), "send(0 x float32)"),
+    "dtype": ((4, torch.int32, 0), "send(4 x "),
+}
+
+
+@pytest.mark.parametrize("difference", SENDS)
+def test_a_later_send_and_receive_that_disagree_both_fail_and_write_nothing(env, difference):
+    (count, dtype, tag), phrase = SENDS[difference]
+
+    def body(me):
+        room = torch.zeros(4, device="npu")
+        for good in (0, -1, 2**31 - 1):
+            dist.recv(room, 0, tag=good) if me.rank else dist.send(room, 1, tag=good)
+        work = dist.irecv(room, 0) if me.rank else dist.isend(ones(count, dtype), 1, tag=tag)
+        eventually(work.is_completed)  # Nobody waits for it, and it fails all the same.
+        error = error_of(work.wait)
+        dist.destroy_process_group()
+        assert room.count_nonzero() == 0 and "refused" not in vendor_log()
+        return error
+
+    for error in run_ranks(body, 2, env=env | {"TORCH_NPU_WATCHDOG": 0}):
+        assert "Transfer mismatch" in error
+        assert f"rank 0 called {phrase}" in error and "rank 1 called recv(4 x " in error
+
+
+def test_the_watchdog_names_both_ends_of_swapped_tags(env):
+    def body(me):
+        call, tags = (dist.irecv, (2, 1)) if me.rank else (dist.isend, (1, 2))
+        batch = [dist.P2POp(call, ones(), 1 - me.rank, tag=tag) for tag in tags]
+        return error_of(lambda: [work.wait() for work in dist.batch_isend_irecv(batch)])
+
+    for error in run_ranks(body, 2, env=env):
+        assert gist(error) == ("mismatch", [0, 1]) and "tag 1" in error and "tag 2" in error
+
+
+def test_the_tags_of_a_send_to_the_rank_itself_are_compared(env):
+    def body(me):
+        batch = [dist.P2POp(dist.isend, ones(), 0, tag=1), dist.P2POp(dist.irecv, ones(), 0)]
+        return error_of(lambda: [work.wait() for work in dist.batch_isend_irecv(batch)])
+
+    assert "Transfer mismatch" in run_ranks(body, 1, env=env | {"TORCH_NPU_WATCHDOG": 0})[0]
+
+
+def test_a_cann_that_cannot_compare_tags_refuses_them(env):
+    def body(me):
+        transfer = partial(dist.recv if me.rank else dist.send, data := ones() * me.rank)
+        with pytest.raises(RuntimeError, match="cannot compare tags"):
+            transfer(1 - me.rank, tag=1)
+        transfer(1 - me.rank)
+        assert data.tolist() == [0] * 4
+
+    env["ASCEND_HOME_PATH"] = str(cann_double.home().with_name("old-cann"))
+    run_ranks(body, 2, env=env)
 
 
 def test_an_old_hccl_is_given_every_setting(env):
@@ -226,9 +420,8 @@ def test_connecting_can_be_interrupted(env, way):
 
 def test_hccl_config_reaches_the_vendor(env):
     def body(me):
-        options = ProcessGroupHCCL.Options()
-        options.hccl_config = {"group_name": "experts", "hccl_buffer_size": 77}
-        backend = dist.new_group(pg_options=options)._get_backend(torch.device("npu"))
+        group = group_with(group_name="experts", hccl_buffer_size=77)
+        backend = group._get_backend(torch.device("npu"))
         assert backend.get_hccl_comm(me.rank) != 0
         return next(line for line in vendor_log().splitlines() if "experts" in line)
 
@@ -277,6 +470,33 @@ def test_a_rank_table_as_people_save_it_makes_the_world_and_its_parts(env, tmp_p
     assert "HcclCommInitClusterInfoConfig" in log and "HcclCreateSubCommConfig" in log
     assert "RootInfo" not in log and "refused" not in log
     assert not list(Path(os.environ["TMPDIR"]).glob("rank-table-*"))
+
+
+def test_only_the_servers_of_one_super_pod_need_no_device_ip(env, tmp_path):
+    def in_pods(*pods):
+        listed = [
+            {"super_pod_id": number, "server_list": [{"server_id": name} for name in pod]}
+            for number, pod in enumerate(pods)
+        ]
+        return table([0], [1]) | {"version": "1.2", "super_pod_list": listed}
+
+    tables = table([0], [1]), in_pods(["node0"], ["node1"]), in_pods(["node0", "node1"])
+    for number, each in enumerate(tables):
+        for server in each["server_list"]:
+            del server["device"][0]["device_ip"]
+        (tmp_path / f"{number}.json").write_text(json.dumps(each))
+
+    def body(me):
+        for number in range(2):
+            os.environ["RANK_TABLE_FILE"] = f"{tmp_path}/{number}.json"
+            with pytest.raises(RuntimeError, match=r"device\[0\].device_ip is needed"):
+                me.init()
+        os.environ["RANK_TABLE_FILE"] = f"{tmp_path}/2.json"
+        start(me)
+        assert_group_works()
+        assert "HcclCommInitClusterInfoConfig" in vendor_log()
+
+    run_ranks(body, 2, env=env, init=False)
 
 
 def test_a_malformed_rank_table_names_the_file_and_the_entry(tmp_path):

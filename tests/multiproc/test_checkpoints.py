@@ -19,6 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from multiproc.harness import run_ranks
 from multiproc.language_model import Run, assert_follows, batches, build, data_parallel, train
+from torch_npu.distributed._checkpoint import background
 from torch_npu.distributed.checkpoint import CheckpointFolder
 from torch_npu.distributed.fsdp import fully_shard
 
@@ -127,7 +128,7 @@ def test_training_goes_on_during_an_asynchronous_save(tmp_path, nodes):
         checkpoints = CheckpointFolder(tmp_path)
         checkpoints.save({"training": training, f"{me.rank}": slow_disk}, 1, blocking=False)
         assert_goes_on_from(1, training)
-        assert names(tmp_path) == ["step-1.partial"]
+        assert "step-1" not in names(tmp_path)
         me.meet("looked")
         trained.set()
         assert_goes_on_from(checkpoints.load({"training": training}), training)
@@ -155,7 +156,12 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(tmp_path, vic
         checkpoints = CheckpointFolder(tmp_path, keep=1)
         checkpoints.save(numbers(me, 10), 1)
         kill = WhenWritten(lambda: me.rank == victim and os.kill(os.getpid(), signal.SIGKILL))
-        with pytest.raises(RuntimeError, match=f"culprit rank {victim}"):
+        background._SILENCE_SECONDS = 1
+        error = RuntimeError if blocking else dcp.CheckpointException
+        text = (
+            f"culprit rank {victim}" if blocking else rf"Ranks \[.*{victim}.*\] have died.*step-2"
+        )
+        with pytest.raises(error, match=text):
             checkpoints.save({**numbers(me, 20), f"{me.rank}": kill}, 2, blocking=blocking)
             checkpoints.wait()
 
@@ -167,7 +173,9 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(tmp_path, vic
         return step, state["numbers"].full_tensor().tolist()
 
     run_ranks(killed_job, 3, killed=[victim])
-    assert names(tmp_path) == ["step-1", "step-2.partial"] and names(tmp_path / "step-2.partial")
+    assert names(tmp_path)[:2] == ["step-1", "step-2.partial"] and names(
+        tmp_path / "step-2.partial"
+    )
     assert run_ranks(next_job, 2) == [(1, list(range(10, 18)))] * 2
     assert names(tmp_path) == ["step-2"]
     assert names(tmp_path / "step-2") == [".metadata", "__0_0.distcp", "__1_0.distcp"]
@@ -197,8 +205,11 @@ def test_a_new_optimizer_is_not_left_without_the_saved_moments(tmp_path):
             trained.run(0, 1)
             checkpoints.save({"model": trained.model, "optimizer": trained.optimizer}, 1)
             state = {"model": new.model, "optimizer": new.optimizer}
-            with pytest.raises(ValueError, match=r"'optimizer' has no state yet.*step-1"):
+            with pytest.raises(ValueError, match=r"for optimizer.state.0.exp_avg, .*step-1"):
                 checkpoints.load(state)
+            bare = {"optimizer": new.optimizer.state_dict()}
+            with pytest.raises(ValueError, match=r"for optimizer.state.0.exp_avg, .* more of"):
+                checkpoints.load(bare)
             get_optimizer_state_dict(new.model, new.optimizer)
             assert_goes_on_from(checkpoints.load(state), new)
 
@@ -236,6 +247,10 @@ def test_mistakes_raise_on_every_rank_and_lose_nothing(tmp_path):
                 checkpoints.save(state, step)
         with pytest.raises(ValueError, match=r"different steps: \[11, 12\]"):
             checkpoints.save(state, 11 + me.rank)
+        with pytest.raises(ValueError, match="with blocking=False, and others are not"):
+            checkpoints.save(state, 11, blocking=me.rank == 0)
+        with pytest.raises(ValueError, match=r"'nested.pair' is a tuple that holds DTensors"):
+            checkpoints.save({"nested": {"pair": (state["numbers"], 1)}}, 11)
         with pytest.raises(FileNotFoundError, match=r"no step 8, only \[9, 10\]"):
             checkpoints.load(state, 8)
         failing = WhenWritten(lambda: me.rank == 1 and full_disk())
@@ -249,4 +264,25 @@ def test_mistakes_raise_on_every_rank_and_lose_nothing(tmp_path):
             checkpoints.latest()
 
     run_ranks(body, 2)
-    assert names(folder) == ["step-10", "step-11.partial", "step-3", "step-9"]
+    left = [name for name in names(folder) if not name.startswith("step-11.reports-")]
+    assert left == ["step-10", "step-11.partial", "step-3", "step-9"]
+
+
+def test_ranks_may_hold_different_entries_and_change_them_between_saves(tmp_path):
+    def body(me):
+        def stage(value, *extra):
+            return {"model": {f"layer{each}": torch.tensor(value) for each in (me.rank, *extra)}}
+
+        with CheckpointFolder(tmp_path) as checkpoints:
+            for step, extra in enumerate([(), (), [2] * me.rank]):
+                checkpoints.save(stage(step, *extra), step, blocking=False)
+            state = stage(-1)
+            for step in 0, 1:
+                checkpoints.load(state, step)
+                assert state == stage(step)
+            with pytest.raises(ValueError, match=r"no place for model.layer2 of"):
+                checkpoints.load(state)
+            checkpoints.load(state := stage(-1, 2))
+            assert state == stage(2, 2)
+
+    run_ranks(body, 2)

@@ -9,6 +9,8 @@ from programs import CHECKOUT, free_port, run, torchrun
 
 from multiproc.harness import run_ranks
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = CHECKOUT / "tests/clients"
 MODEL = "distilbert/distilgpt2"
 

@@ -312,6 +312,7 @@ def test_barrier_holds_a_rank_until_all_have_come():
 
 @pytest.mark.parametrize("nodes", ["aa", "ab"])
 @pytest.mark.host_only
+@pytest.mark.slow
 def test_more_elements_than_fit_in_32_bits(nodes):
     count = 2**31 + 10
     assert psutil.virtual_memory().available > 5 * 2**30, "this test needs 5 GiB of memory"

@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 from torch_npu.testing import run_ranks
 
-pytestmark = pytest.mark.both_drivers
+pytestmark = [pytest.mark.both_drivers, pytest.mark.slow]
 
 PATIENT = {"timeout": 500, "deadline": 550}  # A rank may wait while the other runs a C++ compiler.
 

@@ -7,15 +7,9 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 
-import torch_npu
 from multiproc.harness import run_ranks
 
 pytestmark = pytest.mark.both_drivers
-
-
-def compress_to_bf16(group, bucket):
-    # DDP refuses a hook with the original's name on any backend but NCCL and XCCL.
-    return default_hooks.bf16_compress_hook(group, bucket)
 
 
 def power_sgd(model):
@@ -23,22 +17,14 @@ def power_sgd(model):
     state = powerSGD_hook.PowerSGDState(
         None, matrix_approximation_rank=16, start_powerSGD_iter=2, min_compression_rate=0.1
     )
-
-    def synchronized(state, bucket):
-        # The hook does this by itself only on CUDA.
-        future = powerSGD_hook.powerSGD_hook(state, bucket)
-        torch.npu.synchronize()
-        return future
-
-    is_host = torch_npu.driver_name() == "host"
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook if is_host else synchronized)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
 
 
 HOOKS = {
     "none": (lambda model: None, 1e-6),
     "allreduce": (lambda model: model.register_comm_hook(None, default_hooks.allreduce_hook), 1e-6),
     "fp16": (lambda model: model.register_comm_hook(None, default_hooks.fp16_compress_hook), 1e-3),
-    "bf16": (lambda model: model.register_comm_hook(None, compress_to_bf16), 1e-2),
+    "bf16": (lambda model: model.register_comm_hook(None, default_hooks.bf16_compress_hook), 1e-2),
     "built in": (
         lambda model: model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE),
         1e-6,

@@ -292,7 +292,8 @@ def test_random_operators_give_shards_their_own_numbers_and_replicas_the_same():
         "randint_like": lambda x: torch.randint_like(x, 100),
         "uniform_": torch.Tensor.uniform_,
         "kaiming": torch.nn.init.kaiming_normal_,
-        "trunc_normal": lambda x: torch.nn.init.trunc_normal_(x, std=0.02),
+        "trunc_normal": lambda x: torch.nn.init.trunc_normal_(x, a=-0.5, b=0.5),
+        "narrow trunc_normal": lambda x: torch.nn.init.trunc_normal_(x, a=1, b=3),
         "own generator": lambda x: x.normal_(
             generator=torch.Generator("npu").manual_seed(x.numel())
         ),
@@ -302,6 +303,13 @@ def test_random_operators_give_shards_their_own_numbers_and_replicas_the_same():
         "geometric_": lambda x: x.geometric_(0.1),
         "log_normal_": torch.Tensor.log_normal_,
         "multinomial": lambda x: x.multinomial(20),
+        "multinomial with out": lambda x: torch.multinomial(x, 64, out=x.long()),
+        "bernoulli with out": lambda x: torch.bernoulli(x / 2, out=x),
+        "cauchy_": torch.Tensor.cauchy_,
+        "rrelu": lambda x: functional.rrelu(-x, training=True),
+        "rrelu's own generator": lambda x: torch.rrelu(
+            -x, training=True, generator=torch.Generator("npu").manual_seed(1)
+        ),
     }
 
     def body(me):
@@ -325,6 +333,23 @@ def test_random_operators_give_shards_their_own_numbers_and_replicas_the_same():
     for name in draws:
         first, second, *replicas = (each[name] for each in found)
         assert first != second and replicas == [first, second], name
+
+
+@pytest.mark.both_drivers
+def test_small_and_uneven_shards_repeat_no_numbers_and_conditions_cover_all_shards():
+    def body(me):
+        mesh = init_device_mesh("npu", (2, 2))
+        torch.manual_seed(0)
+        drawn = []
+        for shape in (2, 2), (4, 2), (3, 3), (5, 5), (1, 1), (6, 8):
+            x = dtensor.rand(shape, device_mesh=mesh, placements=[S0, S1])
+            drawn += x.to_local().flatten().tolist() + x.uniform_().to_local().flatten().tolist()
+        x = dtensor.distribute_tensor(torch.arange(4.0).view(2, 2), mesh, [S0, S1])
+        assert (x == 3).any() and not (x < 3).all() and (x < 4).all() and not (x > 3).any()
+        return drawn
+
+    drawn = list(itertools.chain(*run_ranks(body, 4)))
+    assert len(set(drawn)) == len(drawn) == 190
 
 
 @pytest.mark.parametrize(

@@ -39,3 +39,41 @@ def test_gloo_dumps_name_the_rank_that_never_came(tmp_path, capsys):
         assert (report["kind"], report["culprit_ranks"]) == ("stalled", [1])
         assert "all_reduce #5" in report["summary"]
     assert " in job" in from_pickle["report"]
+
+
+def test_a_missing_dump_of_the_highest_rank_is_noticed(tmp_path, capsys):
+    def job(me):
+        me.init("gloo")
+        dist.new_group([0, 1])  # Gloo's dumps then list its members, and not the job's.
+        dist.barrier()
+        if me.rank < 2:
+            options = dist.AllreduceOptions()
+            options.timeout = timedelta(seconds=0.5)
+            with pytest.raises(RuntimeError):
+                dist.group.WORLD.allreduce([torch.ones(6)], options).wait()
+            (tmp_path / f"trace_{me.rank}").write_bytes(_dump_fr_trace())
+        me.meet("failed")
+
+    run_ranks(job, 3, init=False)
+    assert main(["explain", str(tmp_path)]) == 0
+    assert "a rank above 1 that left none may be the culprit" in capsys.readouterr().out
+    assert main(["explain", "--json", "--world-size=3", str(tmp_path)]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["kind"], report["culprit_ranks"]) == ("unreachable", [2])
+    assert report["notes"] == ["There is no file from rank 2."]
+
+
+def test_a_rank_that_never_made_a_call_is_named(tmp_path, capsys):
+    def job(me):
+        me.init("gloo")
+        if me.rank == 0:
+            options = dist.AllreduceOptions()
+            options.timeout = timedelta(seconds=0.2)
+            with pytest.raises(RuntimeError):
+                dist.group.WORLD.allreduce([torch.ones(6)], options).wait()
+        me.meet("failed")
+        (tmp_path / f"trace_{me.rank}").write_bytes(_dump_fr_trace())
+
+    run_ranks(job, 2, init=False)
+    assert main(["explain", str(tmp_path)]) == 0
+    assert capsys.readouterr().out.startswith("stalled: culprit rank 1 ")

@@ -8,7 +8,7 @@ from programs import CHECKOUT, run, torchrun
 
 from torch_npu.cli import main
 
-pytestmark = pytest.mark.both_drivers
+pytestmark = [pytest.mark.both_drivers, pytest.mark.slow]
 
 EXAMPLE = CHECKOUT / "examples" / "fault_drill.py"
 

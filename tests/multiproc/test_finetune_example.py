@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 from multiproc.examples import run_example_on_ranks
 from multiproc.harness import preloading, run_ranks
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = CHECKOUT / "examples" / "finetune_hf.py"
 
 

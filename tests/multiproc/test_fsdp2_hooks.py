@@ -133,43 +133,25 @@ def a_recomputation_that_gathers_says_so(me):
     assert "all_gather of layers.0 in recomputation" in calls
 
 
-@cases.add
-def a_second_forward_before_backward_does_not_reshard(me):
-    def twice(model, tokens):
-        with torch.no_grad():
-            model(tokens[:, :-1])
-        return backward(model, tokens)
+@cases.add(
+    two_passes_share_a_loss=("train", "train"),
+    a_skipped_backward=("dropped", "train"),
+    evaluation_without_eval=("no_grad", "train"),
+    evaluation_between_passes=("train", "no_grad", "train"),
+)
+def no_more_is_held_than_by_pytorchs(me, passes):
+    def held(apply):
+        model, losses, found = shard(apply), [], []
+        for kind in passes:
+            with torch.set_grad_enabled(kind != "no_grad"):
+                loss = cross_entropy(model(tokens()[:, :-1]), tokens()[:, 1:])
+            losses += [loss] * (kind == "train")
+            whole = (each for each in model.parameters() if type(each) is torch.nn.Parameter)
+            found.append(sum(each.nbytes for each in whole))
+        sum(losses).backward()
+        return found, [each.grad.to_local().tolist() for each in model.parameters()]
 
-    model = shard()
-    assert_follows(train(model, data_parallel(me.rank, 2, twice)), train(build(3)))
-    assert count_gathers(model, twice) == count_gathers(shard(fsdp.fully_shard), twice) - 3
-    assert count_gathers(model) == count_gathers(shard(fsdp.fully_shard))
-
-
-@cases.add
-def other_forwards_still_reshard(me):
-    def stays_whole(model):
-        logits = model(tokens()[:, :-1])
-        is_whole = [type(each.mlp_norm.weight) is torch.nn.Parameter for each in model.layers]
-        if logits.requires_grad:
-            cross_entropy(logits, tokens()[:, 1:]).backward()
-        return any(is_whole)
-
-    model = shard()
-    for module in (model.embedding, model.layers[0]):
-        module.requires_grad_(False)
-    assert not stays_whole(model) and not stays_whole(model)
-    with torch.no_grad():
-        assert not stays_whole(model.eval()) and not stays_whole(model)
-    assert not stays_whole(model.train())
-    with torch.no_grad():
-        assert not stays_whole(model) and not stays_whole(model)
-    assert stays_whole(model)
-    model(tokens())
-    model.reset_iter_state()
-    assert not stays_whole(model)
-    model.set_is_last_backward(False)
-    assert not stays_whole(model) and not stays_whole(model)
+    assert held(fully_shard) == held(fsdp.fully_shard)
 
 
 @cases.add

@@ -203,8 +203,6 @@ def test_groups_come_and_go_in_any_order_without_a_leak(nodes):
     def body(me):
         torch.npu.set_device(me.rank)
         kept = cycle(me, 0)  # Work objects must not keep a destroyed group's resources either.
-        # Counted between groups. A living one has a connection more on a rank that has once
-        # spoken for its node, which depends on timing.
         before = settled_resources()
         for seed in range(1, 9):
             kept += cycle(me, seed)

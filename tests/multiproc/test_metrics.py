@@ -11,6 +11,7 @@ import time
 import urllib.parse
 import uuid
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,6 +21,7 @@ from programs import CHECKOUT, Program, free_port, run, torchrun
 from scrapes import TORCH_NPU, eventually, exporter, fetch, prometheus_program, promtool, series
 
 from multiproc.harness import run_ranks
+from multiproc.verdicts import monitor_pid
 
 TRAINING = """
 import os, time, torch, torch.distributed as dist
@@ -124,6 +126,15 @@ def test_the_endpoint_outlives_the_rank_that_started_it(env, port):
     assert run_ranks(body, 2, env=env, killed=[0])[1] == {"0": 0, "1": 0}
 
 
+def test_the_monitor_takes_an_address_and_does_not_load_torch(env, port):
+    def body(me):
+        assert series(fetch(port, host="127.0.0.2"), "rank_up", "rank") == {"0": 1}
+        return Path(f"/proc/{monitor_pid()}/maps").read_text()
+
+    (maps,) = run_ranks(body, 1, env=env | {"TORCH_NPU_METRICS_ADDR": "127.0.0.2"})
+    assert "msgspec" in maps and "libtorch" not in maps
+
+
 def test_a_rank_that_holds_the_gil_is_up_and_suspect(env, port, tmp_path):
     gate = tmp_path / "gate"
     os.mkfifo(gate)
@@ -199,9 +210,10 @@ def test_a_killed_job_leaves_no_endpoint_open_pipe_or_board(env, port):
     program = f"""if True:
         import os, torch, torch.distributed as dist, urllib.request
         dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
-        from torch_npu.distributed.watchdog import _metrics_server
-        (endpoint,) = _metrics_server._endpoints.values()
-        print(endpoint.pid, endpoint.args[2], flush=True)
+        import psutil
+        from torch_npu_watchdog.rank import job
+        (monitor,) = psutil.Process().children()
+        print(monitor.pid, job.current().board, flush=True)
         os.kill(os.getpid(), {signal.SIGKILL})
     """
     outcome = subprocess.run(
@@ -212,7 +224,6 @@ def test_a_killed_job_leaves_no_endpoint_open_pipe_or_board(env, port):
     with suppress(psutil.NoSuchProcess):
         eventually(lambda: psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE)
     socket.create_server(("127.0.0.1", port)).close()
-    run([*TORCH_NPU, "status"], env)
     assert not os.path.exists(board)
 
 

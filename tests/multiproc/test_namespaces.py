@@ -12,6 +12,8 @@ from programs import CHECKOUT, Program
 
 from multiproc.verdicts import gist
 
+pytestmark = pytest.mark.slow
+
 # Both agents start local ranks 0 and 1, so the job works only if they count as two nodes.
 JOB = """
 import json, os, psutil, torch, torch.distributed as dist
@@ -83,9 +85,10 @@ def test_two_agents_use_the_chosen_network(hosts, tmp_path, settings, network):
 
 PARTITIONED_JOB = """
 import os, torch, torch.distributed as dist
-from multiproc.verdicts import set_timeout
+from multiproc.verdicts import monitor_pid, set_timeout
 torch.npu.set_device(0)
 dist.init_process_group("hccl")
+monitor_pid()
 dist.barrier()
 set_timeout(4)
 print("training", flush=True)
@@ -97,15 +100,8 @@ except dist.DistBackendError as error:
 """
 
 
-@pytest.mark.parametrize(
-    ("cables", "verdicts"),
-    [
-        (["fast0"], [("hung", []), ("hung", [])]),
-        # The side without the store can name only the store's host.
-        (["fast0", "eth0"], [("unreachable", [1]), ("unreachable", [0])]),
-    ],
-)
-def test_a_partition(hosts, tmp_path, cables, verdicts):
+@pytest.mark.parametrize("cables", [["fast0"], ["fast0", "eth0"]], ids=["job's", "store's too"])
+def test_each_side_of_a_partition_names_the_other(hosts, tmp_path, cables):
     (job := tmp_path / "job.py").write_text(PARTITIONED_JOB)
 
     def rank(node):
@@ -124,4 +120,4 @@ def test_a_partition(hosts, tmp_path, cables, verdicts):
             for cable in cables:
                 ip(f"-n {hosts[0]} link set {cable} up")
     found = [gist(each.stdout.removeprefix("training\n")) for each in outcomes]
-    assert found == verdicts, "\n".join(map(str, outcomes))
+    assert found == [("unreachable", [1]), ("unreachable", [0])], "\n".join(map(str, outcomes))

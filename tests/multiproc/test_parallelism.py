@@ -43,6 +43,8 @@ from multiproc.language_model import (
 from torch_npu.distributed.fsdp import fully_shard
 from torch_npu.distributed.tensor.experimental import context_parallel
 
+pytestmark = pytest.mark.slow
+
 RANKS = 4
 cases = Cases(RANKS)
 
@@ -249,7 +251,7 @@ def expert_parallel(me):
     assert_follows(train(model, data_parallel(me.rank, RANKS)), train(with_experts()))
 
 
-def in_context_parallel(mesh, context_parallel=context_parallel):
+def in_context_parallel(mesh):
     def step(model, tokens):
         inputs, targets = tokens[:, :-1].clone(), tokens[:, 1:].clone()
         with context_parallel(mesh, buffers=[inputs, targets], buffer_seq_dims=[1, 1]):
@@ -269,9 +271,8 @@ def context_parallel_by(me, rotation):
 
 
 @cases.add
-def pytorchs_context_parallel_with_data_parallel(me):
-    stock = in_context_parallel(square()["inner"], ring.context_parallel)
-    step = data_parallel(me.rank // 2, 2, stock)
+def context_parallel_with_data_parallel(me):
+    step = data_parallel(me.rank // 2, 2, in_context_parallel(square()["inner"]))
     assert_follows(train(shard_layers(build(), line()), step))
 
 
@@ -321,13 +322,42 @@ def ring_attention_with_its_backward_after_the_block(me):
 @cases.add
 def ring_attention_refuses_what_it_cannot_do(me):
     x, mask = torch.ones(1, 1, 16, 8, device="npu"), torch.zeros(1, 1, 4, 16, device="npu")
-    with context_parallel(line(), buffers=[x], buffer_seq_dims=[2]):
+    fused = [
+        lambda x: torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD")[0],
+        lambda x: torch_npu.npu_fusion_attention_v3(x, x, x, 1, "BNSD")[0],
+        lambda x: torch.ops.npu.npu_fusion_attention(*[x.cpu()] * 3, 1, "BNSD")[0].npu(),
+    ]
+
+    def imported_by_name(x, attend=functional.scaled_dot_product_attention):
+        return attend(x, x, x)
+
+    with ring.context_parallel(line(), buffers=[x], buffer_seq_dims=[2]):
         with pytest.raises(NotImplementedError, match="no attn_mask"):
             functional.scaled_dot_product_attention(x, x, x, attn_mask=mask)
         with pytest.raises(NotImplementedError, match="dropout"):
             functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1, is_causal=True)
+        with pytest.raises(NotImplementedError, match="no attn_mask"):
+            functional.scaled_dot_product_attention(x, x, x, mask, dropout_p=0.1)
+        for mode in torch.enable_grad, torch.inference_mode:
+            for attend in *fused, imported_by_name:
+                with mode(), pytest.raises(NotImplementedError, match="only this rank's part"):
+                    attend(x)
+    for attend in *fused, imported_by_name:
+        assert torch.allclose(attend(x), x)
+
+    class Attention(nn.Module):
+        def forward(self, query, key, value):
+            return torch_npu.npu_fusion_attention(query, key, value, 1, "BNSD")[0]
+
+    style = ring._ContextParallel(2, ring._ContextParallel.AttentionType.SDPA)
+    module = parallelize_module(Attention(), line(), style)
+    ring._enable_context_parallel_dispatcher()
+    try:
         with pytest.raises(NotImplementedError, match="only this rank's part"):
-            torch_npu.npu_fusion_attention(x, x, x, 1, "BNSD")
+            module(x, x, x)
+        assert torch.allclose(imported_by_name(x), x)  # In a module that is not split.
+    finally:
+        ring._disable_context_parallel_dispatcher()
 
 
 @cases.add(

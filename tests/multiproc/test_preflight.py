@@ -113,12 +113,15 @@ def test_a_device_whose_links_all_fail_is_blamed_in_their_place():
 
 def test_a_baseline_finds_a_node_that_is_slow_throughout(tmp_path):
     baseline = tmp_path / "healthy.json"
-    baseline.write_text(json.dumps(preflight("0,1")))
+    baseline.write_text(json.dumps(healthy := preflight("0,1")))
+    assert "devices were compared only with each other" in healthy["notes"][0]
+    assert "only link was not judged" in healthy["notes"][1]
     faults = "slow_device:device=0,factor=6;slow_device:device=1,factor=6;"
     report = preflight(
         "0,1", "--baseline", baseline, faults=faults + "slow_link:devices=0-1,factor=9"
     )
     assert placed(report) == ("faulty", [0, 1], [[0, 1]])
+    assert report["notes"] == []
 
 
 @pytest.mark.long

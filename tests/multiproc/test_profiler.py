@@ -2,6 +2,8 @@
 
 import json
 import time
+import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -182,3 +184,21 @@ def test_a_cuda_program_profiles_the_npu():
             assert "Self NPU" in averages.table(sort_by="self_cuda_time_total")
 
     run_ranks(body, 1)
+
+
+@pytest.mark.host_only
+def test_a_profile_that_lacks_work_says_so():
+    def body(me):
+        source, target = torch.ones(1).pin_memory(), torch.ones(1, device="npu")
+        if me.rank == 1:
+            me.wait_for("launched")
+            return dist.send(target, 0)
+        with warnings.catch_warnings(record=True) as caught, torch.profiler.profile():
+            warnings.simplefilter("always")
+            dist.recv(torch.empty_like(target), 1)
+            for _ in range(8200):
+                target.copy_(source, non_blocking=True)
+            me.announce("launched")
+        return str([each.message for each in caught]) + Path("/proc/self/fd/2").read_text()
+
+    assert "The profile lacks 8 kernels or copies" in run_ranks(body, 2, deadline=60)[0]

@@ -1,6 +1,7 @@
 """Stopping, repairing and restarting devices, and rebuilding groups behind their objects."""
 
 import os
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -293,6 +294,51 @@ def test_unsafe_tensors_cannot_be_read_until_they_are_overwritten():
         assert not any(map(_recovery.check_npu_tensor_is_safe, [*fresh, copied]))
 
     run_ranks(body, 2)
+
+
+def test_only_the_elements_that_were_overwritten_become_safe():
+    def body(me):
+        chance = random.Random(0)
+
+        def any_view():
+            cuts = [slice(chance.randrange(n), None, chance.randint(1, 3)) for n in (4, 5, 6)]
+            order = chance.sample(range(3), 3)
+            return lambda tensor: tensor[tuple(cuts)].permute(order)
+
+        data = torch.empty(4, 5, 6, device="npu")
+        for _ in range(10):
+            _recovery.mark_all_npu_tensor_unsafe(0)
+            is_written = torch.zeros(4, 5, 6, dtype=torch.bool)
+            for _ in range(8):
+                view = any_view()
+                view(data).zero_(), view(is_written).fill_(True)
+                for each in (view, *(any_view() for _ in range(10))):
+                    assert _recovery.check_npu_tensor_is_safe(each(data)) == each(is_written).all()
+        _recovery.mark_all_npu_tensor_unsafe(0)
+        data[:2].zero_()
+        with pytest.raises(RuntimeError, match="unsafe data"):
+            data.sum()
+        data[2:].fill_(1)
+        return data.sum().item()
+
+    assert run_ranks(body, 1, init=False) == [60]
+
+
+def test_reloading_uneven_fsdp2_shards_leaves_no_unsafe_padding():
+    def body(me):
+        model, batch = fully_shard(nn.Linear(4, 3)), torch.ones(4)
+        before = model(batch.npu())
+        before.sum().backward()
+        before = before.tolist()
+        shards = [each.detach().to_local() for each in model.parameters()]
+        saved = [each.cpu() for each in shards]
+        torch.npu.synchronize()
+        recover(me, rebuild_all_resources=True)
+        for shard, copy in zip(shards, saved, strict=True):
+            shard.copy_(copy)
+        return model(batch.npu()).tolist() == before
+
+    assert run_ranks(body, 2) == [True, True]
 
 
 @pytest.mark.parametrize("place", ["cache", "outside"])

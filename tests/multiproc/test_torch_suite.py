@@ -8,6 +8,8 @@ import pytest
 from multiproc.harness import preloading, run_ranks
 from multiproc.torch_suite import outcomes, source
 
+pytestmark = pytest.mark.slow
+
 CASES = source.read()[1]
 PAGE = Path(__file__).parents[2] / "docs/torch-suite.md"
 

@@ -1,13 +1,18 @@
 """transfer_to_npu. It patches PyTorch for good, so every test has processes of its own."""
 
+import ctypes
 import io
+import os
 import pickle
+import subprocess
+import sys
 import warnings
 import zipfile
 
+import psutil
 import pytest
 import torch
-from programs import CHECKOUT, run, run_python, torchrun
+from programs import CHECKOUT, run, torchrun
 
 from multiproc.harness import run_ranks
 
@@ -95,9 +100,95 @@ def test_every_way_to_name_cuda_leads_to_the_npu():
     run_ranks(body, 2, init=False)
 
 
-def test_a_variable_turns_it_on():
-    program = "import torch; print(torch.ones(1).cuda().device)"
-    assert run_python(program, {"TORCH_TRANSFER_TO_NPU": "1"}).stdout == "npu:0\n"
+CUDA, ASCEND = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
+# On the host driver, a device's UUID ends in its physical id.
+PRINT_CARDS = """
+import torch
+devices = [torch.ones(1).cuda(index).device for index in range(torch.cuda.device_count())]
+print([int(str(torch.cuda.get_device_properties(each).uuid)[-2:], 16) for each in devices])
+"""
+
+
+def cards():
+    uuids = (torch.npu.get_device_properties(each).uuid for each in range(torch.npu.device_count()))
+    return [int(str(uuid)[-2:], 16) for uuid in uuids]
+
+
+def test_cudas_variables_act_until_the_first_use_and_then_in_children():
+    def body(me):
+        from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+        def count(chosen):
+            os.environ[CUDA] = chosen
+            return torch.accelerator.device_count()
+
+        assert torch.accelerator.device_count() == 1
+        for chosen, expected in {"": 0, "-1": 0, " 1, 3 ,": 2, "0,2,-1,1": 2, "7,8": 1}.items():
+            assert count(chosen) == expected
+        with pytest.warns(UserWarning, match="ends at 'x'"):
+            assert count("1,x,2") == 1
+        with pytest.warns(UserWarning, match="names one twice"):
+            assert count("1,1") == 0
+        with pytest.raises(ValueError, match="UUID"):
+            count("GPU-8932f937")
+        del os.environ[CUDA]
+        assert torch.cuda.device_count() == 8 and ASCEND not in os.environ
+        os.environ[ASCEND] = "2,4,5"
+        assert [count(each) for each in ("4", "5,4", "1,2,3,4,5", "")] == [1, 2, 3, 0]
+        with pytest.raises(ValueError, match=f"'0,2' and {ASCEND}='2,4,5' name different cards"):
+            count("0,2")
+        count("4,5")
+        del os.environ[ASCEND]
+        count("6,3")
+        torch.ones(1).cuda()
+        assert count("1") == 2 and cards() == [6, 3]
+        child = {**os.environ, "TORCH_TRANSFER_TO_NPU": "1"}
+        assert subprocess.check_output([sys.executable, "-c", PRINT_CARDS], env=child) == b"[1]\n"
+
+    run_ranks(body, 1, init=False, env={CUDA: "2"})
+
+
+@pytest.mark.cann_only
+def test_cann_is_given_its_own_index_of_a_card():
+    def body(me):
+        from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+        (library,) = {
+            each.path for each in psutil.Process().memory_maps() if "libascendcl" in each.path
+        }
+        found, index = [], ctypes.c_int32()
+        for device in range(3):
+            assert torch.ones(1).cuda(device).item() == 1
+            assert ctypes.CDLL(library).aclrtGetDevice(ctypes.byref(index)) == 0
+            found.append(index.value)
+        return found
+
+    assert run_ranks(body, 1, init=False, env={CUDA: "5,1,3"}) == [[2, 0, 1]]
+
+
+def test_nccls_variables_act():
+    def body(me):
+        from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+        torch.cuda.set_device(me.rank)
+        with pytest.raises(Exception, match="'nowhere' matches no interface"):
+            me.init("nccl")
+            torch.distributed.all_reduce(torch.ones(1).cuda())
+        os.environ["HCCL_SOCKET_IFNAME"] = "lo"
+        os.environ["NCCL_SOCKET_IFNAME"] = "elsewhere"
+        assert os.environ["HCCL_SOCKET_IFNAME"] == "lo"
+
+    run_ranks(body, 2, init=False, nodes="ab", env={"NCCL_SOCKET_IFNAME": "nowhere"})
+
+
+def test_devices_cannot_be_chosen_after_their_use():
+    def body(me):
+        torch.ones(1).npu()
+        with pytest.raises(RuntimeError, match=f"{CUDA} cannot take effect"):
+            from torch_npu.contrib import transfer_to_npu  # noqa: F401
+        assert cards() == list(range(8))
+
+    run_ranks(body, 1, init=False, env={CUDA: "2"})
 
 
 def test_a_malformed_variable_is_refused(monkeypatch):

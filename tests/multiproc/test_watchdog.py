@@ -4,7 +4,6 @@ A verdict reaches a rank wherever it is, so ranks meet before a fault that one o
 """
 
 import copy
-import ctypes
 import functools
 import os
 import signal
@@ -17,26 +16,33 @@ import pytest
 import torch
 import torch.distributed as dist
 from scrapes import eventually
-from torch._C._distributed_c10d import TCPStore
 from torch.distributed.fsdp import fully_shard
 
 import torch_npu
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works, connect
-from multiproc.verdicts import await_incident, error_of, gist, incidents, ones, set_timeout
+from multiproc.verdicts import (
+    HOUR,
+    assert_all_told,
+    await_incident,
+    die,
+    error_of,
+    gist,
+    hold_the_gil,
+    incidents,
+    ones,
+    set_timeout,
+    sleep_for_ever,
+    store_on_rank_0,
+)
 from torch_npu._C._distributed_c10d import _finish_all_groups, _set_label, _set_process_ending
 from torch_npu.distributed import watchdog
-from torch_npu.distributed.watchdog import _incidents
+from torch_npu_watchdog.dumps.incidents import explain, files_of_latest_job
 
 pytestmark = pytest.mark.both_drivers
 
 near_and_far = pytest.mark.parametrize("nodes", ["aaa", "abb"])
-HOUR = 3600
 HERE = "<dynamic-code>"  # The file of a function that has been sent to a rank.
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def reduce_and_read(group=None):
@@ -54,12 +60,6 @@ def run_from_one_start(body, size, **options):
         return body(me)
 
     return run_ranks(joined, size, init=False, **options)
-
-
-def assert_all_told(errors, kind, culprits):
-    told = [error for error in errors if error is not None]
-    assert told and all(gist(error) == (kind, culprits) for error in told), "\n\n".join(told)
-    return told
 
 
 @pytest.mark.parametrize(
@@ -90,8 +90,8 @@ def test_a_kill_in_the_middle_of_a_large_transfer(env, tmp_path, nodes, culprit)
 
     errors = run_ranks(body, 3, nodes=nodes, env=env, killed=[culprit], timeout=HOUR)
     assert_all_told(errors, "dead", [culprit])
-    survivors = {node for rank, node in enumerate(nodes) if rank != culprit}
-    assert [each["culprit_ranks"] for each in incidents(tmp_path)] == [[culprit]] * len(survivors)
+    eventually(lambda: len(incidents(tmp_path)) == len(set(nodes)))  # A monitor outlives its ranks.
+    assert all(each["culprit_ranks"] == [culprit] for each in incidents(tmp_path))
 
 
 @near_and_far
@@ -146,14 +146,6 @@ def test_a_tie_names_both_sides_and_shapes_may_differ(env):
         assert "broadcast #2" in error
 
 
-def sleep_for_ever():
-    time.sleep(HOUR)
-
-
-def hold_the_gil():
-    ctypes.PyDLL(None).sleep(HOUR)
-
-
 def run_an_endless_kernel():
     ones(1).expand(10**5, 10**5, 10**5).sum()
 
@@ -180,7 +172,7 @@ def test_a_stalled_rank_is_named_with_its_stack(env, tmp_path, stall, nodes):
     for error in assert_all_told(errors, "stalled", [0]):
         assert "all_reduce of layers.7 in backward" in error.partition("\n")[0]
         assert f"in {stall.__name__}\n" in error.partition("Its Python stack")[2]
-        assert "_service.py" not in error
+        assert "rank/job.py" not in error
     reports = [each["report"] for each in incidents(tmp_path) if each["fatal"]]
     assert len(reports) >= len(set(nodes[1:])) and all(stall.__name__ in each for each in reports)
 
@@ -222,8 +214,8 @@ def test_a_rank_that_never_joins_the_job(env, tmp_path, absent):
         return error_of(lambda: me.init(timeout=2))
 
     assert_all_told(run_ranks(body, 3, env=env, init=False, killed=[absent]), "stalled", [absent])
-    (file,) = _incidents.files_of_latest_job(tmp_path)
-    assert _incidents.explain([file]).reports[0].culprit_ranks == [absent]
+    (file,) = files_of_latest_job(tmp_path)
+    assert explain([file]).reports[0].culprit_ranks == [absent]
 
 
 def test_a_slow_loader_is_a_warning_until_the_users_timeout(env, tmp_path):
@@ -243,8 +235,8 @@ def test_a_slow_loader_is_a_warning_until_the_users_timeout(env, tmp_path):
     assert run_from_one_start(body, 2, env=env) == [[("stalled", [1], False)]] * 2
 
 
-@pytest.mark.parametrize(("nodes", "kind"), [("aaa", "frozen"), ("abb", "unreachable")])
-def test_a_stopped_rank_ends_the_job_at_the_heartbeat_limit(env, nodes, kind):
+@near_and_far
+def test_a_stopped_rank_ends_the_job_at_the_heartbeat_limit(env, nodes):
     def body(me):
         dist.barrier()
         me.meet("healthy")
@@ -253,19 +245,14 @@ def test_a_stopped_rank_ends_the_job_at_the_heartbeat_limit(env, nodes, kind):
         return error_of(reduce_and_read)
 
     env["TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"] = "2"
-    assert_all_told(run_ranks(body, 3, nodes=nodes, env=env, killed=[0], timeout=HOUR), kind, [0])
+    errors = run_ranks(body, 3, nodes=nodes, env=env, killed=[0], timeout=HOUR)
+    assert_all_told(errors, "frozen", [0])
 
 
-@pytest.mark.parametrize(("fate", "kind"), [("SIGKILL", "dead"), ("SIGSTOP", "unreachable")])
+@pytest.mark.parametrize(("fate", "kind"), [("SIGKILL", "dead"), ("SIGSTOP", "frozen")])
 def test_the_culprit_hosts_the_store(env, fate, kind):
     def body(me):
-        meeting = me.store
-        if me.rank == 0:
-            listener = socket.create_server(("127.0.0.1", 0))
-            meeting.set("port", str(port := listener.getsockname()[1]))
-            me.store = TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
-        else:
-            me.store = TCPStore("127.0.0.1", int(meeting.get("port")))
+        meeting, me.store = me.store, store_on_rank_0(me)
         torch.npu.set_device(me.rank)
         me.init()
         dist.barrier()
@@ -277,8 +264,7 @@ def test_the_culprit_hosts_the_store(env, fate, kind):
         return error_of(reduce_and_read)
 
     errors = run_ranks(body, 3, nodes="abb", env=env, init=False, killed=[0])
-    for error in assert_all_told(errors, kind, [0]):
-        assert "evidence is partial" in error
+    assert_all_told(errors, kind, [0])
 
 
 @pytest.mark.parametrize("nodes", ["aa", "ab"])

@@ -18,18 +18,15 @@ from scrapes import eventually
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
-from multiproc.verdicts import error_of, gist, incidents, ones
+from multiproc.verdicts import error_of, gist, incidents, ones, set_timeout, stderr_so_far
 from torch_npu._C._distributed_c10d import _dump_hccl_trace, _dump_hccl_trace_json, _set_label
 from torch_npu.cli import main
 from torch_npu.distributed import watchdog
+from torch_npu_watchdog.rank import job
 
 
 def disagree(me, group=None):
     return error_of(lambda: dist.all_reduce(ones(5 if me.rank == 2 else 4), group=group))
-
-
-def stderr_so_far():
-    return Path("/proc/self/fd/2").read_text()
 
 
 def test_each_node_has_the_whole_verdict_and_explain_repeats_it(env, tmp_path, capsys):
@@ -67,6 +64,40 @@ def test_torchfrtrace_reads_the_dumps_of_a_failure(env, tmp_path):
     text = outcome.stdout + outcome.stderr
     assert "COLLECTIVE_TYPE_MISMATCH" in text, text
     assert re.findall(r"sequence number: (\d+)", text) == ["3"], text
+
+
+DISAGREEMENTS = {
+    "root": lambda odd: dist.broadcast(ones(), int(odd)),
+    "reduction": lambda odd: dist.all_reduce(
+        ones(), dist.ReduceOp.MAX if odd else dist.ReduceOp.SUM
+    ),
+    "split": lambda odd: dist.all_to_all_single(ones(6), ones(6), None, [3, 1, 2] if odd else None),
+}
+
+
+@pytest.mark.parametrize("case", DISAGREEMENTS)
+def test_the_dumps_alone_show_any_disagreement(env, tmp_path, capsys, case):
+    run_ranks(lambda me: error_of(lambda: DISAGREEMENTS[case](me.rank == 2)), 3, env=env)
+    assert main(["explain", *map(str, tmp_path.glob("trace-*"))]) == 0
+    assert gist(capsys.readouterr().out) == ("mismatch", [2])
+
+
+def test_status_files_blame_no_rank_that_waits_for_a_transfer(env, tmp_path, capsys):
+    def body(me):
+        dist.barrier()
+        me.meet("healthy")
+        set_timeout(1)
+        if me.rank == 2:
+            eventually(lambda: (watchdog.status()["incident"] or {}).get("fatal"))
+        error_of(lambda: dist.recv(ones(), 2) if me.rank == 1 else dist.barrier())
+
+    folder = tmp_path / "status"
+    env |= {"TORCH_HCCL_STATUS_SAVE_ENABLE": "1", "TORCH_HCCL_STATUS_SAVE_PATH": str(folder)}
+    run_ranks(body, 3, env=env)
+    assert {stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()} == {0o600}
+    assert main(["explain", "--json", str(folder)]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["culprit_ranks"], report["suspect_ranks"]) == ([2], [1])
 
 
 def test_the_recorder_is_a_ring_and_is_dumped_on_request(tmp_path):
@@ -153,19 +184,14 @@ def test_names_stay_text(env, tmp_path):
         return disagree(me)
 
     errors = run_ranks(body, 3, env=env | {"TORCHELASTIC_RUN_ID": name})
-    assert all('"a"??[2J' in error and "\x1b" not in error for error in errors)
+    assert all(r'"a"\n\x1b[2J' in error and "\x1b" not in error for error in errors)
     assert [each["run_id"] for each in incidents(tmp_path)] == [name]
 
 
 def test_boards_are_private_and_none_outlives_its_job():
     def board():
-        (link,) = {
-            target.parent
-            for path in Path("/proc/self/fd").iterdir()
-            if (target := path.resolve()).name.startswith("rank-")
-        }
-        assert stat.S_IMODE(link.parent.parent.stat().st_mode) == 0o700
-        return link
+        assert stat.S_IMODE(job.current().board.parent.parent.stat().st_mode) == 0o700
+        return job.current().board
 
     def killed(me):
         me.meet("healthy")
@@ -174,14 +200,13 @@ def test_boards_are_private_and_none_outlives_its_job():
         error_of(dist.barrier)
         return board()
 
-    assert not run_ranks(killed, 2, killed=[1])[0].exists()
-    folder = run_ranks(lambda me: board(), 1)[0]
-    assert not folder.exists()
-    # What a job leaves if all its ranks are killed at once. The next job removes it.
+    for folder in run_ranks(killed, 2, killed=[1])[0], run_ranks(lambda me: board(), 1)[0]:
+        eventually(lambda: not folder.exists())  # noqa: B023
+    # What a job leaves if its monitor is killed with its ranks. The next job removes it.
     folder.mkdir()
-    (folder / "rank-0").touch()
+    (folder / "hccl-0").touch()
     os.utime(folder, (1, 1))
-    assert not run_ranks(lambda me: folder.exists(), 1)[0]
+    run_ranks(lambda me: eventually(lambda: not folder.exists()), 1)
 
 
 def test_a_rank_that_ignores_the_verdict_is_terminated_after_the_grace_period(env):
@@ -263,12 +288,14 @@ time.sleep(3600)
 @pytest.mark.parametrize("ending", ["crash", "stop"])
 def test_torchruns_sigterm_waits_for_a_verdict_and_is_none_itself(env, tmp_path, ending):
     (script := tmp_path / "job.py").write_text(JOB)
-    with Program(torchrun(2, script, ending), env) as job:
-        job.wait_for_output("training", 2)
+    with Program(torchrun(2, script, ending), env) as program:
+        program.wait_for_output("training", 2)
         if ending == "stop":
-            job.process.terminate()
-        outcome = job.wait(60)
+            program.process.terminate()
+        outcome = program.wait(60)
     assert "forcefully" not in outcome.stderr
     found = [(each["kind"], each["culprit_ranks"]) for each in incidents(tmp_path)]
     assert found == ([("dead", [1])] if ending == "crash" else []), str(outcome)
+    last_line = outcome.stderr.splitlines()[-1]
+    assert last_line.startswith("dead: culprit rank 1 exited") == (ending == "crash"), str(outcome)
     assert all("ValueError: a bad sample" in each["report"] for each in incidents(tmp_path))

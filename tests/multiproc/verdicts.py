@@ -1,13 +1,24 @@
 """For tests that plant a fault and read the watchdog's verdict."""
 
+import ctypes
 import json
+import os
 import re
+import signal
+import socket
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from scrapes import eventually
+
+from torch_npu_watchdog.board import folders
+from torch_npu_watchdog.rank import job
+
+HOUR = 3600
 
 
 def ones(count=4, dtype=None):
@@ -17,7 +28,8 @@ def ones(count=4, dtype=None):
 def error_of(call):
     with pytest.raises(dist.DistBackendError) as caught:
         call()
-        torch.npu.synchronize()
+        if torch.npu.is_initialized():
+            torch.npu.synchronize()
     return str(caught.value)
 
 
@@ -45,3 +57,40 @@ def await_incident(folder, **expected):
                 return incident
         time.sleep(0.02)
     raise AssertionError(f"no incident with {expected} among {incidents(folder)}")
+
+
+def assert_all_told(errors, kind, culprits):
+    told = [error for error in errors if error is not None]
+    assert told and all(gist(error) == (kind, culprits) for error in told), "\n\n".join(told)
+    return told
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def sleep_for_ever():
+    time.sleep(HOUR)
+
+
+def hold_the_gil():
+    ctypes.PyDLL(None).sleep(HOUR)
+
+
+def stderr_so_far():
+    return Path("/proc/self/fd/2").read_text()
+
+
+def store_on_rank_0(me):
+    """A store that goes when rank 0 does."""
+    if me.rank != 0:
+        return dist.TCPStore("127.0.0.1", int(me.store.get("port")))
+    listener = socket.create_server(("127.0.0.1", 0))
+    me.store.set("port", str(port := listener.getsockname()[1]))
+    return dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
+
+
+def monitor_pid():
+    """Of this rank's node, once that is in touch with all the others."""
+    eventually(lambda: job.current().is_connected)
+    return eventually(lambda: folders.lock_holder(job.current().board / "monitor"))

@@ -1,6 +1,6 @@
 """Checks the matrix products of every rank's forward passes for a while, once any rank asks.
 
-Threads: in a distributed job, one reads a counter in the store every second, so that a slow or
+Threads: in a distributed job, one reads a key in the store every second, so that a slow or
 lost store never holds up training. It ends with the default group.
 """
 
@@ -9,6 +9,7 @@ import contextlib
 import math
 import threading
 import time
+import uuid
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torch_npu._C._distributed_c10d import _with_job_secret
 from torch_npu._corruption._checksum import DTYPES, repair_product
 from torch_npu._corruption._report import logger, this_rank
 from torch_npu.npu import is_current_stream_capturing
 
-_KEY = "torch_npu/silent_check/requests"
+_KEY = "torch_npu/silent_check/request"
+_NO_REQUEST = "none"
 _POLL_SECONDS = 1
 _PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.bmm.default)
 _SUMS_OF_PRODUCTS = (torch.ops.aten.addmm.default, torch.ops.aten.baddbmm.default)
@@ -103,18 +106,28 @@ class Checksums:
 
     def _listen(self) -> None:
         world = dist.group.WORLD
+        if world is None:
+            return
         with contextlib.suppress(RuntimeError):  # Without the store, each rank decides for itself.
-            store = world.get_group_store().clone() if world else None  # type: ignore[attr-defined]
+            store = _with_job_secret(world.get_group_store()).clone()  # type: ignore[attr-defined]
             job, world = id(world), None  # The group must be free to go.
-            seen = store.add(_KEY, 0) if store else 0
-            while store and not self._is_ending.wait(_POLL_SECONDS):
+
+            def latest() -> bytes:  # Unlike get, this does not wait for the key.
+                return bytes(store.compare_set(_KEY, _NO_REQUEST, _NO_REQUEST))
+
+            # Each request is unique, so one that a stranger puts back starts nothing.
+            known = {_NO_REQUEST.encode(), latest()}
+            while not self._is_ending.wait(_POLL_SECONDS):
                 if id(dist.group.WORLD) != job:
                     self._listener = None
                     return
-                is_unsent, self._is_unsent = self._is_unsent, False
-                seen, earlier = store.add(_KEY, int(is_unsent)), seen
-                if seen > earlier + is_unsent:
+                if (request := latest()) not in known:
+                    known.add(request)
                     self._start_round()
+                is_unsent, self._is_unsent = self._is_unsent, False
+                if is_unsent:
+                    known.add(request := uuid.uuid4().hex.encode())
+                    store.set(_KEY, request)
 
     def _stop_listening(self) -> None:
         self._is_ending.set()

@@ -1,12 +1,10 @@
 """The ``torch-npu`` command."""
 
 import argparse
-import signal
-import sys
 from collections.abc import Sequence
 
-from torch_npu.cli import _bench, _explain, _exporter, _info, _preflight, _selftest, _status, _trace
-from torch_npu.cli._errors import CommandError
+from torch_npu.cli import _bench, _info, _preflight, _selftest, _trace
+from torch_npu_watchdog.cli import explain, exporter, run_command, status
 
 __all__ = ["main"]
 
@@ -16,16 +14,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="torch-npu", description="Tools for the npu device and the hccl backend."
     )
-    commands = parser.add_subparsers(title="commands", dest="command", required=True)
-    for module in (_info, _selftest, _preflight, _status, _explain, _trace, _exporter, _bench):
-        module.add_command(commands)
-    args, unknown = parser.parse_known_args(argv)
-    if unknown:  # The command's own parser knows its usage and its exit status.
-        commands.choices[args.command].error(f"unrecognized arguments: {' '.join(unknown)}")
-    try:
-        return int(args.run(args))
-    except CommandError as error:
-        print(f"{parser.prog} {args.command}: error: {error}", file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+    modules = _info, _selftest, _preflight, status, explain, _trace, exporter, _bench
+    return run_command(parser, [module.add_command for module in modules], argv)

@@ -14,8 +14,8 @@ import torch
 
 import torch_npu
 from torch_npu.cli import _cases, _launch, _measure, _options, _process_group
-from torch_npu.cli._errors import CommandError, UsageError
-from torch_npu.cli._output import show
+from torch_npu_watchdog.cli.errors import CommandError, UsageError
+from torch_npu_watchdog.cli.output import show
 
 _DEFAULT_SIZES = (64, 4 << 10, 64 << 10, 1 << 20, 16 << 20)
 _DEFAULT_GLOO_RANKS = 8

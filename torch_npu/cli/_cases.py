@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_npu.cli._errors import UsageError
+from torch_npu_watchdog.cli.errors import UsageError
 
 OPERATIONS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
 DTYPES = ("float32", "float16", "bfloat16", "float64", "int8", "int32", "int64")

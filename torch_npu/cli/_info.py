@@ -13,9 +13,9 @@ import torch
 
 import torch_npu
 from torch_npu import _C, _driver, npu
-from torch_npu._text import printable
-from torch_npu.cli._output import show
 from torch_npu.npu import _vendor
+from torch_npu_watchdog.cli.output import show
+from torch_npu_watchdog.text import printable
 
 _SETTING = re.compile(
     r"TORCH_(NPU|HCCL|TRANSFER|DEVICE_BACKEND)_|(P2P_)?HCCL_|ASCEND_|ACL_|NPU_|INF_NAN_|GLOO_"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import secrets
 import signal
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from torch._C._distributed_c10d import Store, TCPStore  # torch.distributed hide
 from torch.distributed.rendezvous import rendezvous
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
-from torch_npu.cli._errors import CommandError
+from torch_npu_watchdog.cli.errors import CommandError
 
 LOOPBACK = "127.0.0.1"
 ONE_MACHINE_ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
@@ -48,11 +49,13 @@ def run_ranks(work: Callable[[Member], _T], ranks: int, timeout: timedelta, step
     """
     limit = timeout.total_seconds() * (steps + 2)
     deadline = time.monotonic() + limit
+    secret = secrets.token_hex()
     with socket.create_server((LOOPBACK, 0)) as listener, tempfile.TemporaryFile() as outcome:
 
         def rank_main(rank: int) -> None:
             # Ctrl-C and the parent's death come as SIGINT, which Python defers during C++ calls.
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            os.environ["TORCH_NPU_JOB_SECRET"] = secret
             result = work(_join_local_job(listener, rank, ranks, timeout))
             if rank == 0:
                 pickle.dump(result, outcome)

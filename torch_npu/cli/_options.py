@@ -1,14 +1,15 @@
 """Parsers for option values."""
 
 import argparse
-import contextlib
 import re
 from collections.abc import Callable, Collection, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-_DAY = 86400
+from torch_npu_watchdog.cli.options import positive_int as positive_int
+from torch_npu_watchdog.cli.options import seconds as seconds
+
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMG])(?:I?B)?|B)?")
 
@@ -30,24 +31,6 @@ def format_size(size: int) -> str:
     """Write ``size`` in the largest unit that divides it."""
     prefix = next(prefix for prefix in reversed(_UNITS) if size % _UNITS[prefix] == 0)
     return f"{size // _UNITS[prefix]} {prefix}iB" if prefix else f"{size} B"
-
-
-def positive_int(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
-    return int(text)
-
-
-def seconds(least: float) -> Callable[[str], float]:
-    """Make a parser for a time from ``least`` to a day."""
-
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if least <= float(text) <= _DAY:
-                return float(text)
-        raise argparse.ArgumentTypeError(f"{text!r} is not from {least} to {_DAY} seconds")
-
-    return parse
 
 
 def output_file(text: str) -> Path:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from torch_npu.cli import _info, _options
-from torch_npu.cli._errors import CommandError
-from torch_npu.cli._output import show
+from torch_npu_watchdog.cli.errors import CommandError
+from torch_npu_watchdog.cli.output import show
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -111,7 +111,9 @@ def _visible_devices() -> tuple[list[int], str]:
     count, problem = _info.inventory()
     listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
     ids = map(int, listed.split(",")[:count]) if listed else range(count)
-    return list(ids), problem or ("" if count else "no device was found")
+    order = os.environ.get("TORCH_NPU_DEVICE_ORDER", "").replace(" ", "").split(",")
+    ordered = sorted(ids, key=lambda each: [*order, str(each)].index(str(each)))
+    return ordered, problem or ("" if count else "no device was found")
 
 
 class _Progress:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from torch_npu._text import printable
-from torch_npu.cli._output import aligned
 from torch_npu.health._report import VERDICTS, Link, Report
+from torch_npu_watchdog.cli.output import aligned
+from torch_npu_watchdog.text import printable
 
 
 def tables(report: Report) -> str:
@@ -17,6 +17,8 @@ def tables(report: Report) -> str:
     sections.append(aligned([["host", "", ""], *checks]))
     setting = f"{report.host}, {report.driver or 'no'} driver, {report.seconds:.1f} s"
     verdict = f"Verdict: {report.verdict} ({setting})"
+    if report.notes:
+        sections.append([f"Note: {note}" for note in report.notes])
     sections.append([verdict, *(f"  {finding}" for finding in report.findings())])
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections)
 

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from torch_npu._C._distributed_c10d import _with_job_secret
 from torch_npu.cli._cases import ROOT
 from torch_npu.cli._launch import Member
 
@@ -22,7 +23,7 @@ class GroupCommunicator:
     def __init__(self, member: Member, device: torch.device) -> None:
         self.rank = member.rank
         self._ranks = member.ranks
-        self._store = member.store
+        self._store = _with_job_secret(member.store)
         self._device = device
         self._exchanges = itertools.count()
 

@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from torch_npu import npu
-from torch_npu._text import printable
 from torch_npu.cli import _info, _options, _selftest_collectives, _selftest_runtime
-from torch_npu.cli._errors import CommandError, UsageError
 from torch_npu.cli._launch import Member, run_ranks
-from torch_npu.cli._output import show
 from torch_npu.cli._process_group import process_group
+from torch_npu_watchdog.cli.errors import CommandError, UsageError
+from torch_npu_watchdog.cli.output import show
+from torch_npu_watchdog.text import printable
 
 _SCHEMA = 1
 

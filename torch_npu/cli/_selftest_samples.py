@@ -76,8 +76,36 @@ def _arithmetic(r: Maker) -> list[Sample]:
     return [*r.pairs(), (r(3, 4), OnHost(torch.tensor(3))), (r(3, 4), r.index(5, 4))]
 
 
+def _scalings(r: Maker, power: int) -> list[Sample]:
+    """Numbers that fp16 cannot hold, with tensors that bring `x * number**power` near 1."""
+    if not r.dtype.is_floating_point:
+        return []
+    x = r.positive(3, 4) * 1e4**-power
+    numbers = torch.tensor(70_000), torch.tensor(1e5)
+    return [(x, place(each)) for each in numbers for place in (OnHost, Tensor.clone)]
+
+
+def _fused_products(r: Maker) -> list[Sample]:
+    usual = [(*each, r.positive(5), 0.5) for each in r.pairs()]
+    large, small = r.positive(5) * 1e4, r.positive(5) * 1e-4
+    # A number that fp16 cannot hold. Each suits one of addcmul and addcdiv.
+    return [*usual, (r(5), large, large, 1e-8), (r(5), large, small, 1e-8)]
+
+
+def _interpolations(r: Maker) -> list[Sample]:
+    usual = [(*each, w) for each in r.pairs() for w in (0.25, r(5))]
+    return [*usual, (r.positive(5) * 1000, r(5), 0.9999)]  # Half precision rounds this to 1.
+
+
+def _scaled_products(r: Maker, bias: tuple[int, ...], *sizes: tuple[int, ...]) -> list[Sample]:
+    """In the second, the product overflows fp16 unless it is scaled first."""
+    factors = [r(*each) for each in sizes]
+    return [(r(*bias), *factors, 0.5, 2), (r(*bias), *(x * 4096 for x in factors), 1, 2**-24)]
+
+
 def _division(r: Maker) -> list[Sample]:
     pairs = [(x, r.positive(4, 1)) for x in r.layouts()] + [(r(3), OnHost(torch.tensor(0.3)))]
+    pairs += _scalings(r, -1)
     return [*pairs, *((*pair, None) for pair in pairs)]
 
 
@@ -130,7 +158,8 @@ def _stores(r: Maker) -> Iterator[Sample]:
 
 def _losses(r: Maker) -> list[Sample]:
     x, target = r(6, 5).log_softmax(1), torch.tensor([0, 4, -100, 2, 2, 1])
-    return [(x, target, w, mode, -100) for w in (None, r.positive(5)) for mode in range(3)]
+    usual = [(x, target, w, mode, -100) for w in (None, r.positive(5)) for mode in range(3)]
+    return [*usual, (x, torch.full((6,), -100), None, 1, -100)]  # The mean of no rows.
 
 
 def _loss_gradients(r: Maker) -> Iterator[Sample]:
@@ -215,11 +244,12 @@ Samples = Callable[[Maker], Any]
 # Operators by their names without a trailing underscore, their dtypes, and their samples.
 _TABLE: list[tuple[str, tuple[torch.dtype, ...], Samples]] = [
     ("add sub rsub", NUMBERS, lambda r: [*_arithmetic(r), (r(3, 4), r(4), 2)]),
-    ("mul maximum minimum", USUAL, _arithmetic),
+    ("mul", USUAL, lambda r: [*_arithmetic(r), *_scalings(r, 1)]),
+    ("maximum minimum", USUAL, _arithmetic),
     ("div", NUMBERS, _division),
     ("pow", NUMBERS, _powers),
-    ("addcmul addcdiv", FLOATS, lambda r: [(*each, r.positive(5), 0.5) for each in r.pairs()]),
-    ("lerp", FLOATS, lambda r: [(*each, w) for each in r.pairs() for w in (0.25, r(5))]),
+    ("addcmul addcdiv", FLOATS, _fused_products),
+    ("lerp", FLOATS, _interpolations),
     ("clamp", NUMBERS, _clamps),
     ("clamp_min clamp_max", NUMBERS, lambda r: [*r.pairs(), (r(3, 4), 0)]),
     ("abs neg sign sgn relu", NUMBERS, _unary),
@@ -274,12 +304,12 @@ _TABLE: list[tuple[str, tuple[torch.dtype, ...], Samples]] = [
         FLOATS,
         lambda r: [
             (r(5), r(3, 8), r(5, 8).T),
-            (r(3, 5), r(3, 8), r(8, 5), 0.5, 2),
+            *_scaled_products(r, (3, 5), (3, 8), (8, 5)),
             (r(3, 5) * torch.nan, r(3, 8), r(8, 5), 0, 2),
         ],
     ),
-    ("baddbmm", FLOATS, lambda r: [(r(2, 3, 5), r(2, 3, 4), r(2, 4, 5), 0.5, 2)]),
-    ("addmv", FLOATS, lambda r: [(r(3), r(3, 4), r(4), 0.5, 2)]),
+    ("baddbmm", FLOATS, lambda r: _scaled_products(r, (2, 3, 5), (2, 3, 4), (2, 4, 5))),
+    ("addmv", FLOATS, lambda r: _scaled_products(r, (3,), (3, 4), (4,))),
     ("_softmax _log_softmax", FLOATS, lambda r: [(x, -1, False) for x in r.shapes()]),
     (
         "_softmax_backward_data _log_softmax_backward_data",

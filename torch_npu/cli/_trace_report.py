@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_npu._text import printable
-from torch_npu.cli._errors import CommandError, UsageError
-from torch_npu.cli._output import show, warn
 from torch_npu.profiler import _analysis, _clocks, _merging, _trace, _waiting
 from torch_npu.profiler._chrome import TraceError
 from torch_npu.profiler._job import Job, MixedRunsError
+from torch_npu_watchdog.cli.errors import CommandError, UsageError
+from torch_npu_watchdog.cli.output import show, warn
+from torch_npu_watchdog.text import printable
 
 _VERSION = 1
 _TIMES = ("total", "compute", "transfer", "waiting", "idle", "hidden")

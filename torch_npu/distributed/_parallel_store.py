@@ -1,28 +1,21 @@
 """The store of Huawei's launcher, on PyTorch's own."""
 
-import contextlib
 import errno
-import ipaddress
 import socket
+import time
 import warnings
 from datetime import timedelta
 
 from torch._C._distributed_c10d import TCPStore
 
+from torch_npu.distributed._own_address import family_of, listening_address, public_host
 from torch_npu.utils._error_code import ErrCode, dist_error
-
-
-def is_loopback(host: str) -> bool:
-    """Whether it says so itself. A machine may know its own public name as 127.0.1.1."""
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host.lower() == "localhost"
 
 
 class ParallelStore(TCPStore):
     """A `TCPStore` with the arguments of Huawei's class.
 
-    A server on a loopback `host` listens only there. Every client connects straight to the server,
+    A server listens only on the address of `host`. Every client connects straight to the server,
     so `agent_run` and `agent_pid`, which describe the tiers, change nothing.
     """
 
@@ -47,11 +40,10 @@ class ParallelStore(TCPStore):
             warnings.warn(
                 "ParallelStore has no tiers: every client connects to the server.", stacklevel=2
             )
-        descriptor = None
-        if is_server and is_loopback(host):
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        host, descriptor = public_host(host), None
+        if is_server:
             try:
-                listener = socket.create_server((host, port), family=family)
+                listener = _listen(host, port, timeout)
                 port, descriptor = listener.getsockname()[1], listener.detach()
             except OSError as error:
                 # A tenant shares the server that this process has on that port.
@@ -67,3 +59,15 @@ class ParallelStore(TCPStore):
             multi_tenant=multi_tenant,
             master_listen_fd=descriptor,
         )
+
+
+def _listen(host: str, port: int, timeout: timedelta) -> socket.socket:
+    deadline = time.monotonic() + timeout.total_seconds()
+    while True:
+        try:
+            address = listening_address(host)
+            return socket.create_server((address, port), family=family_of(address))
+        except socket.gaierror:  # A pod may start before its name is known.
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.5)

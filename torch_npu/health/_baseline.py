@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_npu._files import read_bounded
 from torch_npu.health._links import Pair
 from torch_npu.health._report import SCHEMA
 from torch_npu.health._timing import YARDSTICKS
+from torch_npu_watchdog.files import read_bounded
 
 _LARGEST_FILE = 4 << 20
 

@@ -1,5 +1,6 @@
 """The devices under test, each with its process and its entry in the report."""
 
+import secrets
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ class Crew:
         self.devices = {device.id: device for device in devices}
         self.workers = Workers()
         self.ports: dict[int, int] = {}
+        self._secret = secrets.token_hex()  # Other users can reach the stores at these ports.
 
     @property
     def present(self) -> list[int]:
@@ -39,7 +41,9 @@ class Crew:
         """Gives these devices new processes, and returns the share of their memory in use."""
         self.workers.stop(*ids)
         for each in ids:
-            tester = Tester(each, self.plan.indices[each], len(ids), self.plan.timeout)
+            tester = Tester(
+                each, self.plan.indices[each], len(ids), self.plan.timeout, self._secret
+            )
             self.workers.start(each, tester)
         used = {}
         for each, answer in self.ask(ids, "open", extra=self.plan.timeout).items():

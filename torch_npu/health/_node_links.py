@@ -13,14 +13,16 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 
-from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu._C._distributed_c10d import AuthenticatedStore, ProcessGroupHCCL, _fresh_store
 from torch_npu.distributed.hccl._groups import hccl_backend
 from torch_npu.health import _speeds
 from torch_npu.health._links import Pair, Tally, Traffic, payload_bytes
 from torch_npu.health._timing import YARDSTICKS
 
 _PATIENCE = 300.0  # Seconds, for a transfer or another rank's note.
+_NO_ANSWER = f"another rank of the node did not answer in {_PATIENCE:g} s"
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 _T = TypeVar("_T")
@@ -34,7 +36,8 @@ class NodeLinks:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = weakref.ref(group)
-        self._calls = self._notes = 0
+        self._store: AuthenticatedStore  # Of the latest test.
+        self._notes = 0
         self._posted: list[str] = []
 
     @classmethod
@@ -58,11 +61,8 @@ class NodeLinks:
 
     def test(self) -> tuple[list[str], list[str]]:
         """Describes the links that corrupt data and those that are slow, alike on all ranks."""
-        self._calls, self._notes = self._calls + 1, 0
-        stale, self._posted = self._posted, []
+        self._renew_store()
         traffic = self._prepare()
-        for key in stale:  # Everybody has left the call before.
-            self.group.get_group_store().delete_key(key)
         ends: dict[Pair, list[Tally]] = defaultdict(lambda: [Tally(), Tally()])
 
         def visit_pairs(transfer: Any) -> None:
@@ -94,6 +94,19 @@ class NodeLinks:
         ]
         return corrupt, slow
 
+    def _renew_store(self) -> None:
+        """No note of an earlier test or attempt can pass for one of this."""
+        group, patience = self.group, timedelta(seconds=_PATIENCE)
+        shared = PrefixStore("stress_detect", group.get_group_store())
+        ranks = dist.get_process_group_ranks(group)
+        try:
+            fresh = _fresh_store(shared, "stress_detect", group.rank(), ranks, patience)
+        except dist.DistBackendError as error:
+            raise TimeoutError(_NO_ANSWER) from error
+        for key in self._posted:  # Everybody has left the test before.
+            self._store.delete_key(key)
+        self._store, self._notes, self._posted = fresh, 0, []
+
     def _prepare(self) -> Traffic:
         """No rank may start a transfer that another will not, since that would end the job."""
         _, sizes = self._on_all_ranks(YARDSTICKS["vector"].fit, int)
@@ -115,15 +128,15 @@ class NodeLinks:
 
     def _share(self, speakers: tuple[int, ...], mine: object) -> list[Any]:
         self._notes += 1
-        store, prefix = self.group.get_group_store(), f"stress_detect/{self._calls}/{self._notes}/"
+        store, prefix = self._store, f"{self._notes}/"
         if self.group.rank() in speakers:
             self._posted.append(f"{prefix}{self.group.rank()}")
             store.set(self._posted[-1], json.dumps(mine))
         keys = [f"{prefix}{rank}" for rank in speakers]
         deadline, pause = time.monotonic() + _PATIENCE, 0.001
-        while not store.check(keys):  # The store's own wait is deaf to signals.
+        while not store.check(keys):
             if time.monotonic() > deadline:
-                raise TimeoutError(f"another rank of the node did not answer in {_PATIENCE:g} s")
+                raise TimeoutError(_NO_ANSWER)
             time.sleep(pause := min(1.2 * pause, 0.05))
         return [json.loads(note) for note in store.multi_get(keys)]
 

@@ -38,8 +38,24 @@ def run_preflight(plan: Plan) -> Report:
         LinkSurvey(crew, report).run(_LINK_SHARE * plan.duration)
     finally:
         crew.workers.close()
+    if crew.plan.baseline is None:
+        report.notes = _unjudged_speeds(report)
     report.seconds = time.monotonic() - start
     return report
+
+
+def _unjudged_speeds(report: Report) -> list[str]:
+    timed = {
+        "device": sum(bool(each.speeds) for each in report.devices),
+        "link": sum(each.bandwidth is not None for each in report.links),
+    }
+    return [
+        f"the speed of the only {kind} was not judged; that needs --baseline"
+        if count == 1
+        else f"the {kind}s were compared only with each other; --baseline shows if all are slow"
+        for kind, count in timed.items()
+        if count
+    ]
 
 
 def _open(crew: Crew, holders: dict[int, list[str]]) -> None:

@@ -73,6 +73,8 @@ class Report:
     links: list[Link] = field(default_factory=list)
     vendor_link_test: str | None = None
     host_checks: list[HostCheck] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What the verdict cannot tell."""
 
     @property
     def verdict(self) -> str:

@@ -18,7 +18,8 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Tester:
-    def __init__(self, device: int, index: int, sharers: int, timeout: float) -> None:
+    def __init__(self, device: int, index: int, sharers: int, timeout: float, secret: str) -> None:
+        self._secret = secret
         self._device, self._index, self._sharers = device, index, sharers
         self._timeout = timedelta(seconds=timeout)
         self._compute: ComputeCheck | None = None
@@ -30,6 +31,7 @@ class Tester:
         """The device's name, the share of its memory that is in use, and this process's port."""
         # This is no job: it must not take a job's ports, files or place in a rank table.
         os.environ.update(TORCH_NPU_WATCHDOG="0", LOCAL_RANK=str(self._index))
+        os.environ["TORCH_NPU_JOB_SECRET"] = self._secret
         os.environ.pop("RANK_TABLE_FILE", None)
         torch.set_num_threads(1)
         npu.set_device(self._index)

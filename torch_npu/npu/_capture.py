@@ -4,7 +4,8 @@ import contextlib
 import functools
 import os
 import weakref
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -60,6 +61,39 @@ def _refuse_host_step_counts(optimizer: torch.optim.Optimizer, *_: object) -> No
             )
 
 
+def _guard_capture(undo: contextlib.ExitStack) -> None:
+    undo.enter_context(register_optimizer_step_pre_hook(_refuse_host_step_counts))
+    # DDP, or a loss that is still alive, keeps nodes that remember the stream of the warm-up.
+    if not torch._C._override_stale_capture_stream():
+        torch.autograd.graph.set_override_stale_capture_stream(True)
+        undo.callback(torch.autograd.graph.set_override_stale_capture_stream, False)
+
+
+def guard_accelerator_graphs() -> None:
+    """Gives `torch.accelerator.Graph` the guards of `NPUGraph`, for which it has no hook."""
+    generic: Any = torch.accelerator.Graph
+    begin = generic.capture_begin
+
+    @functools.wraps(begin)
+    def capture_begin(self: Any) -> None:
+        begin(self)
+        undo = contextlib.ExitStack()
+        self._drop_npu_guards = weakref.finalize(self, undo.close)
+        _guard_capture(undo)
+
+    def ending(method: Callable[[Any], None]) -> Callable[[Any], None]:
+        @functools.wraps(method)
+        def end(self: Any) -> None:
+            if hasattr(self, "_drop_npu_guards"):
+                self._drop_npu_guards()
+            method(self)
+
+        return end
+
+    generic.capture_begin = capture_begin
+    generic.capture_end, generic.reset = ending(generic.capture_end), ending(generic.reset)
+
+
 class NPUGraph:
     """Work on one device, with the addresses that it had when it was captured."""
 
@@ -79,12 +113,7 @@ class NPUGraph:
                 f"{capture_error_mode!r}." + graph_error(ErrCode.VALUE)
             )
         self._graph.capture_begin(_id_of(pool), capture_error_mode == "global")
-        undo = self._while_capturing
-        undo.enter_context(register_optimizer_step_pre_hook(_refuse_host_step_counts))
-        # DDP, or a loss that is still alive, keeps nodes that remember the stream of the warm-up.
-        if not torch._C._override_stale_capture_stream():
-            torch.autograd.graph.set_override_stale_capture_stream(True)
-            undo.callback(torch.autograd.graph.set_override_stale_capture_stream, False)
+        _guard_capture(self._while_capturing)
 
     def capture_end(self) -> None:
         """Ends the capture. If a call in it was refused, this raises and there is no graph."""

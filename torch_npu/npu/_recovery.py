@@ -1,6 +1,7 @@
 """Recovery inside a process: stop the device, locate the damage, restart it."""
 
 import collections
+import sys
 
 import torch
 
@@ -90,7 +91,30 @@ def restart_device(
 
 
 def mark_all_npu_tensor_unsafe(device: Device) -> None:
-    _recovery.mark_all_unsafe(_opened(device))
+    index = _opened(device)
+    _recovery.mark_all_unsafe(index)
+    _rewrite_fsdp2_padding(torch.device("npu", index))
+
+
+def _rewrite_fsdp2_padding(device: torch.device) -> None:
+    """FSDP2 gathers the zeros behind an uneven shard, which no reload of the parameter reaches."""
+    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
+    if fsdp is None:
+        return
+    from torch.distributed._composable_state import _module_state_mapping
+
+    states = {reference() for reference in _module_state_mapping.values()}
+    groups = [
+        group
+        for state in states
+        if isinstance(state, fsdp.FSDPState)
+        for group in state._fsdp_param_groups
+    ]
+    for parameter in (each for group in groups for each in group.fsdp_params):
+        padded = parameter._sharded_param_data
+        padding = padded.detach()[parameter.sharded_size.numel() :]
+        if padding.device == device and padding.numel() > 0:
+            padding.zero_()
 
 
 def check_npu_tensor_is_safe(tensor_obj: torch.Tensor) -> bool:

@@ -47,6 +47,10 @@ def init() -> None:
 
         _corruption.start()
     _C.initialize()
+    if _C.saturates():
+        from torch_npu.npu.amp import grad_scaler
+
+        grad_scaler.refuse_other_scalers()
 
 
 def _lazy_call(callable: Callable[[], object], **options: object) -> None:

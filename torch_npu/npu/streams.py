@@ -11,7 +11,7 @@ from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 class Stream(torch.Stream):
-    """A queue of work on one device. Streams come from a pool, and `priority` has no effect."""
+    """A queue of work on one device. Streams come from a pool; a negative `priority` is high."""
 
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> "Stream":
         arguments: dict[str, Any] = identity or {
@@ -36,7 +36,9 @@ class Stream(torch.Stream):
 
     @staticmethod
     def priority_range() -> NoReturn:
-        raise NotImplementedError("NPU streams have no priority." + pta_error(ErrCode.NOT_SUPPORT))
+        raise NotImplementedError(
+            "The priority of an NPU stream cannot be read back." + pta_error(ErrCode.NOT_SUPPORT)
+        )
 
     def __repr__(self) -> str:
         return f"<torch.npu.Stream device={self.device} stream_id={self.stream_id}>"

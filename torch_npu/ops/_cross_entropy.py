@@ -58,10 +58,10 @@ def npu_cross_entropy_loss(
     loss, log_prob, row_weights = npu._cross_entropy(
         input, target, weight, ignore_index, label_smoothing
     )
-    if reduction == "mean":
-        loss = loss / row_weights.sum()
     if reduction != "none":
         loss = loss.sum(0, keepdim=True)
+    if reduction == "mean":
+        loss = loss / row_weights.sum()
     return loss.to(input.dtype), log_prob, log_prob.new_empty(0), log_prob.new_empty(0)
 
 

@@ -176,6 +176,8 @@ def _add_step(trace: Trace, event: Event, step_name: str | None) -> None:
 def _add_work(trace: Trace, event: Event, launches: dict[int, float]) -> None:
     args = get(event, "args", dict)
     start, end = extent(event)
+    if get(args, "listens", bool, False):  # Only a background thread has waited until then.
+        start = end
     work = Work(
         sys.intern(get(event, "name", str)),
         sys.intern(event["cat"]),

@@ -9,6 +9,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import secrets
 import signal
 import socket
 import sys
@@ -28,6 +29,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from torch_npu import npu
 from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu_watchdog.rank import ending
 
 _context = multiprocessing.get_context("forkserver")
 # Of these, the server imports the ones that are installed.
@@ -104,6 +106,7 @@ def run_ranks(
     environment = {
         **os.environ,  # As it is now. The server has that of the first job.
         "GLOO_SOCKET_IFNAME": "lo",
+        "TORCH_NPU_JOB_SECRET": secrets.token_hex(),
         "WORLD_SIZE": str(size),
         **{name: str(value) for name, value in (env or {}).items()},
     }
@@ -178,6 +181,7 @@ def _rank_main(rank: int, job: _Job) -> None:
         (job.folder / f"{rank}.result").write_bytes(pickle.dumps(result))
         if dist.is_initialized():
             dist.destroy_process_group()
+        ending.forget_unheard_verdict()  # A test may plant a fault that only some ranks meet.
     except BaseException:
         traceback.print_exc()
         sys.stdout.flush()

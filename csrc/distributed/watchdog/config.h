@@ -1,8 +1,9 @@
-// The watchdog's variables, read when a job's first group is made.
+// The variables that a rank's watchdog reads, when a job's first group is made. The monitor reads
+// the others.
 #pragma once
 
+#include <cstddef>
 #include <optional>
-#include <string>
 
 namespace npu::watchdog {
 
@@ -10,15 +11,7 @@ struct Config {
   static Config read();
 
   bool is_on;
-  double stall_limit;
-  double heartbeat_limit;
   std::optional<double> grace;  // Until a process that ignores a fatal verdict is terminated.
-  std::optional<std::string> run_id;
-  std::optional<std::string> incident_folder;
-  std::optional<std::string> dump_prefix;
-  std::optional<std::string> pipe_prefix;
-  std::optional<std::string> status_folder;
-  double status_interval;
   size_t recorder_size;
 };
 

@@ -73,9 +73,4 @@ std::optional<std::string> read_whole(const Path& file) {
   return std::move(content).str();
 }
 
-double age_of(const Path& path) {
-  struct stat status{};
-  return lstat(path.c_str(), &status) == 0 ? std::difftime(time(nullptr), status.st_mtime) : 0;
-}
-
 }  // namespace npu::watchdog

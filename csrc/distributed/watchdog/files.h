@@ -22,7 +22,4 @@ bool write_whole(const Path& file, std::string_view content,
                  IfExists if_exists = IfExists::kReplace);
 std::optional<std::string> read_whole(const Path& file);
 
-// Seconds since the last change; 0 if it cannot be told.
-double age_of(const Path& path);
-
 }  // namespace npu::watchdog

@@ -1,6 +1,7 @@
 // The watchdogs of this process. There is one, unless groups are made outside any default group.
 #pragma once
 
+#include "distributed/rendezvous.h"
 #include "distributed/watchdog/watchdog.h"
 
 namespace npu::watchdog {
@@ -8,15 +9,17 @@ namespace npu::watchdog {
 // A group's place in a watched job. Empty if the watchdog is off or could not start.
 struct Enrolment {
   std::shared_ptr<Watchdog> watchdog;
-  bool is_founder = false;  // Then the group starts the watchdog, and closes it.
+  bool is_founder = false;  // Then the group closes the watchdog.
 };
 
-// Founding a job blocks until all members have come, and reports those that do not.
+// Founding a job blocks until all members have come.
 Enrolment enrol(const hccl::GroupIdentity& group, bool is_default_group, hccl::Rendezvous& meeting,
-                const c10::intrusive_ptr<c10d::Store>& store);
+                const c10::intrusive_ptr<c10d::Store>& store, std::chrono::milliseconds timeout);
 
-// The newest job's. Throws if there is none.
-std::shared_ptr<Watchdog> current_watchdog();
+// Ends this process's part in the jobs that began with another backend's group.
+void close_shared_jobs();
+// Brings the boards up to date.
+void publish_all_jobs();
 void set_process_ending(const std::string& ending, const std::string& detail);
 
 }  // namespace npu::watchdog

@@ -5,93 +5,37 @@ namespace {
 
 using hccl::Flight;
 
-struct Frame {
-  std::string name, filename;
-  int line;
-  NPU_FIELDS(name, filename, line)
-};
-
-struct Entry {
-  int64_t record_id;
-  int pg_id;
-  std::pair<std::string, std::string> process_group;
-  int64_t collective_seq_id, p2p_seq_id, op_id;
-  bool is_p2p;
-  std::string profiling_name;
-  std::vector<std::vector<int64_t>> input_sizes{}, output_sizes{};
-  std::vector<std::string> input_dtypes{}, output_dtypes{};
-  std::string state{};
-  bool retired = false;
-  int64_t time_created_ns = 0;
-  std::optional<int64_t> time_discovered_started_ns{}, time_discovered_completed_ns{};
-  std::optional<double> duration_ms{};
-  int64_t timeout_ms = 0;
-  std::vector<Frame> frames{};
-  std::string label{};
-  NPU_FIELDS(record_id, pg_id, process_group, collective_seq_id, p2p_seq_id, op_id, is_p2p,
-             profiling_name, input_sizes, output_sizes, input_dtypes, output_dtypes, state, retired,
-             time_created_ns, time_discovered_started_ns, time_discovered_completed_ns, duration_ms,
-             timeout_ms, frames, label)
-};
-
-struct GroupConfig {
-  std::string name, desc, ranks;
-  NPU_FIELDS(name, desc, ranks)
-};
-
-struct GroupStatus {
-  int64_t last_enqueued_collective = -1, last_started_collective = -1,
-          last_completed_collective = -1;
-  NPU_FIELDS(last_enqueued_collective, last_started_collective, last_completed_collective)
-};
-
-struct Dump {
-  std::string version = "2.10";
-  std::map<std::string, GroupConfig> pg_config;
-  std::map<std::string, GroupStatus> pg_status;
-  std::vector<Entry> entries;
-  NPU_FIELDS(version, pg_config, pg_status, entries)
-};
-
-std::string description_of(const hccl::GroupIdentity& group) {
-  return group.name == "0" ? "default_pg" : "undefined";
+std::optional<std::vector<int64_t>> as_vector(const std::optional<Flight::Sizes>& sizes) {
+  return sizes ? std::optional(std::vector(sizes->begin(), sizes->end())) : std::nullopt;
 }
 
 // `epoch` is the Unix time at which the steady clock read zero.
-Entry make_entry(const Flight& flight, int64_t id, driver::Timeout epoch, bool with_frames) {
-  Entry entry{id,
-              flight.group->number,
-              {flight.group->name, description_of(*flight.group)},
-              flight.collectives,
-              flight.transfers,
-              flight.collectives + flight.transfers,
-              is_transfer(flight.kind),
-              hccl::title_of(flight.kind, flight.group->rank, flight.peer)};
-  if (flight.input_sizes) {
-    entry.input_sizes.emplace_back(flight.input_sizes->begin(), flight.input_sizes->end());
-    entry.input_dtypes.emplace_back(c10::toString(flight.scalar_type));
-  }
-  if (flight.output_sizes) {
-    entry.output_sizes.emplace_back(flight.output_sizes->begin(), flight.output_sizes->end());
-    entry.output_dtypes.emplace_back(c10::toString(flight.scalar_type));
-  }
+TraceEntry make_entry(const Flight& flight, driver::Timeout epoch) {
+  const bool transfers = is_transfer(flight.kind);
   const driver::Receipt& receipt = *flight.receipt;
-  entry.retired = receipt.stage() == driver::Stage::kDone;
-  entry.state = entry.retired ? "completed" : flight.has_started() ? "started" : "scheduled";
-  entry.time_created_ns = (epoch + flight.created_at).count();
-  if (flight.has_started())
-    entry.time_discovered_started_ns = (epoch + receipt.started_at()).count();
-  if (entry.retired) {
-    entry.time_discovered_completed_ns = (epoch + receipt.ended_at()).count();
-    entry.duration_ms =
-        std::chrono::duration<double, std::milli>(receipt.ended_at() - receipt.started_at())
-            .count();
-  }
-  entry.timeout_ms = std::chrono::duration_cast<std::chrono::milliseconds>(flight.timeout).count();
-  if (flight.site.label != nullptr) entry.label = *flight.site.label;
-  if (with_frames && flight.site.file != nullptr) {
-    entry.frames.push_back({*flight.site.function, *flight.site.file, flight.site.line});
-  }
+  const bool is_done = receipt.stage() == driver::Stage::kDone;
+  TraceEntry entry{
+      .group = flight.group->number,
+      .kind = transfers ? name_of(flight.kind) : "collective",
+      .peer = transfers ? flight.group->global_ranks[flight.peer] : -1,
+      .call = flight.as_call(),
+      .state = is_done                ? "completed"
+               : flight.has_started() ? "started"
+                                      : "scheduled",
+      .collectives = flight.collectives,
+      .transfers = flight.transfers,
+      .input_sizes = as_vector(flight.input_sizes),
+      .output_sizes = as_vector(flight.output_sizes),
+      .scalar_type = c10::toString(flight.scalar_type),
+      .created_ns = (epoch + flight.created_at).count(),
+      .started_ns = flight.has_started() ? (epoch + receipt.started_at()).count() : 0,
+      .ended_ns = is_done ? (epoch + receipt.ended_at()).count() : 0,
+      .timeout = std::chrono::duration<double>(flight.timeout).count(),
+      .awaited = flight.is_awaited,
+      .background = is_background(flight.caller),
+      .listens = flight.listens() && flight.waited.load() < flight.timeout,
+  };
+  if (is_done) entry.call.sends = entry.call.expects = {};  // They grow with the job.
   return entry;
 }
 
@@ -116,32 +60,24 @@ void Recorder::add(std::shared_ptr<const Flight> flight) {
   ring_[added_++ % capacity_] = std::move(flight);
 }
 
-std::string Recorder::dump(Format format, Selection selection) {
+Trace Recorder::trace() {
   std::unique_lock lock(mutex_);
   const auto ring = ring_;
   const size_t end = added_;
   lock.unlock();
   const driver::Timeout epoch =
       std::chrono::system_clock::now().time_since_epoch() - driver::steady_now();
-  Dump dump;
-  for (size_t id = end - ring.size(); id < end; ++id) {
+  Trace trace;
+  trace.first = static_cast<int64_t>(end - ring.size());
+  for (size_t id = trace.first; id < end; ++id) {
     const Flight& flight = *ring[id % ring.size()];
     const hccl::GroupIdentity& group = *flight.group;
-    if (!dump.pg_config.contains(group.name)) {
-      dump.pg_config[group.name] = {group.name, description_of(group),
-                                    "[" + c10::Join(", ", group.global_ranks) + "]"};
-    }
-    Entry entry = make_entry(flight, static_cast<int64_t>(id), epoch, selection.frames);
-    GroupStatus& status = dump.pg_status[concat(group.number)];
-    if (!entry.is_p2p) {
-      status.last_enqueued_collective = flight.sequence;
-      if (entry.state != "scheduled") status.last_started_collective = flight.sequence;
-      if (entry.retired) status.last_completed_collective = flight.sequence;
-    }
-    if (selection.entries && !(selection.only_active && entry.retired))
-      dump.entries.push_back(std::move(entry));
+    trace.rank = group.global_ranks[group.rank];
+    if (std::ranges::count(trace.groups, group.number, &TracedGroup::number) == 0)
+      trace.groups.push_back({group.number, group.name, pack_ranks(group.global_ranks)});
+    trace.entries.push_back(make_entry(flight, epoch));
   }
-  return serialize(dump, format);
+  return trace;
 }
 
 }  // namespace npu::watchdog

@@ -1,10 +1,9 @@
-// The process's latest operations, dumped in the format of PyTorch's flight recorder.
+// The process's latest operations. The monitor dumps them in PyTorch's format.
 #pragma once
 
 #include <mutex>
 
 #include "distributed/flight.h"
-#include "driver/archive.h"
 
 namespace npu::watchdog {
 
@@ -14,14 +13,7 @@ class Recorder {
   // Forgets what has been recorded: a new job numbers its groups and operations anew.
   void restart(size_t capacity);
   void add(std::shared_ptr<const hccl::Flight> flight);
-
-  struct Selection {
-    bool entries = true;
-    bool frames = true;
-    bool only_active = false;
-  };
-  std::string dump(Format format, Selection selection);
-  std::string dump(Format format) { return dump(format, {}); }
+  Trace trace();
 
  private:
   std::mutex mutex_;

@@ -1,75 +1,89 @@
 #include "distributed/watchdog/watchdog.h"
 
 #include <sys/eventfd.h>
+#include <unistd.h>
 
-#include "core/allocator.h"
+#include "core/memory_account.h"
+#include "driver/printable.h"
 
 namespace npu::watchdog {
 namespace {
 
-using diagnosis::Membership;
-using diagnosis::RankState;
-
-constexpr auto kVerdictPatience = std::chrono::seconds(4);
+constexpr auto kLeavingTime = std::chrono::seconds(5);
+constexpr auto kReleaseTime = std::chrono::seconds(10);
 constexpr size_t kMostLeftGroups = 32;
 constexpr size_t kLongestDetail = 4 << 10;
 
-struct JobStatus {
-  std::string run_id, job;
-  std::vector<RankState> ranks;
-  std::optional<diagnosis::Incident> incident;
-  NPU_FIELDS(run_id, job, ranks, incident)
-};
-
 }  // namespace
 
-Watchdog::Watchdog(Config config, Roster roster, c10::intrusive_ptr<c10d::Store> store)
-    : config_(std::move(config)),
-      roster_(std::move(roster)),
-      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd"),
-      self_(blank_state(roster_.self, "running")) {
-  const int rank = roster_.self.rank, size = static_cast<int>(roster_.members.size());
-  const std::vector<int> locals = roster_.local_ranks();
-  board_.emplace(
-      BoardInfo{roster_.job, config_.run_id.value_or(roster_.job), roster_.self.node, size, locals},
-      rank);
-  board_->publish(self_, driver::steady_now());
-  reporter_.emplace(config_, roster_.job, concat(roster_.self.node), rank, size);
-  python_.emplace(rank == locals.front() ? board_->folder().string() : "");
-  speaker_.emplace(config_, roster_, *board_, *reporter_, std::move(store));
+void say(const std::string& text) {
+  const std::string line = "torch_npu watchdog: " + printable(text, /*keep_newlines=*/true) + "\n";
+  // Not through stdio, whose lock a stuck thread may hold.
+  [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, line.data(), line.size());
 }
 
-Watchdog::~Watchdog() {
-  close();
+Watchdog::Watchdog(Config config, Placement placement, int rank)
+    : config_(config),
+      job_ranks_(placement.job_ranks.begin(), placement.job_ranks.end()),
+      verdict_patience_(4000 + job_ranks_.size() / 4),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd"),
+      file_(std::in_place, placement.board, rank) {
+  self_.rank = rank;
+  self_.host = host_name();
+  self_.pid = getpid();
+  self_.device = current_device();
+  file_->publish(self_, driver::steady_now());
 }
 
 void Watchdog::start() {
-  termination_.emplace(board_->own().signalled, wake_.get());
-  thread_ = std::thread([this] { run(); });
+  termination_.emplace(file_->header().signalled, wake_.get());
+  std::thread([self = shared_from_this()] { self->run(); }).detach();
 }
 
 void Watchdog::close() {
   if (is_closed_.exchange(true)) return;
   // A rank that leaves after Ctrl-C does so because the job is being stopped.
   set_ending(interruption_count() == interruptions_ ? "finished" : "signal", "");
+  std::unique_lock lock(mutex_);
   wake();
-  if (thread_.joinable()) thread_.join();
+  if (!decided_.wait_for(lock, kLeavingTime, [&] { return has_left_; })) return;
+  const bool awaits_comparison = is_unchecked() && self_.ending == "finished";
+  lock.unlock();
+  if (awaits_comparison && !python_hooks().join_job) await_release();
   // Old work objects may keep this object for long.
-  const std::lock_guard lock(mutex_);
+  lock.lock();
   wake_ = {};
+  file_.reset();
+}
+
+// With Python, torch_npu_watchdog.rank does this.
+void Watchdog::await_release() const {
+  const RankFileHeader& header = file_->header();
+  const auto deadline = std::chrono::steady_clock::now() + kReleaseTime;
+  while (!header.released && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  if (!file_->verdict() || header.has_raised) return;
+  std::atexit([] {
+    std::fflush(nullptr);
+    std::_Exit(1);
+  });
 }
 
 bool Watchdog::covers(const std::vector<int>& global_ranks) const {
-  std::set<int> missing(global_ranks.begin(), global_ranks.end());
-  for (const Roster::Member& member : roster_.members) missing.erase(member.rank);
-  return missing.empty();
+  return std::ranges::all_of(global_ranks, [&](int rank) { return job_ranks_.contains(rank); });
+}
+
+bool Watchdog::is_unchecked() const {
+  return std::ranges::any_of(groups_, [](const Watched& group) { return group.view.unchecked; });
 }
 
 void Watchdog::watch(Subject& subject, const hccl::GroupIdentity& group) {
   Membership view;
   view.name = group.name.substr(0, 256);
-  view.members = diagnosis::pack_ranks(group.global_ranks);
-  const std::string key = concat(std::hex, std::hash<std::string>()(group.name + serialize(view)));
+  view.number = group.number;
+  view.members = pack_ranks(group.global_ranks);
+  const std::string key =
+      concat(std::hex, std::hash<std::string>()(group.name + "/" + c10::Join(" ", view.members)));
   std::lock_guard lock(mutex_);
   view.id = concat(key, "-", ++incarnations_[key]);
   groups_.push_back({&subject, std::move(view)});
@@ -94,8 +108,7 @@ void Watchdog::set_ending(const std::string& ending, const std::string& detail) 
   if (!self_.ending.empty()) return;
   if (ending == "exception") own_state(0);  // For the failures that came before it.
   self_.ending = ending;
-  if (self_.fault.empty())
-    self_.detail = detail.substr(detail.size() - std::min(detail.size(), kLongestDetail));
+  if (self_.fault.empty()) self_.detail = detail.substr(0, kLongestDetail);
 }
 
 void Watchdog::set_fault(const std::string& fault, const std::string& detail) {
@@ -114,29 +127,44 @@ void Watchdog::set_paused(bool is_paused) {
   if (!is_paused || is_closed_) return;
   if (has_fault) await_verdict();
   // The peers must learn of the pause before they see what follows it.
-  const std::unique_lock work(work_mutex_, kVerdictPatience);
-  if (!work || !board_) return;
-  lock.lock();
-  board_->publish(own_state(0), driver::steady_now());
+  publish();
+}
+
+void Watchdog::publish() {
+  const std::lock_guard lock(mutex_);
+  if (file_) file_->publish(own_state(0), driver::steady_now());
+}
+
+void Watchdog::note_raised() {
+  const std::lock_guard lock(mutex_);
+  if (file_) file_->header().has_raised = 1;
 }
 
 void Watchdog::refresh(Watched& group, double elapsed) {
+  const driver::Timeout now = driver::steady_now();
+  const std::chrono::duration<double> passed = now - std::exchange(group.seen_at, now);
   if (group.subject != nullptr) {
     Membership view = group.subject->describe();
     view.id = std::move(group.view.id);
     view.name = std::move(group.view.name);
+    view.number = group.view.number;
     view.members = std::move(group.view.members);
     view.failed_for = group.view.failed_for;
+    view.unchecked = !view.queues.front().marks.empty();
     // What fails after a crash follows from it, and must not make this rank pass for a victim.
     if (self_.ending == "exception") view.failure = std::move(group.view.failure);
     group.view = std::move(view);
+  } else {
+    for (Queue& queue : group.view.queues) {
+      for (Call& call : queue.calls) call.age += passed.count();
+    }
   }
   if (!group.view.failure.empty()) group.view.failed_for += elapsed;
 }
 
 RankState Watchdog::own_state(double elapsed) {
   RankState state = self_;
-  state.blocked = is_blocked();
+  state.blocked = hccl::is_foreground_blocked();
   state.waits_elsewhere = state.blocked && running_count_ > 1;
   std::optional<DeviceIndex> device;
   for (Watched& group : groups_) {
@@ -145,7 +173,8 @@ RankState Watchdog::own_state(double elapsed) {
     if (!device && group.subject != nullptr) device = group.subject->device();
   }
   if (!device) return state;
-  state.memory = allocator().getDeviceStats(*device).allocated_bytes[0].current;
+  state.device = self_.device = *device;
+  state.memory = allocated_bytes(*device);
   if (const auto error = open_device(*device).fault().peek();
       error && error->module() != Module::kDist && !self_.paused) {
     state.fault = self_.fault = "device_error";
@@ -173,33 +202,13 @@ std::optional<std::string> Watchdog::await_verdict() {
     if (verdict_ || !has_failure()) return true;
     wake();
     // Once is enough. If no verdict came then, none will.
-    if (!patience_ends_) patience_ends_ = std::chrono::steady_clock::now() + kVerdictPatience;
+    if (!patience_ends_) patience_ends_ = std::chrono::steady_clock::now() + verdict_patience_;
     decided_.wait_until(lock, *patience_ends_, [&] {
       return verdict_ || is_closed_ || (self_.paused && self_.fault.empty());
     });
     return true;
   });
   return verdict();
-}
-
-std::string Watchdog::status() {
-  const std::unique_lock work(work_mutex_, kVerdictPatience);
-  if (!work || !board_) throw dist_error(Code::kUnavailable, "The watchdog does not answer.");
-  JobStatus status{config_.run_id.value_or(roster_.job), roster_.job, {}, fatal_};
-  if (!fatal_ && warning_ && !warning_->resolved) status.incident = without_evidence(*warning_);
-  for (const auto& [rank, seat] : board_->seats()) {
-    std::lock_guard lock(mutex_);
-    if (auto state = rank == roster_.self.rank ? own_state(0) : board_->read(rank)) {
-      status.ranks.push_back(std::move(*state));
-    }
-  }
-  return serialize(status);
-}
-
-Path Watchdog::dump_recorder(std::optional<Path> path) {
-  const std::unique_lock work(work_mutex_, kVerdictPatience);
-  if (!work || !reporter_) throw dist_error(Code::kUnavailable, "The watchdog does not answer.");
-  return reporter_->dump_recorder(std::move(path));
 }
 
 void Watchdog::wake() const {

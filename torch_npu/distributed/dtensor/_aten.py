@@ -1,4 +1,4 @@
-"""The ATen operators that Ascend's package shards and PyTorch does not."""
+"""The ATen operators that PyTorch does not shard, or answers for one shard only."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -47,3 +47,16 @@ def _repeated_indices(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     """The result's size depends on the data, and a strategy has none to look at."""
     (repeats,) = args
     return DTensor.from_local(op(repeats.full_tensor(), **kwargs), repeats.device_mesh)
+
+
+@handler(aten._local_scalar_dense.default)
+def _item(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """PyTorch answers `if x.any()` for the rank's own shard, so ranks take different branches.
+
+    `nn.init.trunc_normal_` then draws more often on some, which leaves their generators apart.
+    """
+    (value,) = args
+    if value.device_mesh.get_coordinate() is None:
+        return None
+    is_condition = value.dtype == torch.bool and value._local_tensor.device.type == "npu"
+    return op(value.full_tensor() if is_condition else value._local_tensor)

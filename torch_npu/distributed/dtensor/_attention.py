@@ -49,7 +49,12 @@ def _attention(call: Any) -> Iterator[Split]:
         yield Split([placements[name] for name in ("out", "row_max", "row_sum")], placements, units)
 
 
-@rule(npu._attention_backward.default)
+def _as_in_forward(call: Any) -> str | None:
+    """A card draws one dropout mask for a whole shard, so other shards would get other masks."""
+    return None if call.seeds is None else "row_max"
+
+
+@rule(npu._attention_backward.default, pin=_as_in_forward)
 def _attention_backward(call: Any) -> Iterator[Split]:
     for placements, units in _splits(call):
         results = [

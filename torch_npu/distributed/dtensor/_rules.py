@@ -38,15 +38,18 @@ class Split(NamedTuple):
 
 # Gets the arguments by name, with a TensorMeta for each tensor.
 Rule = Callable[[Any], Iterable[Split]]
+# Gets the same, and names the input, if any, that must keep the placements that it has.
+Pin = Callable[[Any], str | None]
 Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 rules: dict[OpOverload, Rule] = {}
+_pins: dict[OpOverload, Pin | None] = {}
 
 
-def rule(*ops: OpOverload) -> Callable[[Rule], Rule]:
+def rule(*ops: OpOverload, pin: Pin | None = None) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         for op in ops:
-            rules[op] = function
+            rules[op], _pins[op] = function, pin
             has_lists = any(str(each.type) == "List[Tensor]" for each in op._schema.arguments)
             DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
                 op, _strategy, RuntimeSchemaInfo(static_argnum=0, needs_pytree=has_lists)
@@ -107,7 +110,12 @@ def _strategy(schema: OpSchema) -> OpStrategy:
     offers = expand_to_full_mesh_op_strategy(
         schema.get_mesh_from_args(), schema, rows, input_index=results, allow_uneven_sharding=True
     )
-    return OpStrategy([each for each in offers.strategies if keeps_units_whole(each.input_spec(0))])
+    chosen = [each for each in offers.strategies if keeps_units_whole(each.input_spec(0))]
+    if (pin := _pins[op]) and (name := pin(SimpleNamespace(**arguments))):
+        place = tensors.index(name)
+        given = schema.args_strategy[place].strategies[0].output_spec.placements
+        chosen = [each for each in chosen if each.input_spec(place).placements == given]
+    return OpStrategy(chosen)
 
 
 def _count_tensors(value: object) -> int:

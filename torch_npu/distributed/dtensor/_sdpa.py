@@ -42,11 +42,11 @@ def _attend(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
     query = given["query"]
     mesh = query.device_mesh
     if is_forward:
-        in_ring = _is_context_parallel()
+        in_ring = is_context_parallel()
     else:  # It must do as its forward did, even if context parallelism has been turned off since.
         in_ring = Shard(_SEQUENCE) in given["logsumexp"].placements
     if in_ring:
-        _check_ring(query, mask, given.get("dropout_p"))
+        check_ring(query, mask, given.get("dropout_p"))
         placements = query.placements
     elif given.get("dropout_p"):  # Shards would all draw the same mask.
         placements = (REPLICATE,) * mesh.ndim
@@ -91,13 +91,13 @@ def _local_mask(mask: Any, query: DTensor, placements: tuple[Placement, ...]) ->
     return _local(mask, tuple(split))
 
 
-def _is_context_parallel() -> bool:
+def is_context_parallel() -> bool:
     """PyTorch turns it on by adding handlers for the kernels that it knows."""
     handlers = DTensor._op_dispatcher._custom_op_handlers
     return aten._scaled_dot_product_flash_attention.default in handlers
 
 
-def _check_ring(query: DTensor, mask: object, dropout: float | None) -> None:
+def check_ring(query: DTensor, mask: object, dropout: float | None) -> None:
     if mask is not None:
         problem = "takes no attn_mask. Use is_causal=True"
     elif dropout:

@@ -18,8 +18,7 @@ def fully_shard(module: nn.Module | list[nn.Module], **options: Any) -> Any:
 
     - Its collectives carry its name and the phase into verdicts and the flight recorder.
     - With `module._use_mem_cache = True`, its communication buffers come from a pool.
-    - A recomputation of it neither reshards nor, unless `module.skip_custom_post_forward` is
-      true, prefetches.
+    - A recomputation of it does not prefetch, unless `module.skip_custom_post_forward` is true.
     """
     sharded = fsdp.fully_shard(module, **options)
     # Of a list, FSDP2 converts only the modules that no other one in it contains.

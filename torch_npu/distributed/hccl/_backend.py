@@ -1,9 +1,6 @@
 """Registers `hccl` with torch.distributed."""
 
-import atexit
 import copy
-import sys
-import traceback
 from typing import Any
 
 import torch.distributed as dist
@@ -11,7 +8,10 @@ from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu.distributed import _sync_batch_norm
+from torch_npu.distributed.hccl import _wrappers
 from torch_npu.distributed.hccl._recovery import reinit_process_group
+from torch_npu.distributed.watchdog import _publisher
 from torch_npu.utils._error_code import ErrCode, dist_error
 
 
@@ -20,12 +20,16 @@ def is_hccl_available() -> bool:
 
 
 def register() -> None:
+    # By this the watchdog tells our backend from Huawei's.
+    _create.job_secret = _c10d._job_secret  # type: ignore[attr-defined]
+    _create.call_kernel = _c10d._call_kernel  # type: ignore[attr-defined]
     dist.Backend.register_backend("hccl", _create, extended_api=True, devices=["npu"])
     dist.is_hccl_available = is_hccl_available  # type: ignore[attr-defined]
     dist.reinit_process_group = reinit_process_group  # type: ignore[attr-defined]
+    _wrappers.install()
+    _sync_batch_norm.install()
     _c10d._set_gloo_factory(_connect_gloo)
-    _c10d._set_watchdog_service(_start_watchdog_service)
-    atexit.register(_finish_groups)
+    _publisher.register()
 
 
 def _create(group: _DistributedBackendOptions, given: object) -> ProcessGroupHCCL:
@@ -48,20 +52,3 @@ def _connect_gloo(*arguments: Any) -> object:
     from torch_npu.distributed.hccl import _network  # Most jobs need not pay for the import.
 
     return _network.connect_gloo(*arguments)
-
-
-def _start_watchdog_service(socket: int, board: bytes) -> tuple[int, int]:
-    from torch_npu.distributed.watchdog import _service
-
-    return _service.start(socket, board)
-
-
-def _finish_groups() -> None:
-    error = getattr(sys, "last_value", None)
-    if isinstance(error, KeyboardInterrupt):
-        _c10d._set_process_ending("signal", "")
-    elif error is not None:
-        text = "".join(traceback.format_exception(error))
-        _c10d._set_process_ending("exception", text.encode(errors="replace"))
-    # A send may still be under way when a script ends. One that crashed should not wait for it.
-    _c10d._finish_all_groups(drain=error is None)

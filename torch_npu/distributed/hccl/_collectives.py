@@ -59,7 +59,7 @@ def _backend_of(group: dist.ProcessGroup | None, call: str) -> ProcessGroupHCCL 
     if dist.get_rank(group) < 0:
         warnings.warn(f"{call} does nothing on a rank outside the group.", stacklevel=3)
         return None
-    backend = hccl_backend(group or dist.group.WORLD)  # type: ignore[arg-type]
+    backend = hccl_backend(group or dist.group.WORLD)
     if backend is None:
         raise RuntimeError(f"{call} needs an hccl group." + dist_error(ErrCode.NOT_SUPPORT))
     return backend

@@ -1,5 +1,7 @@
 """Loss scaling for float16."""
 
+import functools
+
 import torch
 import torch.distributed as dist
 
@@ -8,9 +10,51 @@ from torch_npu.npu._debugging import (
     get_npu_overflow_flag,
     is_support_inf_nan,
 )
+from torch_npu.utils._error_code import ErrCode, pta_error
 
 
-class GradScaler(torch.amp.GradScaler):
+class OverflowFlagScaler(torch.amp.GradScaler):
+    """Where overflow saturates, finds it by the device's flag."""
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        super().update(new_scale)
+        if self._enabled and not is_support_inf_nan():
+            clear_npu_overflow_flag()
+
+    def _unscale_grads_(
+        self,
+        optimizer: torch.optim.Optimizer,
+        inv_scale: torch.Tensor,
+        found_inf: torch.Tensor,
+        allow_fp16: bool = True,
+    ) -> dict[torch.device, torch.Tensor]:
+        if not is_support_inf_nan():
+            # Saturated gradients look finite, also to the ranks that they were averaged with.
+            found_inf.fill_(get_npu_overflow_flag())
+            if dist.is_initialized():
+                dist.all_reduce(found_inf)
+        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+
+
+@functools.cache
+def refuse_other_scalers() -> None:
+    """For when overflow saturates: PyTorch's scalers would then never skip a step."""
+    start = torch.amp.GradScaler._lazy_init_scale_growth_tracker
+
+    def checked_start(self: torch.amp.GradScaler, dev: torch.device) -> None:
+        if dev.type == "npu" and not isinstance(self, OverflowFlagScaler):
+            raise RuntimeError(
+                f"PyTorch's {type(self).__name__} cannot find overflow, which saturates under "
+                "INF_NAN_MODE_FORCE_DISABLE=1. Use torch.npu.amp.GradScaler, or the "
+                "ShardedGradScaler of torch_npu.npu.amp.sharded_grad_scaler."
+                + pta_error(ErrCode.NOT_SUPPORT)
+            )
+        start(self, dev)
+
+    torch.amp.GradScaler._lazy_init_scale_growth_tracker = checked_start  # type: ignore[method-assign]
+
+
+class GradScaler(OverflowFlagScaler):
     """`torch.amp.GradScaler("npu", ...)`. With `dynamic=False` the scale does not adapt."""
 
     def __init__(
@@ -29,19 +73,3 @@ class GradScaler(torch.amp.GradScaler):
         if new_scale is None and not self._dynamic and self._enabled:
             new_scale = self._scale
         super().update(new_scale)
-        if self._enabled and not is_support_inf_nan():
-            clear_npu_overflow_flag()
-
-    def _unscale_grads_(
-        self,
-        optimizer: torch.optim.Optimizer,
-        inv_scale: torch.Tensor,
-        found_inf: torch.Tensor,
-        allow_fp16: bool,
-    ) -> dict[torch.device, torch.Tensor]:
-        if not is_support_inf_nan():
-            # Saturated gradients look finite, also to the ranks that they were averaged with.
-            found_inf.fill_(get_npu_overflow_flag())
-            if dist.is_initialized():
-                dist.all_reduce(found_inf)
-        return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)

@@ -1,0 +1,13 @@
+// How a C++ program's ranks get a board and a monitor. With Python, torch_npu_watchdog.rank does
+// it.
+#pragma once
+
+#include "distributed/rendezvous.h"
+#include "distributed/watchdog/python_hooks.h"
+
+namespace npu::watchdog {
+
+// Blocks until all members have come. The node's first rank starts the monitor.
+Placement found_job(const hccl::GroupIdentity& group, hccl::Rendezvous& meeting);
+
+}  // namespace npu::watchdog

@@ -1,0 +1,52 @@
+#include <pybind11/chrono.h>
+
+#include <numeric>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "distributed/job_secret.h"
+#include "distributed/rendezvous.h"
+#include "distributed/store_frames.h"
+#include "driver/error.h"
+#include "python/bindings.h"
+
+namespace npu::python {
+namespace {
+
+using hccl::AuthenticatedStore;
+using AnyStore = c10::intrusive_ptr<c10d::Store>;
+
+// The secret is any object, because pybind11 would print one that it cannot convert.
+auto authenticate(const AnyStore& store, const py::object& secret) {
+  auto bytes = py::module_::import("os").attr("fsencode")(secret).cast<std::string>();
+  if (bytes.empty()) throw py::value_error("The secret of an AuthenticatedStore cannot be empty.");
+  return c10::make_intrusive<AuthenticatedStore>(store, std::move(bytes));
+}
+
+auto fresh_store(const AnyStore& store, const std::string& name, int rank,
+                 const std::vector<int>& global_ranks, std::chrono::milliseconds timeout) {
+  hccl::Rendezvous meeting(store, name, rank, global_ranks, timeout);
+  meeting.all_gather("");
+  return meeting.fresh_store();
+}
+
+std::string store_host(const AnyStore& store) {
+  const AnyStore root = hccl::root_store(store);
+  const auto* tcp = dynamic_cast<const c10d::TCPStore*>(root.get());
+  return tcp != nullptr ? tcp->getHost() : "";
+}
+
+}  // namespace
+
+void bind_store(py::module_& module) {
+  hccl::install_frame_filter();
+  const auto store = py::arg("store").none(false);
+  // A store that is written in Python lives only as long as its Python object.
+  py::class_<AuthenticatedStore, c10d::Store, c10::intrusive_ptr<AuthenticatedStore>>(
+      module, "AuthenticatedStore")
+      .def(py::init(&authenticate), store, py::arg("secret"), py::keep_alive<1, 2>());
+  module.def("_with_job_secret", hccl::with_job_secret, store, py::keep_alive<0, 1>());
+  module.def("_fresh_store", fresh_store, WithoutGil());
+  module.def("_store_host", store_host, store);
+}
+
+}  // namespace npu::python

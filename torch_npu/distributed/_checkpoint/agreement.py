@@ -1,0 +1,23 @@
+"""Keeps a step out of the folder if the ranks have disagreed about a call before it."""
+
+from collections.abc import Iterable
+
+import torch.distributed as dist
+
+from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu_watchdog.diagnosis.signatures import Signatures, agree
+from torch_npu_watchdog.rank import job
+
+_VERDICT_SECONDS = 5
+
+
+def signatures() -> Signatures:
+    return {name: marks for each in job.open_jobs() for name, marks in each.signatures().items()}
+
+
+def check(of_all_ranks: Iterable[Signatures], consequence: str) -> None:
+    if agree(of_all_ranks):
+        return
+    verdict = job.current().await_verdict(_VERDICT_SECONDS) if job.open_jobs() else None
+    cause = verdict or "mismatch: no culprit, but the ranks have made different calls."
+    raise dist.DistBackendError(f"{cause}\n{consequence}." + dist_error(ErrCode.HCCL))

@@ -1,0 +1,95 @@
+"""The entries of a checkpoint folder: which are whole, and how they come and go."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch_npu.utils._error_code import ErrCode, dist_error
+
+_WHOLE = re.compile(r"step-(0|[1-9][0-9]*)")
+_REMAINS = re.compile(r"step-[0-9]+\.(partial|reports-\w+)")
+
+
+class Entries:
+    def __init__(self, path: Path, keep: int | None) -> None:
+        self.path = path
+        self._keep = keep
+
+    def whole(self, step: int) -> Path:
+        return self.path / f"step-{step}"
+
+    def partial(self, step: int) -> Path:
+        return self.path / f"step-{step}.partial"
+
+    def steps(self) -> list[int]:
+        named = sorted(int(entry[1]) for entry in self._matching(_WHOLE))
+        for entry in map(self.whole, named):
+            if entry.is_symlink() and not entry.exists():
+                warnings.warn(f"{entry} links to nothing, so it is passed over.", stacklevel=1)
+        # An entry that merely has such a name is not ours to load or remove.
+        return [step for step in named if (self.whole(step) / ".metadata").is_file()]
+
+    def prepare(self, step: int) -> None:
+        newest = max([-1, *self.steps()])
+        if newest >= step or os.path.lexists(self.whole(step)):
+            raise FileExistsError(
+                f"Cannot save step {step}, because {self.whole(max(newest, step))} exists. Resume "
+                "from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
+            )
+        for entry in self._matching(_REMAINS):
+            with _or_warn(remains := self.path / entry[0]):
+                _remove(remains)
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.partial(step).mkdir()
+
+    def new_reports(self, step: int) -> Path:
+        """A folder whose name no writer of an earlier attempt knows."""
+        return Path(tempfile.mkdtemp(prefix=f"step-{step}.reports-", dir=self.path))
+
+    def publish(self, step: int) -> None:
+        _flush_names(self.partial(step))
+        self.partial(step).rename(self.whole(step))
+        _flush_names(self.path)
+        if self._keep is None:
+            return
+        steps = self.steps()
+        kept = {self.whole(each).resolve() for each in steps[-self._keep :]}
+        # Links go first, while what they name is still there.
+        for old in sorted(steps[: -self._keep], key=lambda each: not self.whole(each).is_symlink()):
+            if self.whole(old).resolve() not in kept:
+                with _or_warn(self.whole(old)):
+                    # Renamed first, so that a kill leaves no half of it under a good name.
+                    _remove(self.whole(old).rename(self.partial(old)))
+
+    def _matching(self, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
+        with contextlib.suppress(FileNotFoundError):
+            yield from filter(None, map(pattern.fullmatch, os.listdir(self.path)))
+
+
+def _remove(entry: Path) -> None:
+    if entry.is_symlink() or not entry.is_dir():
+        entry.unlink()
+    else:
+        shutil.rmtree(entry)
+
+
+@contextlib.contextmanager
+def _or_warn(old: Path) -> Iterator[None]:
+    """What cannot be removed must not keep a job from saving."""
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(f"Could not remove {old}: {error}", stacklevel=1)
+
+
+def _flush_names(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""NPU tensors that cross to another process without a copy."""
