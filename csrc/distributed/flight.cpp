@@ -90,7 +90,8 @@ watchdog::Call Flight::as_call() const {
           .label = site.label == nullptr ? "" : *site.label,
           .age = std::chrono::duration<double>(age).count(),
           .sends = sends,
-          .expects = expects};
+          .expects = expects,
+          .waited = std::chrono::duration<double>(waited.load()).count()};
 }
 
 }  // namespace npu::hccl

@@ -108,6 +108,15 @@ def test_what_a_rank_said_before_it_took_the_gil_is_no_wait():
     assert (verdict.kind, verdict.culprit_ranks) == ("stalled", [1])
 
 
+@pytest.mark.parametrize(("age", "waited", "due_in"), [(30, 28, 28), (50, 45, 25), (99, 60, 0)])
+def test_a_rank_has_not_stalled_for_as_long_as_it_was_waiting_itself(age, waited, due_in):
+    stage = absent(1)
+    received = Call("recv", 1, age=age, waited=waited)
+    stage.groups[0].queues.append(Queue("recv", 0, 0, 1, 1, 1, calls=[received]))
+    verdict = diagnose(Snapshot([in_barrier(0, 30), stage]))
+    assert (verdict.kind, verdict.culprit_ranks, verdict.due_in) == ("stalled", [1], due_in)
+
+
 def test_signatures_are_compared_where_ranks_share_a_mark():
     ahead = [having_signed(rank, (8, 5), (10, 6), size=3) for rank in (0, 1)]
     assert not diagnose(Snapshot([*ahead, having_signed(2, (8, 5), (9, 1), size=3)])).kind

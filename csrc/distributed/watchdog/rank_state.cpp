@@ -6,7 +6,7 @@ namespace npu::watchdog {
 
 #define NPU_AS_JSON NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE
 NPU_AS_JSON(Call, op, sequence, count, dtype, reduction, root, tag, site, label, age, sends,
-            expects)
+            expects, waited)
 NPU_AS_JSON(Queue, kind, peer, enqueued, started, completed, awaited, waited, timeout, calls,
             background, listens, marks)
 NPU_AS_JSON(Totals, op, count, bytes, seconds, buckets)

@@ -22,6 +22,7 @@ struct Call {
   double age = 0;
   std::vector<int64_t> sends;
   std::vector<int64_t> expects;
+  double waited = 0;
 };
 
 // A number of calls, and the rolling signature of that many.

@@ -45,6 +45,7 @@ class Call(Record):
     # If `count` is -1: elements by rank of the group, or one number for all.
     sends: list[int] = []
     expects: list[int] = []
+    waited: float = 0  # How long it has been waited for, or was until it ended.
 
 
 class Queue(Record):

@@ -104,6 +104,8 @@ def find_stuck(job: JobIndex) -> Finding | None:
     finding = Finding("stalled", timed_out, limit - longest.waited, waits=list(graph.lacks))
     if graph.roots:
         _blame_roots(job, graph, finding)
+        roots = (job.ranks.get(rank) for rank in graph.roots)
+        finding.due_in += min(_own_wait(rank, longest.waited) if rank else 0 for rank in roots)
         if longest.waited > 0:
             finding.cause += ", which timed out after " if timed_out else " for "
             finding.cause += in_seconds(longest.waited)
@@ -154,6 +156,13 @@ def _blame_roots(job: JobIndex, graph: _WaitGraph, finding: Finding) -> None:
         + f"the other end of rank {wait.owner}'s " * (wait.owner >= 0)
         + describe_wait(wait)
     )
+
+
+def _own_wait(rank: RankState, latest_seconds: float) -> float:
+    """How much of that time it was waiting itself, as a pipeline's stage does for the one before."""
+    queues = (queue for group in rank.groups for queue in group.queues if not queue.background)
+    ended = filter(None, (queue.call(queue.completed) for queue in queues))
+    return max([0, *(call.waited - max(call.age - latest_seconds, 0) for call in ended)])
 
 
 def _waits_in_another_backend(rank: RankState) -> bool:

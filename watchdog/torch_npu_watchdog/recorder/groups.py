@@ -84,8 +84,9 @@ class Operation:
         return self.background and self.template.receives and not self.template.is_checkpoint
 
     def as_call(self, now: float) -> Call:
-        age = now - self.created
-        return msgspec.structs.replace(self.template.call, sequence=self.sequence, age=age)
+        return msgspec.structs.replace(
+            self.template.call, sequence=self.sequence, age=now - self.created, waited=self.waited
+        )
 
 
 class CallQueue:
