@@ -94,25 +94,25 @@ format: $(TOOLS)
 # Needs Open MPI (Debian's openmpi-bin and libopenmpi-dev).
 bench: $(PACKAGE) etcd
 	$(BIN)/pip install --quiet mpi4py matplotlib
-	$(BIN)/python benchmarks/collectives.py --plot docs/collectives.svg
-	$(BIN)/python benchmarks/fsdp2_step.py
-	$(BIN)/python benchmarks/fsdp2_memory.py
-	$(BIN)/python benchmarks/memory_reuse.py
-	$(BIN)/python benchmarks/growing_sequences.py
-	$(BIN)/python benchmarks/device_step.py
-	$(BIN)/python benchmarks/graph_replay.py
-	$(BIN)/python benchmarks/compiled_chain.py
-	$(BIN)/python benchmarks/fused_operators.py
-	$(BIN)/python benchmarks/watchdog_drills.py
-	$(BIN)/python benchmarks/watchdog_soak.py
-	$(BIN)/python benchmarks/watchdog_cost.py
-	$(BIN)/python benchmarks/watchdog_scale.py
-	$(BIN)/python benchmarks/preflight_accuracy.py
-	$(BIN)/python benchmarks/preflight_time.py
-	$(BIN)/python benchmarks/launcher_restart.py
-	$(BIN)/python benchmarks/launcher_faults.py
-	$(BIN)/python benchmarks/profiler_cost.py
-	$(BIN)/python benchmarks/startup.py --build
+	$(BIN)/python -m benchmarks.distributed.collectives --plot docs/collectives.svg
+	$(BIN)/python -m benchmarks.distributed.fsdp2_step
+	$(BIN)/python -m benchmarks.distributed.fsdp2_memory
+	$(BIN)/python -m benchmarks.npu.memory_reuse
+	$(BIN)/python -m benchmarks.npu.growing_sequences
+	$(BIN)/python -m benchmarks.npu.device_step
+	$(BIN)/python -m benchmarks.npu.graph_replay
+	$(BIN)/python -m benchmarks.npu.compiled_chain
+	$(BIN)/python -m benchmarks.ops.fused_operators
+	$(BIN)/python -m benchmarks.watchdog.drills
+	$(BIN)/python -m benchmarks.watchdog.soak
+	$(BIN)/python -m benchmarks.watchdog.cost
+	$(BIN)/python -m benchmarks.watchdog.scale
+	$(BIN)/python -m benchmarks.health.preflight_accuracy
+	$(BIN)/python -m benchmarks.health.preflight_time
+	$(BIN)/python -m benchmarks.launcher.restart
+	$(BIN)/python -m benchmarks.launcher.faults
+	$(BIN)/python -m benchmarks.profiler.cost
+	$(BIN)/python -m benchmarks.startup --build
 
 clean:
 	rm -rf build $(VENV)

@@ -11,9 +11,8 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from outcome import against, run_benchmark
-from turns import in_turn
-
+from benchmarks.outcome import against, run_benchmark
+from benchmarks.turns import in_turn
 from torch_npu.cli import _launch, _options
 from torch_npu_watchdog.cli.errors import CommandError
 

@@ -44,7 +44,7 @@ def seeded():
 @pytest.fixture
 def empty_device():
     """Selects a device that holds nothing, and afterwards undoes the allocator's settings."""
-    import allocations
+    from npu.memory import allocations
 
     yield from allocations.empty_device()
 
@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
             return "cann_only" not in marks
         # Nodes mean nothing to the double, and matter only to the watchdog.
         nodes = getattr(item, "callspec", None) and item.callspec.params.get("nodes")
-        if len(set(nodes or "a")) > 1 and "watchdog" not in item.path.name:
+        if len(set(nodes or "a")) > 1 and item.path.parent.name != "watchdog":
             return False
         return "host_only" not in marks and not marks.isdisjoint({"both_drivers", "cann_only"})
 

@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 CHECKOUT = Path(__file__).parent.parent
+SAMPLES = CHECKOUT / "tests" / "samples"
 
 
 @dataclass

@@ -1,7 +1,7 @@
 import pytest
 
-from launcher.etcd_nodes import Run
-from launcher.etcd_server import Etcd
+from launcher.etcd.nodes import Run
+from launcher.etcd.server import Etcd
 from launcher.jobs import Job
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 import torch.distributed as dist
 
-from launcher.etcd_server import wait_until
+from launcher.etcd.server import wait_until
 from launcher.jobs import IDLE, assert_exits, generation_of, letters, pid_on, values
 from torch_npu.distributed import ParallelStore
 from torch_npu_launcher import _history

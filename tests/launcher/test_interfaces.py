@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from multiproc.test_namespaces import hosts, ip  # noqa: F401
+from multiproc.hccl.test_namespaces import hosts, ip  # noqa: F401
 from programs import Program, debian_program, run
 
 from launcher.jobs import HCCL, TORCH_NPU_RUN, assert_exits

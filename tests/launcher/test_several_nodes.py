@@ -7,7 +7,7 @@ import pytest
 from programs import free_port
 from scrapes import fetch, promtool, series
 
-from launcher.etcd_server import Relay
+from launcher.etcd.server import Relay
 from launcher.jobs import HCCL, IDLE, assert_exits, generation_of, letters, pid_on, values
 from torch_npu_launcher._meeting import PATIENCE_SECONDS
 

@@ -8,7 +8,6 @@ import time
 import urllib.error
 
 import pytest
-from boards import Board, group, private_folder
 from programs import CHECKOUT, Program
 from scrapes import TORCH_NPU, exporter, fetch, promtool, series
 
@@ -19,6 +18,7 @@ from torch_npu_watchdog.metrics.listener import listen
 from torch_npu_watchdog.metrics.page import MAX_GROUPS, MAX_LABEL_LENGTH, Page
 from torch_npu_watchdog.metrics.server import Server
 from torch_npu_watchdog.text import printable
+from watchdog.boards import Board, group, private_folder
 
 HOSTILE = 'a"} 1\nfake_total{b="\\ \x1b[2J\u202e ../é'
 

@@ -13,8 +13,8 @@ from torch_npu_watchdog.monitor import concerns, connection, messages, tree
 from torch_npu_watchdog.monitor.connection import Connection
 from torch_npu_watchdog.monitor.messages import Digest
 
-sys.path.append(str(CHECKOUT / "benchmarks"))
-from watchdog_simulation import Simulation, make_nodes
+sys.path.append(str(CHECKOUT))
+from benchmarks.watchdog.simulation import Simulation, make_nodes
 
 KEY = hmac.digest(b"key", b"simulated salt", "sha256")
 
