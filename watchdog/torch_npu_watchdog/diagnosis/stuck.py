@@ -159,7 +159,7 @@ def _blame_roots(job: JobIndex, graph: _WaitGraph, finding: Finding) -> None:
 
 
 def _own_wait(rank: RankState, latest_seconds: float) -> float:
-    """How much of that time it was waiting itself, as a pipeline's stage does for the one before."""
+    """How much of that time it was itself waiting, as a pipeline's stage does for its input."""
     queues = (queue for group in rank.groups for queue in group.queues if not queue.background)
     ended = filter(None, (queue.call(queue.completed) for queue in queues))
     return max([0, *(call.waited - max(call.age - latest_seconds, 0) for call in ended)])
