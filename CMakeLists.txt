@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(torch_npu LANGUAGES CXX)
 include(cmake/compiler.cmake)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/json.cmake)
 include(cmake/torch.cmake)
 
 add_subdirectory(csrc/driver)
@@ -10,7 +11,8 @@ add_subdirectory(csrc/driver)
 add_library(torch_npu SHARED csrc/install.cpp csrc/api/api.cpp)
 # Torch's headers cost seconds per file even when precompiled, so each folder compiles as one file.
 set_target_properties(torch_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder core profiler ops/common ops/host ops/cann distributed distributed/watchdog)
+foreach(folder core core/runtime core/memory core/graph profiler ops/common ops/host ops/cann
+               distributed/progress distributed/bootstrap distributed/watchdog distributed/backend)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
   string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
@@ -18,11 +20,7 @@ foreach(folder core profiler ops/common ops/host ops/cann distributed distribute
 endforeach()
 set_source_files_properties(csrc/profiler/kineto.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             COMPILE_OPTIONS "-isystem;${torch_folder}/include/kineto")
-target_link_libraries(torch_npu PRIVATE npu_driver torch_cpp)
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c "import nlohmann_json; print(nlohmann_json.__path__[0])"
-  OUTPUT_VARIABLE json_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
-target_include_directories(torch_npu SYSTEM PRIVATE ${json_folder}/include)
+target_link_libraries(torch_npu PRIVATE npu_driver nlohmann_json torch_cpp)
 target_precompile_headers(torch_npu PRIVATE csrc/pch.h)
 target_compile_options(torch_npu PRIVATE -fno-semantic-interposition)
 set_target_properties(torch_npu PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")

@@ -2,13 +2,15 @@
 
 #include <ATen/Context.h>
 
-#include "core/device.h"
+#include "core/graph/graph.h"
+#include "core/memory/pinned_memory.h"
 #include "core/registration.h"
-#include "distributed/ddp_timer.h"
-#include "distributed/foreign_tensors.h"
-#include "driver/absent.h"
-#include "driver/cann/determinism.h"
+#include "core/runtime/device.h"
+#include "distributed/backend/ddp_timer.h"
+#include "distributed/backend/foreign_tensors.h"
+#include "driver/api/absent_driver.h"
 #include "driver/cann/driver.h"
+#include "driver/cann/hccl/determinism.h"
 #include "driver/host/driver.h"
 #include "ops/cann/model_step.h"
 #include "ops/host/strict.h"
@@ -46,7 +48,7 @@ cann::Determinism pytorchs_determinism() {
 void install_host_driver(const std::string& notice) {
   install(host::create_driver(&ops::host_controls()), notice, ops::register_host_operators);
   ops::register_host_fallback();
-  ops::set_rehearsal(ops::rehearse_on_cann);
+  ops::set_fallback_dry_run(ops::dry_run_on_cann);
 }
 
 void install_cann_driver(const std::string& why_chosen) {

@@ -2,8 +2,8 @@
 // take while no profiler records.
 #include <cstdio>
 
-#include "distributed/request.h"
-#include "distributed/tracing.h"
+#include "distributed/backend/request.h"
+#include "distributed/backend/tracing.h"
 
 namespace {
 

@@ -2,12 +2,12 @@
 #include <unistd.h>
 
 #include "api/torch_npu/hccl.h"
-#include "core/errors.h"
-#include "core/stream.h"
-#include "distributed/monitor.h"
-#include "distributed/process_group.h"
-#include "driver/cann/stream.h"
-#include "driver/choice.h"
+#include "core/runtime/errors.h"
+#include "core/runtime/stream.h"
+#include "distributed/backend/deadline_thread.h"
+#include "distributed/backend/process_group.h"
+#include "driver/api/choice.h"
+#include "driver/cann/runtime/stream.h"
 #include "install.h"
 
 namespace torch_npu {

@@ -6,9 +6,9 @@
 #include <algorithm>
 #include <array>
 
-#include "core/allocator.h"
-#include "core/event.h"
-#include "core/switches.h"
+#include "core/memory/allocator.h"
+#include "core/runtime/event.h"
+#include "core/runtime/runtime_options.h"
 
 namespace npu {
 namespace {
@@ -48,7 +48,7 @@ std::unique_ptr<at::ObserverContext> record_callback_operands(const at::RecordFu
 c10::Stream callback_stream(DeviceIndex device) {
   const c10::Stream caller = current_stream(device);
   CallbackPool& pool = callback_pools[caller.device_index()];
-  std::atomic<c10::StreamId>& id = pool.ids[pool.turn++ % switches().streams_per_device];
+  std::atomic<c10::StreamId>& id = pool.ids[pool.turn++ % runtime_options().streams_per_device];
   if (c10::StreamId none = 0; id == none) {
     auto lease = std::make_unique<StreamLease>(caller.device_index());
     if (id.compare_exchange_strong(none, lease->get().id())) (void)lease.release();

@@ -4,7 +4,7 @@
 // the callback's author never chose a second stream, and uses the caller's other tensors too.
 #pragma once
 
-#include "core/stream.h"
+#include "core/runtime/stream.h"
 
 namespace npu {
 

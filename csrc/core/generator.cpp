@@ -2,8 +2,8 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "core/capture.h"
-#include "core/errors.h"
+#include "core/graph/capture.h"
+#include "core/runtime/errors.h"
 
 namespace npu {
 namespace {
@@ -50,11 +50,11 @@ class GeneratorImpl final : public c10::GeneratorImpl {
  private:
   std::shared_ptr<Capture> capture() const { return current_capture(device().index()); }
 
-  // In a capture, that of the stand-in.
+  // In a capture, that of the placeholder.
   RandomPosition& position() const {
     auto& self = const_cast<GeneratorImpl&>(*this);
     const auto open = capture();
-    return open ? open->stand_in_for(self, position_.seed) : self.position_;
+    return open ? open->placeholder_for(self, position_.seed) : self.position_;
   }
 
   void move_to(RandomPosition target) {
@@ -64,7 +64,7 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     }
     RandomPosition& now = position();
     const auto open = capture();
-    if (open && (target.seed != now.seed || !GraphDraws::are_related(target.offset, now.offset))) {
+    if (open && (target.seed != now.seed || !GraphRng::are_related(target.offset, now.offset))) {
       open->refuse("Giving a generator a state from outside the capture",
                    "Set it before the replay instead.");
     }

@@ -1,12 +1,12 @@
 // What torch.Stream, torch.Event, device guards and autograd call.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
-#include "core/allocator.h"
 #include "core/callback_stream.h"
-#include "core/capture.h"
-#include "core/event.h"
+#include "core/graph/capture.h"
+#include "core/memory/allocator.h"
 #include "core/registration.h"
-#include "core/switches.h"
+#include "core/runtime/event.h"
+#include "core/runtime/runtime_options.h"
 
 namespace npu {
 namespace {
@@ -19,7 +19,7 @@ Event& as_event(void* handle) {
 }
 
 // Whoever is told that work has ended will go on to read its output.
-bool vouch_for(bool ended, DeviceIndex device) {
+bool unless_faulted(bool ended, DeviceIndex device) {
   check_fault(device);
   return ended;
 }
@@ -77,7 +77,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   bool queryStream(const Stream& stream) const override {
     refuse_waiting_in_capture(stream, "Querying the stream");
-    return vouch_for(driver_stream(stream).query(), stream.device_index());
+    return unless_faulted(driver_stream(stream).query(), stream.device_index());
   }
   void synchronizeStream(const Stream& stream) const override {
     refuse_waiting_in_capture(stream, "Synchronizing the stream");
@@ -106,7 +106,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event == nullptr) return true;
     if (const auto open = as_event(event).capture())
       open->refuse("Querying an event of the capture");
-    return vouch_for(as_event(event).query(), as_event(event).device());
+    return unless_faulted(as_event(event).query(), as_event(event).device());
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) as_event(event).synchronize();

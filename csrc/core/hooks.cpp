@@ -2,9 +2,9 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
 #include "core/generator.h"
-#include "core/pinned_memory.h"
+#include "core/memory/pinned_memory.h"
+#include "core/memory/storage.h"
 #include "core/registration.h"
-#include "core/storage.h"
 
 namespace npu {
 namespace {

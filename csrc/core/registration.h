@@ -5,8 +5,5 @@ namespace npu {
 
 void register_guard();
 void register_hooks();
-void register_allocator();
-void register_pinned_allocator();
-void register_graph();
 
 }  // namespace npu

@@ -1,17 +1,20 @@
-# The seam and its drivers. They need neither torch nor Python, so tests/driver builds them alone.
-file(GLOB driver_sources CONFIGURE_DEPENDS *.cpp host/*.cpp cann/*.cpp)
-list(FILTER driver_sources EXCLUDE REGEX "reduce_kernel.cpp$")
+# The seam and its drivers. They do not need torch, so tests/driver builds them alone.
 find_package(Threads REQUIRED)
 
-add_library(npu_driver STATIC ${driver_sources})
-target_include_directories(npu_driver PUBLIC ..)
-target_link_libraries(npu_driver PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-file(GLOB cann_sources CONFIGURE_DEPENDS cann/*.cpp)
+add_library(npu_driver STATIC)
 set_target_properties(npu_driver PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${cann_sources} PROPERTIES UNITY_GROUP cann)
+foreach(folder ../util api host cann)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "reduce_kernel.cpp$")
+  string(MAKE_C_IDENTIFIER ${folder} group)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
+  target_sources(npu_driver PRIVATE ${sources})
+endforeach()
+target_include_directories(npu_driver PUBLIC ..)
+target_link_libraries(npu_driver PUBLIC Threads::Threads ${CMAKE_DL_LIBS} PRIVATE nlohmann_json)
 
 function(add_reduce_kernel name)
-  add_library(reduce_${name} OBJECT host/reduce_kernel.cpp)
+  add_library(reduce_${name} OBJECT host/collectives/reduce_kernel.cpp)
   target_include_directories(reduce_${name} PRIVATE ..)
   target_compile_definitions(reduce_${name} PRIVATE REDUCE_KERNEL=reduce_${name})
   # A fused multiply-add rounds differently, and every instruction set must give the same bits.

@@ -6,7 +6,7 @@
 #include <map>
 #include <span>
 
-#include "driver/operator_controls.h"
+#include "driver/api/operator_controls.h"
 
 namespace npu::ops {
 
@@ -49,7 +49,7 @@ void register_cann_operators();
 // Every overload that has a kernel on a card, sorted.
 std::vector<std::string> native_operators();
 // Reports a call as the cann driver would if it sent it to the CPU. It needs no card.
-void rehearse_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+void dry_run_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 // How often each operator has been reported.
 std::map<std::string, int64_t> cpu_fallback_counts();
 void allow_hf32_products(bool is_allowed);

@@ -8,25 +8,25 @@ namespace {
 // Of one stream. To wait for room instead could deadlock a job.
 constexpr size_t kMaxPending = 8192;
 // PyTorch has synchronised the current device by then. This is for the others.
-constexpr auto kStopPatience = std::chrono::seconds(1);
+constexpr auto kStopTimeout = std::chrono::seconds(1);
 
 std::mutex current_mutex;
 // Never destroyed, since its events must not outlive the vendor's runtime.
 auto& current_recording = *new std::shared_ptr<Recording>;
 
-bool has_reached(const StreamClock::Stamp& stamp, Time patience) try {
-  return !stamp || stamp.event->query() ||
-         (patience > Time() && stamp.event->synchronize(patience));
+bool has_reached(const StreamClock::Stamp& stamp, Time timeout) try {
+  return !stamp || stamp.event->query() || (timeout > Time() && stamp.event->synchronize(timeout));
 } catch (const std::exception&) {
   return true;  // To read it will fail too.
 }
 
-// A card's receipt knows how long the operation took, but only when its end was noticed.
-void time_collective(Span& span, const driver::Receipt& receipt, const StreamClock::Stamp* end) {
-  const driver::Stage stage = receipt.stage();
+// A card's launch status knows how long the operation took, but only when its end was noticed.
+void time_collective(Span& span, const driver::LaunchStatus& status,
+                     const StreamClock::Stamp* end) {
+  const driver::Stage stage = status.stage();
   const bool has_ended = stage >= driver::Stage::kDone;
-  span.end = has_ended ? receipt.ended_at() : steady_now();
-  span.start = receipt.started_at() == Time() ? span.end : receipt.started_at();
+  span.end = has_ended ? status.ended_at() : steady_now();
+  span.start = status.started_at() == Time() ? span.end : status.started_at();
   if (stage != driver::Stage::kDone) {
     span.details.emplace_back("state", in_quotes(has_ended ? "failed" : "unfinished"));
   } else if (end != nullptr) {
@@ -108,13 +108,13 @@ void Recording::add_collective(Collective collective, c10::Stream stream) {
   if (std::string& group = result_.groups[collective.group]; group.empty()) {
     group = collective.describe_group();
   }
-  follow({std::move(span), {}, {}, std::move(collective.receipt)});
+  follow({std::move(span), {}, {}, std::move(collective.status)});
 }
 
 void Recording::follow(Pending pending) {
   if (has_finished_) return;
   const c10::Stream stream = pending.span.stream;
-  if (pending.start || pending.receipt) pending.end = try_to_place(stream);
+  if (pending.start || pending.status) pending.end = try_to_place(stream);
   if (pending.end) {
     pending_[stream].push_back(std::move(pending));
   } else {
@@ -122,11 +122,11 @@ void Recording::follow(Pending pending) {
   }
 }
 
-void Recording::collect(Pending& pending, Time patience) try {
-  auto& [span, start, end, receipt] = pending;
-  const bool is_timed = end && has_reached(end, patience);
-  if (receipt) {
-    time_collective(span, *receipt, is_timed ? &end : nullptr);
+void Recording::collect(Pending& pending, Time timeout) try {
+  auto& [span, start, end, status] = pending;
+  const bool is_timed = end && has_reached(end, timeout);
+  if (status) {
+    time_collective(span, *status, is_timed ? &end : nullptr);
   } else if (is_timed) {
     span.start = start.time();
     span.end = span.start + end.since(start);
@@ -146,7 +146,7 @@ void Recording::collect(Pending& pending, Time patience) try {
 Result Recording::finish() {
   const std::lock_guard lock(mutex_);
   has_finished_ = true;
-  const Time deadline = steady_now() + kStopPatience;
+  const Time deadline = steady_now() + kStopTimeout;
   for (auto& [stream, queue] : pending_) {
     for (Pending& pending : queue) collect(pending, deadline - steady_now());
   }

@@ -53,7 +53,7 @@ class Recording {
   struct Pending {
     Span span;
     StreamClock::Stamp start, end;
-    std::shared_ptr<driver::Receipt> receipt;  // In place of `start`.
+    std::shared_ptr<driver::LaunchStatus> status;  // In place of `start`.
   };
 
   Result finish();
@@ -61,7 +61,7 @@ class Recording {
   // These need the mutex.
   StreamClock::Stamp try_to_place(c10::Stream stream);
   void follow(Pending pending);
-  void collect(Pending& pending, Time patience);
+  void collect(Pending& pending, Time timeout);
 
   std::mutex mutex_;
   bool has_finished_ = false;

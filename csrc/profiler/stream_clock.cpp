@@ -5,7 +5,7 @@ namespace {
 
 // Clocks drift apart, and the vendor gives intervals in single precision.
 constexpr auto kAnchorLife = std::chrono::seconds(1);
-constexpr auto kAnchorPatience = std::chrono::seconds(2);
+constexpr auto kAnchorTimeout = std::chrono::seconds(2);
 constexpr int kAnchorTries = 3;
 
 Time between(const driver::Event& first, const driver::Event& second) {
@@ -23,7 +23,7 @@ std::shared_ptr<const StreamClock::Anchor> drop_anchor(DeviceIndex device) {
     auto event = open_device(device).create_event(/*timing=*/true);
     const Time before = steady_now();
     event->record(stream);
-    if (!event->synchronize(kAnchorPatience)) throw std::runtime_error("The device is stuck.");
+    if (!event->synchronize(kAnchorTimeout)) throw std::runtime_error("The device is stuck.");
     const Time after = steady_now();
     if (after - before >= least) continue;
     least = after - before;
@@ -50,7 +50,7 @@ StreamClock::Stamp StreamClock::place(c10::Stream stream) {
       anchor = drop_anchor(device);
     } catch (const std::exception&) {
       // Or every later kernel would wait as long.
-      anchor = std::make_shared<Anchor>(Anchor{nullptr, steady_now() + 30 * kAnchorPatience});
+      anchor = std::make_shared<Anchor>(Anchor{nullptr, steady_now() + 30 * kAnchorTimeout});
     }
   }
   if (!anchor->event) throw std::runtime_error("The device's clock cannot be read.");

@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "core/stream.h"
+#include "core/runtime/stream.h"
 #include "profiler/trace.h"
 
 namespace npu::trace {

@@ -2,8 +2,8 @@
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
 
-#include "core/errors.h"
-#include "core/event.h"
+#include "core/runtime/errors.h"
+#include "core/runtime/event.h"
 #include "profiler/trace.h"
 
 namespace npu::trace {

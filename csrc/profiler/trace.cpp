@@ -1,6 +1,6 @@
 #include "profiler/trace.h"
 
-#include "core/capture.h"
+#include "core/graph/capture.h"
 #include "profiler/recording.h"
 
 namespace npu::trace {

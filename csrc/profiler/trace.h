@@ -7,7 +7,7 @@
 #include <atomic>
 #include <string_view>
 
-#include "driver/communicator.h"
+#include "driver/api/communicator.h"
 
 namespace npu::trace {
 
@@ -55,7 +55,7 @@ struct Collective {
   std::string name;
   Details details;
   Time called_at;
-  std::shared_ptr<driver::Receipt> receipt;
+  std::shared_ptr<driver::LaunchStatus> status;
   // The trace describes each group once, as a JSON object, under the number that `details` cite.
   int group;
   std::function<std::string()> describe_group;

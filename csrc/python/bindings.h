@@ -5,7 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "distributed/call_site.h"
+#include "distributed/progress/call_site.h"
 
 namespace npu::python {
 

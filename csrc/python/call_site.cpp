@@ -4,7 +4,7 @@
 
 #include <set>
 
-#include "distributed/call_site.h"
+#include "distributed/progress/call_site.h"
 #include "python/bindings.h"
 
 namespace npu::python {

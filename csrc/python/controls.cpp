@@ -1,11 +1,11 @@
-#include "core/device.h"
-#include "core/errors.h"
-#include "core/switches.h"
-#include "driver/settings.h"
+#include "core/runtime/device.h"
+#include "core/runtime/errors.h"
+#include "core/runtime/runtime_options.h"
 #include "ops/host/generated.h"
 #include "ops/host/strict.h"
 #include "ops/registration.h"
 #include "python/bindings.h"
+#include "util/settings.h"
 
 namespace npu::python {
 namespace {
@@ -37,7 +37,7 @@ void bind_controls(py::module_& module) {
   module.def("native_operators", ops::native_operators);
   module.def("cpu_fallback_counts", ops::cpu_fallback_counts);
   module.def("allow_hf32_products", ops::allow_hf32_products);
-  module.def("saturates", [] { return prospective_switches().saturates; });
+  module.def("saturates", [] { return prospective_runtime_options().saturates; });
   module.def("set_sync_debug_mode",
              [](int mode) { set_sync_debug_mode(static_cast<SyncDebugMode>(mode)); });
   module.def("sync_debug_mode", [] { return static_cast<int>(sync_debug_mode()); });

@@ -1,9 +1,9 @@
 #include <torch/csrc/Generator.h>
 
-#include "core/allocator.h"
-#include "core/errors.h"
-#include "core/event.h"
 #include "core/generator.h"
+#include "core/memory/allocator.h"
+#include "core/runtime/errors.h"
+#include "core/runtime/event.h"
 #include "python/bindings.h"
 
 namespace npu::python {

@@ -1,8 +1,8 @@
 #include <pybind11/chrono.h>
 
-#include "distributed/gloo_network.h"
-#include "distributed/monitor.h"
-#include "distributed/process_group.h"
+#include "distributed/backend/deadline_thread.h"
+#include "distributed/backend/process_group.h"
+#include "distributed/bootstrap/gloo_network.h"
 #include "python/bindings.h"
 
 namespace npu::python {
@@ -43,8 +43,8 @@ void set_watchdog_status(ProcessGroupHCCL& self, int status) {
 
 void resume(ProcessGroupHCCL& self, int64_t device) {
   const DeviceIndex index = checked_index(device);
-  self.slot().rebuild();
-  self.slot().ready()->bind(index);
+  self.group_handle().rebuild();
+  self.group_handle().ready()->bind(index);
 }
 
 auto create(const StorePtr& store, int rank, int size, const Options& options) {
@@ -58,7 +58,7 @@ auto create_with_timeout(const StorePtr& store, int rank, int size, milliseconds
   return create(store, rank, size, options);
 }
 
-int64_t transfer_stream(const ProcessGroupHCCL& self, int peer) {
+int64_t p2p_stream(const ProcessGroupHCCL& self, int peer) {
   return std::max(self.submitter()->stream_id(Kind::kSend, peer),
                   self.submitter()->stream_id(Kind::kRecv, peer));
 }
@@ -97,12 +97,12 @@ void bind_distributed(py::module_& module) {
           "device"_a, WithoutGil())
       .def(
           "get_p2p_stream_id",
-          [](Self& self, c10::Device, int peer, bool) { return transfer_stream(self, peer); },
+          [](Self& self, c10::Device, int peer, bool) { return p2p_stream(self, peer); },
           "device"_a, "peer"_a, "is_batched"_a, WithoutGil())
       .def(
           "_get_stream_id",
           [](Self& self, bool p2p, int peer) {
-            return p2p ? transfer_stream(self, peer) : collective_stream(self);
+            return p2p ? p2p_stream(self, peer) : collective_stream(self);
           },
           "p2p"_a = false, "peer"_a = -1, WithoutGil())
       .def("batch_isend_irecv", &Self::batch_isend_irecv, "op_names"_a, "tensors"_a, "ranks"_a,
@@ -124,15 +124,15 @@ void bind_distributed(py::module_& module) {
       .def("resume_hccl_comm", resume, "device_id"_a, WithoutGil())
       .def(
           "abort_hccl_comm",
-          [](Self& self, const std::string& reason) { self.slot().break_off(reason); },
+          [](Self& self, const std::string& reason) { self.group_handle().disconnect(reason); },
           "reason"_a = "abort_hccl_comm() was called", WithoutGil())
       .def(
-          "_rebuild", [](Self& self) { self.slot().rebuild(); }, WithoutGil())
+          "_rebuild", [](Self& self) { self.group_handle().rebuild(); }, WithoutGil())
       .def(
           "clear_workmeta_list", [](Self& self) { self.submitter()->forget_operations(); },
           WithoutGil())
       .def("set_watchdog_status", set_watchdog_status, "status"_a, WithoutGil())
-      // Each meeting has its keys under a token of its own, so no old key is ever read.
+      // Each rendezvous has its keys under a token of its own, so no old key is ever read.
       .def("_delete_tcpstore_key", [](Self&) {})
       .def("get_error", &Self::getError, WithoutGil())
       // torch calls this on ranks that a new group leaves out. Our groups need nothing from them.

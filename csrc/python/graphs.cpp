@@ -1,5 +1,5 @@
-#include "core/external_event.h"
-#include "core/graph.h"
+#include "core/graph/external_event.h"
+#include "core/graph/graph.h"
 #include "python/bindings.h"
 
 namespace npu::python {

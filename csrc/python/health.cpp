@@ -1,7 +1,7 @@
-#include "core/errors.h"
-#include "distributed/process_group.h"
-#include "driver/os.h"
+#include "core/runtime/errors.h"
+#include "distributed/backend/process_group.h"
 #include "python/bindings.h"
+#include "util/os.h"
 
 namespace npu::python {
 namespace {

@@ -5,9 +5,9 @@
 
 #include <csignal>
 
-#include "core/device.h"
-#include "core/wait.h"
-#include "distributed/callers.h"
+#include "core/runtime/device.h"
+#include "core/runtime/wait.h"
+#include "distributed/progress/callers.h"
 #include "python/bindings.h"
 
 namespace npu::python {

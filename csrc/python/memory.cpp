@@ -1,8 +1,8 @@
 #include <ATen/core/CachingHostAllocator.h>
 
-#include "core/allocator.h"
-#include "core/errors.h"
-#include "core/ipc_memory.h"
+#include "core/memory/allocator.h"
+#include "core/memory/ipc_memory.h"
+#include "core/runtime/errors.h"
 #include "python/bindings.h"
 
 namespace npu::python {
@@ -106,7 +106,7 @@ Event& backend_of(py::handle event, int64_t index) {
 
 // With a slot, what CUDA's messages call the reference counter.
 struct Counter {
-  FileAddress ledger;
+  FileAddress ref_counts;
   uint64_t serial;
 };
 
@@ -115,17 +115,17 @@ void bind_sharing(py::module_& module) {
   module.def("share_storage", [](const c10::Storage& storage) {
     const SharedStorage shared = share_storage(storage);
     return std::tuple(shared.device, py::bytes(shared.key), shared.bytes, shared.offset,
-                      py::bytes(to_handle(Counter{shared.ledger, shared.entry.serial})),
+                      py::bytes(to_handle(Counter{shared.ref_counts, shared.entry.serial})),
                       shared.entry.slot);
   });
   module.def("receive_storage", [](int64_t device, const std::string& key, uint64_t bytes,
                                    uint64_t offset, const std::string& counter, uint32_t slot) {
-    const auto [ledger, serial] = from_handle<Counter>(counter);
-    return receive_storage({ledger, {slot, serial}, key, offset, bytes, device});
+    const auto [ref_counts, serial] = from_handle<Counter>(counter);
+    return receive_storage({ref_counts, {slot, serial}, key, offset, bytes, device});
   });
   module.def("decline_storage", [](const std::string& counter, uint32_t slot) {
-    const auto [ledger, serial] = from_handle<Counter>(counter);
-    decline_storage(ledger, {slot, serial});
+    const auto [ref_counts, serial] = from_handle<Counter>(counter);
+    decline_storage(ref_counts, {slot, serial});
   });
   module.def("collect_shared", collect_shared_memory);
   module.def("share_event",

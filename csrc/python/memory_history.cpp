@@ -1,7 +1,7 @@
 // The allocator's history and snapshots, in the form that PyTorch's memory viewer reads.
 #include <torch/csrc/profiler/combined_traceback.h>
 
-#include "core/allocator.h"
+#include "core/memory/allocator.h"
 #include "python/bindings.h"
 
 namespace npu::python {

@@ -1,7 +1,7 @@
-#include "driver/choice.h"
-#include "driver/error.h"
+#include "driver/api/choice.h"
 #include "install.h"
 #include "python/bindings.h"
+#include "util/error.h"
 
 PYBIND11_MODULE(_C, module) {
   npu::python::connect_interpreter();

@@ -1,7 +1,7 @@
-#include "distributed/recovery.h"
+#include "distributed/backend/recovery.h"
 
-#include "core/allocator.h"
-#include "core/safety.h"
+#include "core/memory/allocator.h"
+#include "core/memory/safety.h"
 #include "python/bindings.h"
 
 namespace npu::python {

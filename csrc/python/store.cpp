@@ -3,11 +3,11 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "distributed/job_secret.h"
-#include "distributed/rendezvous.h"
-#include "distributed/store_frames.h"
-#include "driver/error.h"
+#include "distributed/bootstrap/job_secret.h"
+#include "distributed/bootstrap/rendezvous.h"
+#include "distributed/bootstrap/store_frames.h"
 #include "python/bindings.h"
+#include "util/error.h"
 
 namespace npu::python {
 namespace {
@@ -24,9 +24,9 @@ auto authenticate(const AnyStore& store, const py::object& secret) {
 
 auto fresh_store(const AnyStore& store, const std::string& name, int rank,
                  const std::vector<int>& global_ranks, std::chrono::milliseconds timeout) {
-  hccl::Rendezvous meeting(store, name, rank, global_ranks, timeout);
-  meeting.all_gather("");
-  return meeting.fresh_store();
+  hccl::Rendezvous rendezvous(store, name, rank, global_ranks, timeout);
+  rendezvous.all_gather("");
+  return rendezvous.fresh_store();
 }
 
 std::string store_host(const AnyStore& store) {

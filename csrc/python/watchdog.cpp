@@ -1,9 +1,9 @@
 #include <pybind11/chrono.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
 
-#include "distributed/job_secret.h"
+#include "distributed/bootstrap/job_secret.h"
+#include "distributed/progress/flight_recorder.h"
 #include "distributed/watchdog/jobs.h"
-#include "distributed/watchdog/recorder.h"
 #include "python/bindings.h"
 
 namespace npu::python {
@@ -48,7 +48,7 @@ void bind_watchdog(py::module_& module) {
   module.def("_close_shared_jobs", watchdog::close_shared_jobs, WithoutGil());
   module.def("_recorder_trace", [] {
     check_not_forked();
-    return py::bytes(as_json(watchdog::recorder().trace()));
+    return py::bytes(as_json(watchdog::flight_recorder().trace()));
   });
 }
 

@@ -1,8 +1,10 @@
-# The driver contract, without torch or Python, so it also runs under sanitizers and emulators.
+# The driver contract, without torch, so it also runs under sanitizers and emulators.
 cmake_minimum_required(VERSION 3.25)
 project(torch_npu_driver_tests LANGUAGES CXX)
 include(../../cmake/compiler.cmake)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ON)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+include(../../cmake/json.cmake)
 
 add_subdirectory(../../csrc/driver driver)
 

@@ -5,9 +5,9 @@
 #include <fstream>
 
 #include "check.h"
-#include "driver/cann/acl.h"
-#include "driver/cann/installation.h"
-#include "driver/host/device.h"
+#include "driver/cann/abi/acl.h"
+#include "driver/cann/runtime/installation.h"
+#include "driver/host/runtime/device.h"
 #include "job.h"
 
 namespace npu::test {

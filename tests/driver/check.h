@@ -5,7 +5,7 @@
 #include <source_location>
 #include <vector>
 
-#include "driver/error.h"
+#include "util/error.h"
 
 namespace npu::test {
 

@@ -126,16 +126,16 @@ TEST(ranks_that_disagree_move_no_data) {
     run_job(nodes, [](Rank& me) {
       const Values before(me.rank == 2 ? 9000 : 4, 1);
       const Buffer data(me.device, before);
-      const auto receipt = me.launch({.kind = Kind::kAllReduce,
-                                      .dtype = kInt32,
-                                      .reduction = Reduction::kSum,
-                                      .inputs = {data.span()},
-                                      .outputs = {data.span()}},
-                                     me.stream);
-      await([&] { return receipt->stage() == Stage::kFailed; });
+      const auto status = me.launch({.kind = Kind::kAllReduce,
+                                     .dtype = kInt32,
+                                     .reduction = Reduction::kSum,
+                                     .inputs = {data.span()},
+                                     .outputs = {data.span()}},
+                                    me.stream);
+      await([&] { return status->stage() == Stage::kFailed; });
       check(me.communicator.failure().has_value() && data.read() == before);
       check(!error_of([&] { me.device.fault().check(); }).empty());
-      me.meet();
+      me.barrier();
     });
   }
 }
@@ -144,22 +144,22 @@ TEST(a_holdup_names_the_missing_and_fail_ends_the_wait) {
   run_job("aaa", [](Rank& me) {
     check(me.run({.kind = Kind::kBarrier}) == Stage::kDone);
     if (me.rank == 2) {
-      me.meet();
+      me.barrier();
       me.communicator.close();
       return;
     }
-    const auto receipt = me.launch({.kind = Kind::kBarrier}, me.stream);
+    const auto status = me.launch({.kind = Kind::kBarrier}, me.stream);
     // Only the host driver can tell, and only it fails the peers too.
-    const auto holdup = [&] { return me.communicator.holdup(Kind::kBarrier, -1); };
+    const auto pending_peers = [&] { return me.communicator.pending_peers(Kind::kBarrier, -1); };
     await([&] {
-      return receipt->stage() == Stage::kRunning &&
-             (!is_host() || holdup().awaited == std::vector{2});
+      return status->stage() == Stage::kRunning &&
+             (!is_host() || pending_peers().awaited == std::vector{2});
     });
-    check(holdup().gone.empty());
-    me.meet();
-    await([&] { return !is_host() || holdup().gone == std::vector{2}; });
+    check(pending_peers().gone.empty());
+    me.barrier();
+    await([&] { return !is_host() || pending_peers().gone == std::vector{2}; });
     if (me.rank == 0 || !is_host()) me.communicator.fail(dist_error(Code::kTimeout, "given up"));
-    check(me.stream.synchronize(kLong) && receipt->stage() == Stage::kFailed);
+    check(me.stream.synchronize(kLong) && status->stage() == Stage::kFailed);
     check(me.communicator.failure()->message() == "given up");
   });
 }
@@ -170,12 +170,12 @@ TEST(closing_withdraws_a_receive_without_a_fault) {
       const Buffer in(me.device, {0});
       check(me.run(transfer(me.rank ? Kind::kSend : Kind::kRecv, in, 1 - me.rank)) == Stage::kDone);
       if (me.rank == 0) {
-        const auto receipt = me.launch(transfer(Kind::kRecv, in, 1), me.stream);
-        await([&] { return receipt->stage() == Stage::kRunning; });
+        const auto status = me.launch(transfer(Kind::kRecv, in, 1), me.stream);
+        await([&] { return status->stage() == Stage::kRunning; });
         me.communicator.close();
-        check(me.stream.synchronize(kLong) && receipt->stage() == Stage::kFailed);
+        check(me.stream.synchronize(kLong) && status->stage() == Stage::kFailed);
       }
-      me.meet();
+      me.barrier();
       check(!me.device.fault().peek() && !me.communicator.failure());
     });
   }

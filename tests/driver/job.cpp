@@ -6,8 +6,8 @@
 #include "check.h"
 #include "driver/cann/driver.h"
 #include "driver/host/driver.h"
-#include "driver/settings.h"
 #include "thread_network.h"
+#include "util/settings.h"
 
 namespace npu::test {
 
@@ -24,7 +24,7 @@ bool is_host() {
 
 namespace {
 
-class SharedNotes final : public driver::Bulletin {
+class ThreadStore final : public driver::KeyValueStore {
  public:
   std::string name() const override { return "test"; }
   int64_t add(const std::string& key, int64_t amount) override {
@@ -68,19 +68,19 @@ std::vector<int32_t> Buffer::read() const {
   return values;
 }
 
-std::shared_ptr<driver::Receipt> Rank::launch(const driver::Operation& operation,
-                                              driver::Stream& on) {
+std::shared_ptr<driver::LaunchStatus> Rank::launch(const driver::Operation& operation,
+                                                   driver::Stream& on) {
   const driver::Launch unit[] = {{operation, &on}};
-  const auto receipt = communicator.launch(unit).front();
+  const auto status = communicator.launch(unit).front();
   check(communicator.finish_launch(kLong));
-  return receipt;
+  return status;
 }
 
 driver::Stage Rank::run(const driver::Operation& operation, bool here) {
-  auto receipt = here ? communicator.run_here({operation, &stream}) : nullptr;
-  if (!receipt) receipt = launch(operation, stream);
+  auto status = here ? communicator.run_here({operation, &stream}) : nullptr;
+  if (!status) status = launch(operation, stream);
   check(stream.synchronize(kLong));
-  return receipt->stage();
+  return status->stage();
 }
 
 void run_job(const std::string& nodes, const std::function<void(Rank&)>& body) {
@@ -90,7 +90,7 @@ void run_job(const std::string& nodes, const std::function<void(Rank&)>& body) {
   std::vector<int> global_ranks;
   for (int rank = 0; rank < size; ++rank) global_ranks.push_back(rank);
   Wires wires(size);
-  const auto notes = std::make_shared<SharedNotes>();
+  const auto notes = std::make_shared<ThreadStore>();
 
   const auto rank_main = [&](int rank) {
     const auto device = the_driver().open(rank);
@@ -111,13 +111,13 @@ void run_job(const std::string& nodes, const std::function<void(Rank&)>& body) {
               return cards;
             },
         .connect_network = [&](bool) { return std::make_shared<ThreadNetwork>(wires, rank); },
-        .open_bulletin = [&] { return notes; },
+        .open_store = [&] { return notes; },
     });
     communicator->bind(*device);
     Rank me{rank,    size,   *device,       *stream,
             *second, *third, *communicator, [&] { barrier.arrive_and_wait(); }};
     body(me);
-    me.meet();
+    me.barrier();
   };
   std::vector<std::jthread> threads;
   for (int rank = 0; rank < size; ++rank) threads.emplace_back(rank_main, rank);

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "driver/driver.h"
+#include "driver/api/driver.h"
 
 namespace npu::test {
 
@@ -36,7 +36,8 @@ class Buffer {
 struct Rank {
   // Returns once the operation has ended, well or not.
   driver::Stage run(const driver::Operation& operation, bool here = false);
-  std::shared_ptr<driver::Receipt> launch(const driver::Operation& operation, driver::Stream& on);
+  std::shared_ptr<driver::LaunchStatus> launch(const driver::Operation& operation,
+                                               driver::Stream& on);
 
   int rank;
   int size;
@@ -45,7 +46,7 @@ struct Rank {
   driver::Stream& sending;
   driver::Stream& receiving;
   driver::Communicator& communicator;
-  std::function<void()> meet;  // A barrier that does not use the driver.
+  std::function<void()> barrier;  // A barrier that does not use the driver.
 };
 
 // `nodes` gives each rank's node, as in "aab".

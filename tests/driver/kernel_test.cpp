@@ -1,6 +1,6 @@
 // Every instruction set that this processor has, against the portable kernel and against
 // arithmetic.
-#include "driver/host/reduce.h"
+#include "driver/host/collectives/reduce.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "check.h"
-#include "driver/host/copy.h"
+#include "driver/host/collectives/copy.h"
 
 namespace npu::test {
 namespace {

@@ -1,4 +1,4 @@
-#include "driver/os.h"
+#include "util/os.h"
 
 #include <fcntl.h>
 #include <sys/mount.h>
@@ -8,8 +8,8 @@
 #include <algorithm>
 
 #include "check.h"
-#include "driver/host/machine.h"
-#include "driver/host/patience.h"
+#include "driver/host/collectives/spin_wait.h"
+#include "driver/host/runtime/machine.h"
 
 namespace npu::test {
 

@@ -43,7 +43,7 @@ TEST(streams_and_events_order_pending_work) {
                                 .outputs = {data.span()}};
     check(me.run(sum) == driver::Stage::kDone);  // A driver may connect now.
     if (me.rank == 1) {
-      me.meet();
+      me.barrier();
       check(me.run(sum) == driver::Stage::kDone);
       return;
     }
@@ -59,7 +59,7 @@ TEST(streams_and_events_order_pending_work) {
     other->copy(pinned, data.span().data, 4, driver::CopyKind::kDeviceToHost);
     check(!end->query() && !other->query() && !other->synchronize(std::chrono::milliseconds(30)));
     check(!error_of([&] { start->milliseconds_until(*end); }).empty());
-    me.meet();
+    me.barrier();
     check(other->synchronize(kLong) && end->query() && *pinned == 6);
     check(start->milliseconds_until(*end) >= 30);
     the_driver().free_pinned(pinned);

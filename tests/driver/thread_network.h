@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "check.h"
-#include "driver/communicator.h"
+#include "driver/api/communicator.h"
 
 namespace npu::test {
 

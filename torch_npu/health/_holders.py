@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import psutil
 
-# As csrc/driver/occupancy.h writes it.
+# As csrc/driver/api/occupancy.h writes it.
 _MARK = re.compile(rb"/memfd:npu-held:(\w+):(\d+):(.*) \(deleted\)", re.DOTALL)
 _LONGEST_NODE = 200
 _CARD = re.compile(rb"/dev/davinci(\d+)")  # Any software that uses a card has this open.

@@ -1,6 +1,6 @@
 #include "distributed/watchdog/config.h"
 
-#include "driver/settings.h"
+#include "util/settings.h"
 
 namespace npu::watchdog {
 namespace {

@@ -1,7 +1,7 @@
 #include "distributed/watchdog/jobs.h"
 
-#include "core/errors.h"
-#include "distributed/watchdog/recorder.h"
+#include "core/runtime/errors.h"
+#include "distributed/progress/flight_recorder.h"
 #include "distributed/watchdog/without_python.h"
 
 namespace npu::watchdog {
@@ -46,8 +46,10 @@ std::vector<std::shared_ptr<Watchdog>>& shared_jobs() {
 
 }  // namespace
 
-Enrolment enrol(const hccl::GroupIdentity& group, bool is_default_group, hccl::Rendezvous& meeting,
-                const c10::intrusive_ptr<c10d::Store>& store, std::chrono::milliseconds timeout) {
+Registration register_group(const hccl::GroupIdentity& group, bool is_default_group,
+                            hccl::Rendezvous& rendezvous,
+                            const c10::intrusive_ptr<c10d::Store>& store,
+                            std::chrono::milliseconds timeout) {
   const auto jobs = open_jobs();
   for (auto job = jobs.rbegin(); job != jobs.rend() && !is_default_group; ++job) {
     if ((*job)->covers(group.global_ranks)) return {*job, false};
@@ -57,14 +59,14 @@ Enrolment enrol(const hccl::GroupIdentity& group, bool is_default_group, hccl::R
   const auto& join_job = python_hooks().join_job;
   try {
     Placement placement =
-        join_job ? join_job(store, group, is_default_group, timeout) : found_job(group, meeting);
+        join_job ? join_job(store, group, is_default_group, timeout) : start_job(group, rendezvous);
     if (placement.board.empty()) return {};
     const bool is_shared = placement.is_shared;
     // A forked child has neither the thread nor the board.
     const std::shared_ptr<Watchdog> job(
         new Watchdog(config, std::move(placement), group.global_ranks[group.rank]),
         [](Watchdog* self) { in_bad_fork() ? void() : delete self; });
-    if (jobs.empty()) recorder().restart(config.recorder_size);
+    if (jobs.empty()) flight_recorder().restart(config.recorder_size);
     set_failure_explainer(explain);
     open_jobs(job);
     job->start();

@@ -4,8 +4,8 @@
 #include <functional>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "distributed/flight.h"
-#include "distributed/watchdog/files.h"
+#include "distributed/progress/op_record.h"
+#include "util/files.h"
 
 namespace npu::watchdog {
 

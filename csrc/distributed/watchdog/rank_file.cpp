@@ -6,7 +6,7 @@
 
 #include <cstring>
 
-#include "driver/error.h"
+#include "util/error.h"
 
 namespace npu::watchdog {
 

@@ -5,9 +5,9 @@
 #include <atomic>
 #include <chrono>
 
-#include "distributed/watchdog/files.h"
-#include "distributed/watchdog/rank_state.h"
-#include "driver/os.h"
+#include "distributed/progress/rank_state.h"
+#include "util/files.h"
+#include "util/os.h"
 
 namespace npu::watchdog {
 

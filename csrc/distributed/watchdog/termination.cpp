@@ -8,7 +8,7 @@
 #include <ctime>
 #include <thread>
 
-#include "core/device.h"
+#include "core/runtime/device.h"
 
 namespace npu::watchdog {
 namespace {

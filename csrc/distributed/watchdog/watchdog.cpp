@@ -3,8 +3,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "core/memory_account.h"
-#include "driver/printable.h"
+#include "core/memory/memory_account.h"
+#include "util/printable.h"
+#include "util/thread.h"
 
 namespace npu::watchdog {
 namespace {
@@ -25,7 +26,7 @@ void say(const std::string& text) {
 Watchdog::Watchdog(Config config, Placement placement, int rank)
     : config_(config),
       job_ranks_(placement.job_ranks.begin(), placement.job_ranks.end()),
-      verdict_patience_(4000 + job_ranks_.size() / 4),
+      verdict_timeout_(4000 + job_ranks_.size() / 4),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "create an eventfd"),
       file_(std::in_place, placement.board, rank) {
   self_.rank = rank;
@@ -37,7 +38,7 @@ Watchdog::Watchdog(Config config, Placement placement, int rank)
 
 void Watchdog::start() {
   termination_.emplace(file_->header().signalled, wake_.get());
-  std::thread([self = shared_from_this()] { self->run(); }).detach();
+  start_thread("hccl-watchdog", [self = shared_from_this()] { self->run(); }).detach();
 }
 
 void Watchdog::close() {
@@ -74,10 +75,10 @@ bool Watchdog::covers(const std::vector<int>& global_ranks) const {
 }
 
 bool Watchdog::is_unchecked() const {
-  return std::ranges::any_of(groups_, [](const Watched& group) { return group.view.unchecked; });
+  return std::ranges::any_of(groups_, [](const GroupEntry& group) { return group.view.unchecked; });
 }
 
-void Watchdog::watch(Subject& subject, const hccl::GroupIdentity& group) {
+void Watchdog::watch(WatchedGroup& watched, const hccl::GroupIdentity& group) {
   Membership view;
   view.name = group.name.substr(0, 256);
   view.number = group.number;
@@ -86,19 +87,19 @@ void Watchdog::watch(Subject& subject, const hccl::GroupIdentity& group) {
       concat(std::hex, std::hash<std::string>()(group.name + "/" + c10::Join(" ", view.members)));
   std::lock_guard lock(mutex_);
   view.id = concat(key, "-", ++incarnations_[key]);
-  groups_.push_back({&subject, std::move(view)});
+  groups_.push_back({&watched, std::move(view)});
 }
 
-void Watchdog::unwatch(Subject& subject) {
+void Watchdog::unwatch(WatchedGroup& watched) {
   std::lock_guard lock(mutex_);
-  const auto group = std::ranges::find(groups_, &subject, &Watched::subject);
+  const auto group = std::ranges::find(groups_, &watched, &GroupEntry::watched);
   if (group == groups_.end()) return;
   own_state(0);  // For the last look at the group and its device.
-  group->subject = nullptr;
+  group->watched = nullptr;
   group->view.state = "left";
   group->view.timings.clear();
-  if (std::ranges::count(groups_, nullptr, &Watched::subject) > ssize_t{kMostLeftGroups}) {
-    groups_.erase(std::ranges::find(groups_, nullptr, &Watched::subject));
+  if (std::ranges::count(groups_, nullptr, &GroupEntry::watched) > ssize_t{kMostLeftGroups}) {
+    groups_.erase(std::ranges::find(groups_, nullptr, &GroupEntry::watched));
   }
   wake();
 }
@@ -140,11 +141,11 @@ void Watchdog::note_raised() {
   if (file_) file_->header().has_raised = 1;
 }
 
-void Watchdog::refresh(Watched& group, double elapsed) {
+void Watchdog::refresh(GroupEntry& group, double elapsed) {
   const driver::Timeout now = driver::steady_now();
   const std::chrono::duration<double> passed = now - std::exchange(group.seen_at, now);
-  if (group.subject != nullptr) {
-    Membership view = group.subject->describe();
+  if (group.watched != nullptr) {
+    Membership view = group.watched->describe();
     view.id = std::move(group.view.id);
     view.name = std::move(group.view.name);
     view.number = group.view.number;
@@ -167,10 +168,10 @@ RankState Watchdog::own_state(double elapsed) {
   state.blocked = hccl::is_foreground_blocked();
   state.waits_elsewhere = state.blocked && running_count_ > 1;
   std::optional<DeviceIndex> device;
-  for (Watched& group : groups_) {
+  for (GroupEntry& group : groups_) {
     refresh(group, elapsed);
     state.groups.push_back(group.view);
-    if (!device && group.subject != nullptr) device = group.subject->device();
+    if (!device && group.watched != nullptr) device = group.watched->device();
   }
   if (!device) return state;
   state.device = self_.device = *device;
@@ -185,8 +186,8 @@ RankState Watchdog::own_state(double elapsed) {
 
 bool Watchdog::has_failure() {
   if (!self_.fault.empty()) return true;
-  return !self_.paused && std::ranges::any_of(groups_, [](Watched& group) {
-    return group.subject != nullptr && !group.subject->describe().failure.empty();
+  return !self_.paused && std::ranges::any_of(groups_, [](GroupEntry& group) {
+    return group.watched != nullptr && !group.watched->describe().failure.empty();
   });
 }
 
@@ -202,8 +203,8 @@ std::optional<std::string> Watchdog::await_verdict() {
     if (verdict_ || !has_failure()) return true;
     wake();
     // Once is enough. If no verdict came then, none will.
-    if (!patience_ends_) patience_ends_ = std::chrono::steady_clock::now() + verdict_patience_;
-    decided_.wait_until(lock, *patience_ends_, [&] {
+    if (!verdict_deadline_) verdict_deadline_ = std::chrono::steady_clock::now() + verdict_timeout_;
+    decided_.wait_until(lock, *verdict_deadline_, [&] {
       return verdict_ || is_closed_ || (self_.paused && self_.fault.empty());
     });
     return true;

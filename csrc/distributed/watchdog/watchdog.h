@@ -13,7 +13,7 @@
 #include <set>
 #include <thread>
 
-#include "core/wait.h"
+#include "core/runtime/wait.h"
 #include "distributed/watchdog/config.h"
 #include "distributed/watchdog/python_hooks.h"
 #include "distributed/watchdog/rank_file.h"
@@ -24,7 +24,7 @@ namespace npu::watchdog {
 void say(const std::string& text);
 
 // A group, as the watchdog needs it. These are called on its thread, and must not block.
-class Subject {
+class WatchedGroup {
  public:
   // All but the fields that say which group it is.
   virtual Membership describe() = 0;
@@ -32,7 +32,7 @@ class Subject {
   virtual void fail(const Error& error) = 0;
 
  protected:
-  ~Subject() = default;
+  ~WatchedGroup() = default;
 };
 
 class Watchdog : public std::enable_shared_from_this<Watchdog> {
@@ -47,9 +47,9 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   bool covers(const std::vector<int>& global_ranks) const;
   void publish();
 
-  void watch(Subject& subject, const hccl::GroupIdentity& group);
+  void watch(WatchedGroup& watched, const hccl::GroupIdentity& group);
   // Its last state stays on the board. Call before failing it on its way out.
-  void unwatch(Subject& subject);
+  void unwatch(WatchedGroup& watched);
   // Says how the process is ending, or what is wrong with it, in the terms of RankState.
   void set_ending(const std::string& ending, const std::string& detail);
   void set_fault(const std::string& fault, const std::string& detail);
@@ -66,14 +66,14 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   void note_raised();
 
  private:
-  struct Watched {
-    Subject* subject;  // Null once the group has been left.
+  struct GroupEntry {
+    WatchedGroup* watched;  // Null once the group has been left.
     Membership view;
     driver::Timeout seen_at{};  // The moment that the ages in `view` count from.
   };
 
   // These need the mutex.
-  void refresh(Watched& group, double elapsed);
+  void refresh(GroupEntry& group, double elapsed);
   RankState own_state(double elapsed);
   bool has_failure();
   bool is_unchecked() const;
@@ -93,7 +93,7 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
 
   const Config config_;
   const std::set<int> job_ranks_;
-  const std::chrono::milliseconds verdict_patience_;  // A larger job takes longer to judge.
+  const std::chrono::milliseconds verdict_timeout_;  // A larger job takes longer to judge.
   Fd wake_;  // Closed under `mutex_`, once the thread has ended.
   const uint64_t interruptions_ = interruption_count();
   std::atomic<bool> is_closed_{false};
@@ -101,11 +101,11 @@ class Watchdog : public std::enable_shared_from_this<Watchdog> {
   mutable std::mutex mutex_;  // Guards this block.
   std::condition_variable decided_;
   std::optional<RankFile> file_;  // Until close(). The thread uses it without the mutex.
-  std::vector<Watched> groups_;
+  std::vector<GroupEntry> groups_;
   std::map<std::string, int> incarnations_;
   RankState self_;
   std::optional<std::string> verdict_;
-  std::optional<std::chrono::steady_clock::time_point> patience_ends_;
+  std::optional<std::chrono::steady_clock::time_point> verdict_deadline_;
   bool has_left_ = false;
 
   // The thread's own.

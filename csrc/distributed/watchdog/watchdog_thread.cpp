@@ -2,9 +2,10 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
-#include "distributed/running_clock.h"
-#include "distributed/watchdog/recorder.h"
+#include "distributed/progress/flight_recorder.h"
 #include "distributed/watchdog/watchdog.h"
+#include "util/running_clock.h"
+#include "util/thread.h"
 
 namespace npu::watchdog {
 namespace {
@@ -17,6 +18,11 @@ constexpr double kTroubledTime = 5;
 constexpr double kGiveUp = 0.9;
 constexpr double kRaiseTime = 0.3;
 
+// Since stderr may be a file on a disk that hangs.
+void say_in_background(const std::string& text) {
+  run_guarded("hccl-watchdog", [&] { start_thread("hccl-log", [text] { say(text); }).detach(); });
+}
+
 bool shows_failure(const RankState& state) {
   return !state.fault.empty() || std::ranges::any_of(state.groups, [](const Membership& group) {
     return !group.failure.empty();
@@ -26,7 +32,6 @@ bool shows_failure(const RankState& state) {
 }  // namespace
 
 void Watchdog::run() {
-  pthread_setname_np(pthread_self(), "hccl-watchdog");
   ++running_count_;
   RunningClock clock;
   bool has_complained = false;
@@ -34,9 +39,8 @@ void Watchdog::run() {
     try {
       return step();
     } catch (const std::exception& error) {
-      // On a thread of its own, since stderr may be a file on a disk that hangs.
       if (!std::exchange(has_complained, true))
-        std::thread(say, concat("warning: ", error.what())).detach();
+        say_in_background(concat("warning: ", error.what()));
       return true;
     }
   };
@@ -75,7 +79,7 @@ bool Watchdog::tick(double elapsed) {
   since_failure_ = has_failed ? since_failure_ + elapsed : 0;
   if (const auto message = has_verdict_ ? std::nullopt : file_->verdict()) adopt_verdict(*message);
   if (const uint32_t wanted = header.traces_wanted; wanted != std::exchange(traces_given_, wanted))
-    file_->publish(recorder().trace());
+    file_->publish(flight_recorder().trace());
   is_troubled_ = is_signalled || (!has_verdict_ && has_failed && since_failure_ < kTroubledTime);
 
   if (has_verdict_ && (!state.paused || is_signalled)) since_verdict_ += elapsed;
@@ -88,11 +92,12 @@ bool Watchdog::tick(double elapsed) {
 
 void Watchdog::adopt_verdict(const std::string& message) {
   has_verdict_ = true;
-  const Trace trace = recorder().trace();  // Before anything is failed: where the rank stood.
+  const Trace trace =
+      flight_recorder().trace();  // Before anything is failed: where the rank stood.
   std::unique_lock lock(mutex_);
   verdict_ = message;
-  for (const Watched& group : groups_) {
-    if (group.subject != nullptr) group.subject->fail(dist_error(Code::kHccl, message));
+  for (const GroupEntry& group : groups_) {
+    if (group.watched != nullptr) group.watched->fail(dist_error(Code::kHccl, message));
   }
   lock.unlock();
   decided_.notify_all();
@@ -101,10 +106,9 @@ void Watchdog::adopt_verdict(const std::string& message) {
 
 void Watchdog::terminate() {
   const std::string message = verdict().value_or("");
-  std::thread(say, concat("terminating rank ", self_.rank,
-                          ", which has neither exited nor destroyed its groups ", *config_.grace,
-                          " s after this verdict: ", message.substr(0, message.find('\n'))))
-      .detach();
+  say_in_background(concat("terminating rank ", self_.rank,
+                           ", which has neither exited nor destroyed its groups ", *config_.grace,
+                           " s after this verdict: ", message.substr(0, message.find('\n'))));
   std::this_thread::sleep_for(std::chrono::milliseconds(200));
   std::_Exit(1);
 }
@@ -116,7 +120,7 @@ void Watchdog::leave() {
   // The monitor may yet have to find the call on which the ranks disagreed, or dump the recorder.
   const bool is_needed = is_unchecked() || shows_failure(state) || state.ending != "finished";
   lock.unlock();
-  if (is_needed && !has_verdict_) file_->publish(recorder().trace());
+  if (is_needed && !has_verdict_) file_->publish(flight_recorder().trace());
 }
 
 }  // namespace npu::watchdog

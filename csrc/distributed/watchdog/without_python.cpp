@@ -12,8 +12,9 @@
 #include <nlohmann/json.hpp>
 #include <thread>
 
-#include "driver/error.h"
-#include "driver/settings.h"
+#include "util/error.h"
+#include "util/settings.h"
+#include "util/thread.h"
 
 namespace npu::watchdog {
 namespace {
@@ -66,12 +67,12 @@ void start_monitor(std::string board) {
   errno = posix_spawnp(&pid, command.c_str(), nullptr, &attributes, arguments, environ);
   posix_spawnattr_destroy(&attributes);
   if (errno != 0) throw system_error("start " + command);
-  std::thread([pid] { waitpid(pid, nullptr, 0); }).detach();
+  start_thread("hccl-reaper", [pid] { waitpid(pid, nullptr, 0); }).detach();
 }
 
 }  // namespace
 
-Placement found_job(const hccl::GroupIdentity& group, hccl::Rendezvous& meeting) {
+Placement start_job(const hccl::GroupIdentity& group, hccl::Rendezvous& rendezvous) {
   const json mine = {{"node", node_identity()},
                      {"machine", loopback_identity()},
                      {"host", host_name()},
@@ -80,7 +81,7 @@ Placement found_job(const hccl::GroupIdentity& group, hccl::Rendezvous& meeting)
                      {"pid", getpid()},
                      {"salt", hccl::random_token() + hccl::random_token()}};
   std::vector<json> cards;
-  for (const std::string& text : meeting.all_gather(mine.dump()))
+  for (const std::string& text : rendezvous.all_gather(mine.dump()))
     cards.push_back(json::parse(text));
   const bool is_one_machine = std::ranges::all_of(
       cards, [&](const json& card) { return card["machine"] == mine["machine"]; });
@@ -99,13 +100,13 @@ Placement found_job(const hccl::GroupIdentity& group, hccl::Rendezvous& meeting)
     nodes[entry->second]["pids"].push_back(card["pid"]);
   }
   const size_t node = numbers.at(mine["node"]);
-  const Path board = boards_folder() / concat(meeting.token(), "-node", node);
+  const Path board = boards_folder() / concat(rendezvous.token(), "-node", node);
   create_folders(board);
   if (mkfifo((board / "wake").c_str(), S_IRUSR | S_IWUSR) != 0 && errno != EEXIST)
     throw system_error("create the status board");
   if (nodes[node]["ranks"][0] == group.global_ranks[group.rank]) {
     const json roster = {
-        {"job", meeting.token()}, {"salt", cards[0]["salt"]}, {"node", node}, {"nodes", nodes}};
+        {"job", rendezvous.token()}, {"salt", cards[0]["salt"]}, {"node", node}, {"nodes", nodes}};
     write_whole(board / "roster.json", roster.dump());
     start_monitor(board);
   }

@@ -2,12 +2,12 @@
 // it.
 #pragma once
 
-#include "distributed/rendezvous.h"
+#include "distributed/bootstrap/rendezvous.h"
 #include "distributed/watchdog/python_hooks.h"
 
 namespace npu::watchdog {
 
 // Blocks until all members have come. The node's first rank starts the monitor.
-Placement found_job(const hccl::GroupIdentity& group, hccl::Rendezvous& meeting);
+Placement start_job(const hccl::GroupIdentity& group, hccl::Rendezvous& rendezvous);
 
 }  // namespace npu::watchdog

@@ -1,9 +1,9 @@
 #include "driver/cann/driver.h"
 
-#include "driver/cann/communicator.h"
-#include "driver/cann/installation.h"
-#include "driver/cann/stream.h"
-#include "driver/settings.h"
+#include "driver/cann/hccl/communicator.h"
+#include "driver/cann/runtime/installation.h"
+#include "driver/cann/runtime/stream.h"
+#include "util/settings.h"
 
 namespace npu::cann {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "driver/driver.h"
+#include "driver/api/driver.h"
 
 namespace npu::cann {
 

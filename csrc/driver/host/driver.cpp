@@ -2,10 +2,10 @@
 
 #include <cstdlib>
 
-#include "driver/host/communicator.h"
-#include "driver/host/device.h"
-#include "driver/host/faults.h"
-#include "driver/settings.h"
+#include "driver/host/collectives/communicator.h"
+#include "driver/host/faults/faults.h"
+#include "driver/host/runtime/device.h"
+#include "util/settings.h"
 
 namespace npu::host {
 namespace {

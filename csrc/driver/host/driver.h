@@ -1,11 +1,9 @@
 // The host driver: devices made of this machine's memory and cores.
 #pragma once
 
-#include "driver/driver.h"
+#include "driver/api/driver.h"
 
 namespace npu::host {
-
-inline constexpr int kMostDevices = 64;
 
 // Its kernels are ATen's and live above the seam, so their controls are handed in.
 std::unique_ptr<driver::Driver> create_driver(driver::OperatorControls* controls = nullptr);

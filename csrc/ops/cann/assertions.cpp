@@ -4,8 +4,8 @@
 // Threads: any may assert or poll. The mutex guards adding counters, and polling takes no lock.
 #include "ops/cann/assertions.h"
 
-#include "core/stream.h"
-#include "driver/cann/installation.h"
+#include "core/runtime/stream.h"
+#include "driver/cann/runtime/installation.h"
 #include "ops/cann/model_step.h"
 
 namespace npu::ops::aclnn {

@@ -1,7 +1,7 @@
 // npu_fusion_attention and scaled_dot_product_attention on the vendor's kernels.
 #include <ATen/ExpandUtils.h>
 
-#include "core/capture.h"
+#include "core/graph/capture.h"
 #include "ops/cann/causal_mask.h"
 #include "ops/cann/flash.h"
 #include "ops/cann/kernels.h"

@@ -1,8 +1,8 @@
 #include "ops/cann/call.h"
 
-#include "core/device.h"
-#include "core/errors.h"
-#include "driver/round_up.h"
+#include "core/runtime/device.h"
+#include "core/runtime/errors.h"
+#include "util/round_up.h"
 
 namespace npu::ops::aclnn {
 
@@ -44,8 +44,8 @@ Tensor fresh(const Tensor& like, at::IntArrayRef sizes, std::optional<Dtype> typ
   return at::empty(sizes, like.options().dtype(type.value_or(like.scalar_type())));
 }
 
-Tensor fresh_as(const Tensor& meta, const Tensor& neighbour) {
-  return at::empty_strided(meta.sizes(), meta.strides(), neighbour.options().dtype(meta.dtype()));
+Tensor fresh_as(const Tensor& meta, const Tensor& local_peer) {
+  return at::empty_strided(meta.sizes(), meta.strides(), local_peer.options().dtype(meta.dtype()));
 }
 
 Tensor resident(DeviceIndex index, const Tensor& values) {

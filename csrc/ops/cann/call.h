@@ -1,9 +1,9 @@
 // A call of a PyTorch operator, as the native kernels see it.
 #pragma once
 
-#include "ops/arguments.h"
 #include "ops/cann/vendor.h"
-#include "ops/limits.h"
+#include "ops/common/arguments.h"
+#include "ops/common/limits.h"
 
 namespace npu::ops::aclnn {
 
@@ -73,7 +73,7 @@ inline Tensor fresh(const Tensor& like) {
   return fresh(like, like.sizes());
 }
 // With the sizes, strides and dtype that one of ATen's meta functions has worked out.
-Tensor fresh_as(const Tensor& meta, const Tensor& neighbour);
+Tensor fresh_as(const Tensor& meta, const Tensor& local_peer);
 // A copy of a contiguous CPU tensor that is never freed. It lies outside the caching allocator and
 // is complete on return, so any stream and any graph may use it.
 Tensor resident(c10::DeviceIndex device, const Tensor& values);

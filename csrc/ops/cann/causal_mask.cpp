@@ -1,7 +1,7 @@
 #include "ops/cann/causal_mask.h"
 
-#include "core/capture.h"
-#include "core/errors.h"
+#include "core/graph/capture.h"
+#include "core/runtime/errors.h"
 #include "ops/cann/assertions.h"
 
 namespace npu::ops::aclnn {

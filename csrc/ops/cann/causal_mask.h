@@ -1,7 +1,7 @@
 // The mask that attention's sparse modes 2 to 4 take, whatever the lengths.
 #pragma once
 
-#include "core/device.h"
+#include "core/runtime/device.h"
 #include "ops/cann/call.h"
 
 namespace npu::ops::aclnn {

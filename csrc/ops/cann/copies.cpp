@@ -5,10 +5,10 @@
 #include <ATen/native/Resize.h>
 #include <ATen/ops/cat_meta_dispatch.h>
 
-#include "core/errors.h"
-#include "core/storage.h"
-#include "core/stream.h"
-#include "core/switches.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
+#include "core/runtime/runtime_options.h"
+#include "core/runtime/stream.h"
 #include "ops/cann/fallback.h"
 #include "ops/cann/kernels.h"
 #include "ops/cann/model_step.h"
@@ -37,7 +37,7 @@ void copy_bytes(const Tensor& destination, const Tensor& source) {
     target.copy(to, source.const_data_ptr(), source.nbytes(), driver::CopyKind::kDeviceToDevice);
   });
   check_fault(stream.device_index());
-  if (switches().launch_blocking) synchronize(stream);
+  if (runtime_options().launch_blocking) synchronize(stream);
 }
 
 }  // namespace

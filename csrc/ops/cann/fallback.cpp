@@ -2,14 +2,14 @@
 
 #include <ATen/EmptyTensor.h>
 
-#include "core/capture.h"
-#include "core/errors.h"
 #include "core/generator.h"
-#include "core/storage.h"
-#include "driver/settings.h"
+#include "core/graph/capture.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
 #include "ops/cann/table.h"
-#include "ops/copy_elements.h"
+#include "ops/common/copy_elements.h"
 #include "ops/registration.h"
+#include "util/settings.h"
 
 namespace npu::ops::aclnn {
 namespace {
@@ -72,7 +72,7 @@ void write_back(const Mirror& mirror) {
 
 }  // namespace
 
-void note_fallback(const Call& call, bool is_rehearsal) {
+void note_fallback(const Call& call, bool is_dry_run) {
   const Tensor first = call.first();
   const bool has_device = first.defined() && first.is_privateuseone();
   if (const auto capture = current_capture(has_device ? first.device().index() : -1)) {
@@ -90,7 +90,7 @@ void note_fallback(const Call& call, bool is_rehearsal) {
   }
   if (settings::flag("TORCH_NPU_WARNING_DISABLE").value_or(false)) return;
   TORCH_WARN("The operator ", describe(call), " has no kernel on a card, so ",
-             is_rehearsal ? "there it would fall" : "it falls",
+             is_dry_run ? "there it would fall" : "it falls",
              " back to the CPU, which waits for the stream and copies the tensors both ways. ",
              "torch_npu.npu.cpu_fallback_counts() tells how often.");
 }
@@ -106,7 +106,7 @@ void run_on_cpu(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::S
   }
   const std::span values = arguments_of(op, stack);
   const size_t base = stack.size() - values.size();
-  note_fallback(Call(op, values), /*is_rehearsal=*/false);
+  note_fallback(Call(op, values), /*is_dry_run=*/false);
 
   std::vector<Mirror> mirrors;
   for (size_t i = 0; i < values.size(); ++i) {
@@ -139,7 +139,7 @@ void run_on_cpu(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::S
 void copy_on_cpu(const Tensor& destination, const Tensor& source) {
   static const auto op = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
   const c10::IValue values[] = {destination, source, false};
-  note_fallback(Call(op, values), /*is_rehearsal=*/false);
+  note_fallback(Call(op, values), /*is_dry_run=*/false);
   const Tensor written = download(destination).copy_(download(source));
   span_of(destination).copy_(span_of(written));
 }

@@ -1,6 +1,6 @@
 #include "ops/cann/flash.h"
 
-#include "driver/round_up.h"
+#include "util/round_up.h"
 
 namespace npu::ops::aclnn {
 namespace {

@@ -4,7 +4,7 @@
 #include <ATen/ops/gather_meta_dispatch.h>
 #include <ATen/ops/scatter_meta_dispatch.h>
 
-#include "core/errors.h"
+#include "core/runtime/errors.h"
 #include "ops/cann/assertions.h"
 #include "ops/cann/kernels.h"
 

@@ -1,12 +1,12 @@
 #include "ops/cann/launch.h"
 
-#include "core/allocator.h"
-#include "core/errors.h"
-#include "core/storage.h"
-#include "core/stream.h"
-#include "core/switches.h"
-#include "driver/cann/installation.h"
-#include "driver/cann/stream.h"
+#include "core/memory/allocator.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
+#include "core/runtime/runtime_options.h"
+#include "core/runtime/stream.h"
+#include "driver/cann/runtime/installation.h"
+#include "driver/cann/runtime/stream.h"
 #include "ops/cann/model_step.h"
 #include "profiler/trace.h"
 
@@ -193,7 +193,7 @@ void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner 
     });
     check(execute, code);
   }
-  if (switches().launch_blocking) synchronize(current);
+  if (runtime_options().launch_blocking) synchronize(current);
 }
 
 }  // namespace npu::ops::aclnn

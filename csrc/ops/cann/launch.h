@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "driver/cann/acl.h"
+#include "driver/cann/abi/acl.h"
 
 namespace npu::ops::aclnn {
 

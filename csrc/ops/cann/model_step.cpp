@@ -1,6 +1,6 @@
 #include "ops/cann/model_step.h"
 
-#include "driver/cann/model.h"
+#include "driver/cann/runtime/model.h"
 #include "profiler/trace.h"
 
 namespace npu::ops::aclnn {
@@ -26,7 +26,7 @@ class ModelStep final : public Step {
     if (model_) model_->finish();
   }
 
-  void launch(const GraphDraws&) override {
+  void launch(const GraphRng&) override {
     if (!model_) return;  // The vendor refused to begin, and the caller was told.
     const c10::Stream stream = current_stream(device_);
     const trace::Scope traced(trace::Work::kKernel, "npuGraphReplay", stream);
@@ -56,8 +56,8 @@ void fill_randomly(const at::Tensor& tensor, const std::optional<at::Generator>&
   const auto capture = current_capture(device);
   if (!capture) return fill(tensor, position);
   capture->add(current_stream(device),
-               make_step("random numbers", [=, target = borrow(tensor)](const GraphDraws& draws) {
-                 fill(target, draws.resolve(position));
+               make_step("random numbers", [=, target = borrow(tensor)](const GraphRng& rng) {
+                 fill(target, rng.resolve(position));
                }));
 }
 

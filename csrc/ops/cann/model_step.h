@@ -2,7 +2,7 @@
 // What must differ at each replay, a random operator or a collective, is a step between two models.
 #pragma once
 
-#include "core/capture.h"
+#include "core/graph/capture.h"
 
 namespace npu::ops::aclnn {
 

@@ -3,8 +3,8 @@
 
 #include <ATen/native/Resize.h>
 
-#include "core/errors.h"
-#include "core/storage.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
 #include "ops/cann/fallback.h"
 #include "ops/cann/table.h"
 
@@ -115,7 +115,7 @@ void register_cann_operators() {
   }
 }
 
-void rehearse_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+void dry_run_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
   const aclnn::Call call(op, arguments);
   const std::string& name = op.operator_name().name;
   // The host's attention kernel stands where a card has its own.
@@ -123,7 +123,7 @@ void rehearse_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue
   const bool falls_back = name == "aten::copy_"
                               ? !aclnn::can_copy(call.self(), call.tensor("src"))
                               : aclnn::is_cpu_operator(op) && aclnn::native_for(call) == nullptr;
-  if (falls_back) aclnn::note_fallback(call, /*is_rehearsal=*/true);
+  if (falls_back) aclnn::note_fallback(call, /*is_dry_run=*/true);
 }
 
 std::vector<std::string> native_operators() {

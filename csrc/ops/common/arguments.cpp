@@ -1,12 +1,12 @@
-#include "ops/arguments.h"
+#include "ops/common/arguments.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/PhiloxRNGEngine.h>
 
-#include "core/allocator.h"
-#include "core/errors.h"
 #include "core/generator.h"
-#include "core/safety.h"
+#include "core/memory/allocator.h"
+#include "core/memory/safety.h"
+#include "core/runtime/errors.h"
 
 namespace npu::ops {
 namespace {

@@ -2,9 +2,9 @@
 // ones that CUDA uses. The kernels are boxed, because ATen's templates take long to compile.
 #include <ATen/autocast_mode.h>
 
-#include "core/device.h"
-#include "core/errors.h"
-#include "ops/arguments.h"
+#include "core/runtime/device.h"
+#include "core/runtime/errors.h"
+#include "ops/common/arguments.h"
 #include "ops/registration.h"
 
 namespace npu::ops {

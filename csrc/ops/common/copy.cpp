@@ -1,11 +1,11 @@
 // Copies to, from and between devices. Only plain bytes cross; layouts and dtypes are converted
 // on one side.
-#include "core/allocator.h"
-#include "core/capture.h"
-#include "core/pinned_memory.h"
-#include "core/safety.h"
-#include "core/storage.h"
-#include "core/switches.h"
+#include "core/graph/capture.h"
+#include "core/memory/allocator.h"
+#include "core/memory/pinned_memory.h"
+#include "core/memory/safety.h"
+#include "core/memory/storage.h"
+#include "core/runtime/runtime_options.h"
 #include "ops/registration.h"
 #include "profiler/trace.h"
 
@@ -33,7 +33,7 @@ void copy_between_devices(const Tensor& destination, const Tensor& source) {
                            CopyKind::kDeviceToDevice);
   }
   Event(to).block(from);
-  if (switches().launch_blocking) synchronize(to);
+  if (runtime_options().launch_blocking) synchronize(to);
 }
 
 void copy_with_host(const Tensor& destination, const Tensor& source, bool non_blocking) {
@@ -53,7 +53,7 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
   }
   if (!non_blocking) note_synchronization();
   const char* name = upload ? "Memcpy HtoD" : "Memcpy DtoH";
-  if (non_blocking && !switches().launch_blocking && record_pinned_use(host, stream)) {
+  if (non_blocking && !runtime_options().launch_blocking && record_pinned_use(host, stream)) {
     check_fault(stream.device_index());
     const trace::Scope traced(trace::Work::kCopy, name, stream, source.nbytes());
     driver_stream(stream).copy(to, source.const_data_ptr(), source.nbytes(), kind);

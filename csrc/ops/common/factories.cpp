@@ -5,9 +5,9 @@
 #include <ATen/native/TensorFactories.h>
 #include <c10/core/DeviceGuard.h>
 
-#include "core/allocator.h"
-#include "core/errors.h"
-#include "core/storage.h"
+#include "core/memory/allocator.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
 #include "ops/registration.h"
 
 namespace npu::ops {

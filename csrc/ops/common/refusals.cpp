@@ -1,5 +1,5 @@
 // What the device lacks. The dispatcher's own error would be a page about build options.
-#include "core/errors.h"
+#include "core/runtime/errors.h"
 #include "ops/registration.h"
 
 namespace npu::ops {

@@ -1,8 +1,8 @@
-#include "ops/stream_copy.h"
+#include "ops/common/stream_copy.h"
 
 #include <c10/core/StreamGuard.h>
 
-#include "core/stream.h"
+#include "core/runtime/stream.h"
 
 namespace npu::ops {
 namespace {

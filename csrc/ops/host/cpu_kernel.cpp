@@ -2,12 +2,12 @@
 
 #include <span>
 
-#include "core/errors.h"
-#include "core/storage.h"
-#include "core/switches.h"
-#include "ops/arguments.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
+#include "core/runtime/runtime_options.h"
+#include "ops/common/arguments.h"
 #include "ops/host/cpu_views.h"
-#include "ops/host/inspection.h"
+#include "ops/host/kernel_controls.h"
 #include "ops/host/kernel_step.h"
 #include "ops/host/strict.h"
 
@@ -84,11 +84,11 @@ void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack
 
 void call_cpu_kernel(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
                      c10::DispatchKeySet keys) {
-  if (!Inspection::is_wanted()) return op.redispatchBoxed(keys, &stack);
+  if (!KernelControls::is_wanted()) return op.redispatchBoxed(keys, &stack);
   const size_t base = stack.size() - op.schema().arguments().size();
-  Inspection inspection(op, device, arguments_of(op, stack));
+  KernelControls controls(op, device, arguments_of(op, stack));
   op.redispatchBoxed(keys, &stack);
-  inspection.finish(std::span(stack).subspan(base));
+  controls.finish(std::span(stack).subspan(base));
 }
 
 void run_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -106,7 +106,7 @@ void run_cpu_kernel_for(c10::DispatchKey key, const c10::OperatorHandle& op,
 }
 
 void copy_on_host(const Tensor& destination, const Tensor& source) {
-  if (is_strict() || Inspection::is_wanted() || current_capture(destination.device().index())) {
+  if (is_strict() || KernelControls::is_wanted() || current_capture(destination.device().index())) {
     static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
     torch::jit::Stack stack{destination, source, false};
     return run_on(destination.device().index(), copy, stack);

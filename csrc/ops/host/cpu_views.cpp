@@ -1,8 +1,8 @@
 #include "ops/host/cpu_views.h"
 
-#include "core/allocator.h"
-#include "core/errors.h"
-#include "core/storage.h"
+#include "core/memory/allocator.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
 #include "ops/host/sparse.h"
 
 namespace npu::ops {
@@ -23,17 +23,17 @@ bool has_same_layout(const TensorImpl& a, const TensorImpl& b) {
          a.is_neg() == b.is_neg();
 }
 
-at::Tensor twin_of(const TensorImpl& model, c10::Storage storage, c10::DispatchKey key) {
-  auto twin = at::detail::make_tensor<TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
-                                                  model.dtype());
-  copy_layout(model, *twin.unsafeGetTensorImpl());
-  return twin;
+at::Tensor alias_of(const TensorImpl& model, c10::Storage storage, c10::DispatchKey key) {
+  auto alias = at::detail::make_tensor<TensorImpl>(std::move(storage), c10::DispatchKeySet(key),
+                                                   model.dtype());
+  copy_layout(model, *alias.unsafeGetTensorImpl());
+  return alias;
 }
 
 }  // namespace
 
 template <typename Pair>
-Pair* CpuViews::Twins<Pair>::find(const void* address) {
+Pair* CpuViews::PairIndex<Pair>::find(const void* address) {
   if (index_) {
     const auto found = index_->find(address);
     return found == index_->end() ? nullptr : &pairs[found->second];
@@ -45,7 +45,7 @@ Pair* CpuViews::Twins<Pair>::find(const void* address) {
 }
 
 template <typename Pair>
-Pair& CpuViews::Twins<Pair>::add(Pair pair) {
+Pair& CpuViews::PairIndex<Pair>::add(Pair pair) {
   pairs.push_back(std::move(pair));
   if (pairs.size() > kMostScanned) {
     const size_t first = index_ ? pairs.size() - 1 : 0;
@@ -63,13 +63,13 @@ at::Tensor CpuViews::view(const at::Tensor& original, bool is_written) {
   TensorPair* pair = tensors_.find(&impl);
   if (is_sparse(impl)) {
     // Made even if there is one, since that marks the members as written.
-    at::Tensor cpu = sparse_twin(
+    at::Tensor cpu = sparse_alias(
         impl, c10::kCPU, [&](const at::Tensor& member) { return view(member, is_written); });
     if (pair == nullptr)
       pair = &tensors_.add({original.getIntrusivePtr(), cpu.unsafeReleaseIntrusivePtr(), false});
   } else if (pair == nullptr) {
     check_has_memory(impl);
-    at::Tensor cpu = twin_of(impl, view(impl.storage()), c10::DispatchKey::CPU);
+    at::Tensor cpu = alias_of(impl, view(impl.storage()), c10::DispatchKey::CPU);
     if (impl.is_wrapped_number()) cpu.unsafeGetTensorImpl()->set_wrapped_number(true);
     pair = &tensors_.add({original.getIntrusivePtr(), cpu.unsafeReleaseIntrusivePtr(), false});
   }
@@ -113,15 +113,15 @@ at::Tensor CpuViews::adopt(at::Tensor result) {
   if (const TensorPair* pair = tensors_.find(&impl)) return at::Tensor(pair->device);
   if (!result.is_cpu()) return result;
   if (is_sparse(impl)) {
-    return sparse_twin(impl, stream_.device(),
-                       [&](const at::Tensor& member) { return adopt(member); });
+    return sparse_alias(impl, stream_.device(),
+                        [&](const at::Tensor& member) { return adopt(member); });
   }
   if (result.layout() != at::kStrided || result.is_quantized() || result.is_nested()) {
     raise(ops_error(Code::kNotSupported, "The NPU has no quantized or strided nested tensors, and ",
                     "this operator gives a ", result.toString(), ". Move its input to the CPU."));
   }
   if (result.use_count() > 1 || impl.storage().use_count() > 1) {
-    return twin_of(impl, adopt(impl.storage()), c10::DispatchKey::PrivateUse1);
+    return alias_of(impl, adopt(impl.storage()), c10::DispatchKey::PrivateUse1);
   }
   // Nobody else can see the result, so it can change sides as it is.
   StorageImpl& storage = *impl.storage().unsafeGetStorageImpl();

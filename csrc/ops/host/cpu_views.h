@@ -24,9 +24,9 @@ class CpuViews {
   at::Tensor adopt(at::Tensor result);
 
  private:
-  // Pairs of a device object and its CPU twin, found by either's address.
+  // Pairs of a device object and its CPU alias, found by either's address.
   template <typename Pair>
-  class Twins {
+  class PairIndex {
    public:
     Pair* find(const void* address);
     Pair& add(Pair pair);
@@ -50,8 +50,8 @@ class CpuViews {
   c10::DataPtr take_memory(c10::StorageImpl& cpu, bool is_shared);
 
   const c10::Stream stream_;
-  Twins<TensorPair> tensors_;
-  Twins<StoragePair> storages_;
+  PairIndex<TensorPair> tensors_;
+  PairIndex<StoragePair> storages_;
 };
 
 }  // namespace npu::ops

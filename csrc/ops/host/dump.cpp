@@ -6,7 +6,7 @@
 #include <fstream>
 #include <iomanip>
 
-#include "core/errors.h"
+#include "core/runtime/errors.h"
 
 namespace npu::ops {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "driver/operator_controls.h"
+#include "driver/api/operator_controls.h"
 
 namespace npu::ops {
 

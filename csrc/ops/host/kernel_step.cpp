@@ -3,12 +3,12 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
-#include "core/errors.h"
-#include "core/storage.h"
-#include "ops/arguments.h"
+#include "core/memory/storage.h"
+#include "core/runtime/errors.h"
+#include "ops/common/arguments.h"
 #include "ops/host/cpu_kernel.h"
 #include "ops/host/cpu_views.h"
-#include "ops/host/landing.h"
+#include "ops/host/replay_output_allocator.h"
 
 namespace npu::ops {
 namespace {
@@ -49,27 +49,27 @@ class KernelStep final : public Step {
     }
     for (const IValue& result : results) {
       for_each_tensor(result, [&](const Tensor& each) {
-        landing_.expect(each.is_privateuseone() ? recorded.view(each, false) : each);
+        outputs_.expect(each.is_privateuseone() ? recorded.view(each, false) : each);
       });
     }
   }
 
   std::string name() const override { return c10::toString(op_.operator_name()); }
 
-  void launch(const GraphDraws& draws) override {
+  void launch(const GraphRng& rng) override {
     const Launch launch(device_, op_.operator_name().name);
     const c10::AutoGradMode as_captured(has_grad_mode_);
     stack_ = arguments_;
     for (const auto& [index, position] : draws_) {
-      stack_[index] = cpu_generator(draws.resolve(position));
+      stack_[index] = cpu_generator(rng.resolve(position));
     }
     {
-      const Landing::Scope scope(landing_);
+      const ReplayOutputAllocator::Scope scope(outputs_);
       call_cpu_kernel(device_, op_, stack_);
     }
-    const bool has_landed = land_written() && land_results();
+    const bool is_placed = place_written() && place_results();
     stack_.clear();
-    if (has_landed) return;
+    if (is_placed) return;
     raise(graph_error(Code::kValue, "A result of ", op_.operator_name(), " has another size or ",
                       "dtype than at the capture. A graph cannot hold an operator whose results' ",
                       "sizes depend on the data."));
@@ -81,7 +81,7 @@ class KernelStep final : public Step {
   };
 
   // A few kernels give an `out=` argument other memory rather than fill it.
-  bool land_written() {
+  bool place_written() {
     bool fits = true;
     for (auto& [given, recorded] : written_) {
       if (is_same_place(given, recorded)) continue;
@@ -96,12 +96,12 @@ class KernelStep final : public Step {
     return fits;
   }
 
-  bool land_results() {
+  bool place_results() {
     c10::SmallVector<const Tensor*, 4> results;
     for (const IValue& result : stack_) {
       for_each_tensor(result, [&](const Tensor& each) { results.push_back(&each); });
     }
-    return landing_.land(results);
+    return outputs_.place(results);
   }
 
   const c10::OperatorHandle op_;
@@ -110,7 +110,7 @@ class KernelStep final : public Step {
   torch::jit::Stack arguments_, stack_;
   std::vector<std::pair<size_t, RandomPosition>> draws_;  // By the generator's argument.
   std::vector<Written> written_;
-  Landing landing_;
+  ReplayOutputAllocator outputs_;
 };
 
 }  // namespace

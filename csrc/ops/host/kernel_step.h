@@ -3,7 +3,7 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "core/capture.h"
+#include "core/graph/capture.h"
 
 namespace npu::ops {
 

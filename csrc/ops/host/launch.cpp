@@ -3,8 +3,8 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 
-#include "core/allocator.h"
-#include "ops/host/landing.h"
+#include "core/memory/allocator.h"
+#include "ops/host/replay_output_allocator.h"
 
 namespace npu::ops {
 namespace {
@@ -20,7 +20,8 @@ class KernelAllocator final : public c10::Allocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     if (running == nullptr || bytes == 0) return ordinary_->allocate(bytes);
-    if (Landing* landing = Landing::active()) return landing->allocate(bytes, *ordinary_);
+    if (ReplayOutputAllocator* allocator = ReplayOutputAllocator::active())
+      return allocator->allocate(bytes, *ordinary_);
     const c10::Stream stream = running->stream();
     // Signal handlers may run while this waits, and their tensors are not the kernel's.
     const auto resume =
@@ -41,7 +42,9 @@ class KernelAllocator final : public c10::Allocator {
 
  private:
   static void release(void* data) {
-    if (const Landing* landing = Landing::active(); landing && landing->has_lent(data)) return;
+    if (const ReplayOutputAllocator* allocator = ReplayOutputAllocator::active();
+        allocator && allocator->has_lent(data))
+      return;
     if (!allocator().free(data)) ordinary_->raw_deallocate(data);
   }
 

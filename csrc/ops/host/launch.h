@@ -3,7 +3,7 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include "core/stream.h"
+#include "core/runtime/stream.h"
 #include "profiler/trace.h"
 
 namespace npu::ops {

@@ -4,10 +4,10 @@
 #include <ATen/NativeFunctions.h>
 #include <ATen/native/transformers/attention.h>
 
-#include "core/capture.h"
+#include "core/graph/capture.h"
+#include "ops/common/stream_copy.h"
 #include "ops/host/cpu_kernel.h"
 #include "ops/host/strict.h"
-#include "ops/stream_copy.h"
 
 namespace npu::ops {
 namespace {

@@ -25,15 +25,15 @@ void mirror_sparse(c10::TensorImpl& from, c10::TensorImpl& to, ConvertMember con
   }
 }
 
-at::Tensor sparse_twin(c10::TensorImpl& model, c10::Device device, ConvertMember convert) {
+at::Tensor sparse_alias(c10::TensorImpl& model, c10::Device device, ConvertMember convert) {
   const c10::DeviceGuard guard(device);  // The constructors use the current device.
   const c10::DispatchKeySet keys(c10::computeDispatchKey(std::nullopt, model.layout(), device));
-  at::Tensor twin = model.is_sparse()
-                        ? at::detail::make_tensor<at::SparseTensorImpl>(keys, model.dtype())
-                        : at::detail::make_tensor<at::SparseCsrTensorImpl>(
-                              keys, device, model.layout(), model.dtype());
-  mirror_sparse(model, *twin.unsafeGetTensorImpl(), convert);
-  return twin;
+  at::Tensor alias = model.is_sparse()
+                         ? at::detail::make_tensor<at::SparseTensorImpl>(keys, model.dtype())
+                         : at::detail::make_tensor<at::SparseCsrTensorImpl>(
+                               keys, device, model.layout(), model.dtype());
+  mirror_sparse(model, *alias.unsafeGetTensorImpl(), convert);
+  return alias;
 }
 
 }  // namespace npu::ops

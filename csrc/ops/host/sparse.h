@@ -12,6 +12,6 @@ bool is_sparse(const c10::TensorImpl& tensor);
 // Gives `to` the sizes of `from`, and its indices and values as `convert` makes them.
 void mirror_sparse(c10::TensorImpl& from, c10::TensorImpl& to, ConvertMember convert);
 // As that, into a new tensor.
-at::Tensor sparse_twin(c10::TensorImpl& model, c10::Device device, ConvertMember convert);
+at::Tensor sparse_alias(c10::TensorImpl& model, c10::Device device, ConvertMember convert);
 
 }  // namespace npu::ops

@@ -1,8 +1,8 @@
 #include "ops/host/strict.h"
 
-#include "core/errors.h"
-#include "driver/host/card_limits.h"
-#include "ops/limits.h"
+#include "core/runtime/errors.h"
+#include "driver/host/collectives/card_limits.h"
+#include "ops/common/limits.h"
 #include "ops/registration.h"
 
 namespace npu::ops {
@@ -25,7 +25,7 @@ constexpr std::string_view kMatrixProducts[] = {
 };
 
 bool strict = false;
-Rehearsal rehearsal = nullptr;
+FallbackDryRun dry_run = nullptr;
 
 template <typename... Parts>
 [[noreturn]] void refuse_call(const OperatorHandle& op, const Parts&... reason) {
@@ -116,8 +116,8 @@ bool is_strict() {
   return strict;
 }
 
-void set_rehearsal(Rehearsal rehearse) {
-  rehearsal = rehearse;
+void set_fallback_dry_run(FallbackDryRun function) {
+  dry_run = function;
 }
 
 void check_card_limits(const OperatorHandle& op, std::span<const c10::IValue> arguments) {
@@ -134,7 +134,7 @@ void check_card_limits(const OperatorHandle& op, std::span<const c10::IValue> ar
     check_matrix_type(op, operand(0).scalar_type());
   if (name == "aten::matmul") check_matmul(op, operand(0), operand(1));
   if (name == "aten::scaled_dot_product_attention") check_attention(op, operand(0));
-  if (rehearsal != nullptr) rehearsal(op, arguments);
+  if (dry_run != nullptr) dry_run(op, arguments);
 }
 
 }  // namespace npu::ops

@@ -1,7 +1,8 @@
-// Strict mode's limits on operators. Those on collectives are in driver/host/card_limits.h.
+// Strict mode's limits on operators. Those on collectives are in
+// driver/host/collectives/card_limits.h.
 #pragma once
 
-#include "ops/arguments.h"
+#include "ops/common/arguments.h"
 
 namespace npu::ops {
 
@@ -10,8 +11,9 @@ void start_strict_mode();
 bool is_strict();
 
 // Is shown each call that strict mode lets pass. Set it before the first kernel.
-using Rehearsal = void (*)(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
-void set_rehearsal(Rehearsal rehearse);
+using FallbackDryRun = void (*)(const c10::OperatorHandle& op,
+                                std::span<const c10::IValue> arguments);
+void set_fallback_dry_run(FallbackDryRun function);
 
 // Throws if a card would refuse the call.
 void check_card_limits(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);

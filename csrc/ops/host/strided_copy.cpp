@@ -1,9 +1,9 @@
 // A plain loop, since it runs on a stream's worker, where ATen could start threads or want the GIL.
 #include <cstring>
 
-#include "core/stream.h"
-#include "driver/host/stream.h"
-#include "ops/stream_copy.h"
+#include "core/runtime/stream.h"
+#include "driver/host/runtime/stream.h"
+#include "ops/common/stream_copy.h"
 
 namespace npu::ops {
 namespace {

@@ -1,7 +1,7 @@
 """What the ranks of a job say about themselves, and what is concluded from it.
 
 These are JSON on the board, between monitors and in incident files, so a field may be added but
-never changed. csrc/distributed/watchdog/rank_state.h mirrors those that a rank writes.
+never changed. csrc/distributed/progress/rank_state.h mirrors those that a rank writes.
 
 Ranks are global. Times are durations in seconds, each measured on one node's clock, and they leave
 out any time in which the observer was stopped.

@@ -1,0 +1,30 @@
+#include "distributed/backend/input_checks.h"
+
+#include "core/memory/safety.h"
+
+namespace npu::hccl {
+namespace {
+
+c10::ArrayRef<at::Tensor> tensors_read(const Request& request) {
+  if (request.operation.inputs.empty()) return {};
+  if (request.operation.kind == driver::Kind::kBroadcast) return request.outputs;
+  return request.inputs;
+}
+
+}  // namespace
+
+bool reads_nan(const Request& request) {
+  if (request.operation.dtype.arithmetic < driver::Arithmetic::kFloat16) return false;
+  const at::NoGradGuard no_grad;
+  return std::ranges::any_of(tensors_read(request), [](const at::Tensor& tensor) {
+    return tensor.isnan().any().item<bool>();
+  });
+}
+
+void check_safety(const Request& request) {
+  for (const at::Tensor& tensor : tensors_read(request))
+    refuse_unsafe(tensor, name_of(request.operation.kind));
+  std::ranges::for_each(request.outputs, mark_safe);
+}
+
+}  // namespace npu::hccl

@@ -1,9 +1,0 @@
-#pragma once
-
-#include "driver/communicator.h"
-
-namespace npu::host {
-
-std::unique_ptr<driver::Communicator> create_communicator(const driver::GroupSpec& spec);
-
-}  // namespace npu::host
