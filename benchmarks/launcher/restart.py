@@ -33,12 +33,12 @@ def start(cluster: Cluster, setup: str) -> None:
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     for node in range(2):
         if setup in ("c10d", "torchrun"):
-            meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
-            meeting += [f"--rdzv-conf=is_host={node == 0}"]
+            consensus = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+            consensus += [f"--rdzv-conf=is_host={node == 0}"]
         else:
-            meeting = etcd or [f"--master-port={port}", f"--node-rank={node}"]
+            consensus = etcd or [f"--master-port={port}", f"--node-rank={node}"]
         launcher = TORCHRUN if setup == "torchrun" else OURS
-        cluster.start_node([*launcher, *LAYOUT, *meeting, "--max-restarts=9", *script], **env)
+        cluster.start_node([*launcher, *LAYOUT, *consensus, "--max-restarts=9", *script], **env)
 
 
 def a_worker(launcher: int) -> psutil.Process:

@@ -21,13 +21,15 @@ from torch.distributed.launcher.api import LaunchConfig
 
 from torch_npu import _C
 from torch_npu.distributed._own_address import is_loopback
-from torch_npu_launcher import _preflight, _rendezvous, _secret
-from torch_npu_launcher._agent import Agent, Options
-from torch_npu_launcher._console import LaunchError, first_line, say
-from torch_npu_launcher._family import Family
-from torch_npu_launcher._local_agent import device_of
-from torch_npu_launcher._policy import Limits
-from torch_npu_launcher._waiting import Signals, has_background_calls
+from torch_npu_launcher.agent._agent import Agent, Options
+from torch_npu_launcher.agent._local_agent import device_of
+from torch_npu_launcher.preflight import _runner
+from torch_npu_launcher.rendezvous import _backends
+from torch_npu_launcher.state._policy import Limits
+from torch_npu_launcher.util import _secret
+from torch_npu_launcher.util._console import LaunchError, first_line, say
+from torch_npu_launcher.util._waiting import SignalHandler, has_background_calls
+from torch_npu_launcher.workers._process_tree import ProcessTree
 
 __all__ = ["main"]
 
@@ -82,10 +84,10 @@ def _parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> None:
     config, spec, options, signals = _plan(args)
     os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = config.signals_to_handle.upper()
-    family = Family()
+    tree = ProcessTree()
     try:
         signals.install()
-        agent = Agent(spec, config, options, family, signals)
+        agent = Agent(spec, config, options, tree, signals)
         try:
             agent.run()
         except Exception:
@@ -94,10 +96,10 @@ def _run(args: argparse.Namespace) -> None:
         events.record(agent.get_event_succeeded(), config.event_log_handler)
     finally:
         signals.defer()
-        family.close()
+        tree.close()
 
 
-def _plan(args: argparse.Namespace) -> tuple[LaunchConfig, WorkerSpec, Options, Signals]:
+def _plan(args: argparse.Namespace) -> tuple[LaunchConfig, WorkerSpec, Options, SignalHandler]:
     """Raises ValueError for a bad option or setting. No process has been started by then."""
     is_alone = _choose_rendezvous(args)
     if args.run_path:  # Every worker is a program of its own.
@@ -120,7 +122,7 @@ def _plan(args: argparse.Namespace) -> tuple[LaunchConfig, WorkerSpec, Options, 
             "warning: whoever can reach the rendezvous port can join this run as a substitute. "
             f"Give all nodes the same {_secret.VARIABLE} to prevent that."
         )
-    signals = Signals(map(_signal_named, config.signals_to_handle.split(",")))
+    signals = SignalHandler(map(_signal_named, config.signals_to_handle.split(",")))
     return config, _spec(config, command, arguments), options, signals
 
 
@@ -158,7 +160,7 @@ def _options(args: argparse.Namespace, config: LaunchConfig, is_alone: bool) -> 
     return Options(
         Limits(config.max_restarts, not is_alone, awaits_substitutes),
         args.preflight,
-        _preflight.duration() if args.preflight else None,
+        _runner.duration() if args.preflight else None,
         is_warm and may_restart,
         (config.shutdown_timeout or 0) if is_set else _SECONDS_AFTER_FAILURE,
     )
@@ -185,7 +187,7 @@ def _spec(config: LaunchConfig, command: Any, arguments: list[str]) -> WorkerSpe
     return WorkerSpec(
         config.role,
         config.nproc_per_node,
-        cast(Any, _rendezvous.create(parameters)),
+        cast(Any, _backends.create(parameters)),
         entrypoint=command,
         args=tuple(arguments),
         max_restarts=config.max_restarts,

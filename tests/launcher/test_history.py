@@ -12,11 +12,11 @@ import torch.distributed as dist
 from launcher.etcd.server import wait_until
 from launcher.jobs import IDLE, assert_exits, generation_of, letters, pid_on, values
 from torch_npu.distributed import ParallelStore
-from torch_npu_launcher import _history
-from torch_npu_launcher._messages import MalformedError
-from torch_npu_launcher._policy import Ledger
+from torch_npu_launcher.state import _history
+from torch_npu_launcher.state._codec import MalformedError
+from torch_npu_launcher.state._policy import RunState
 
-LEDGER = Ledger("run", revision=5, generation=1, failures=1, blames={"a": 1}, working={"1": "a"})
+STATE = RunState("run", revision=5, generation=1, failures=1, blames={"a": 1}, working={"1": "a"})
 COLD = {"TORCH_NPU_WARM_START": 0}
 
 
@@ -36,21 +36,21 @@ def kill_launcher(node, job, etcd):
 
 def test_the_history_lasts_until_the_run_finishes(run):
     def next_node():
-        run.meet(node := run.node(1))
+        run.rendezvous(node := run.node(1))
         return node
 
-    _history.save((first := next_node()).run_store, LEDGER)
+    _history.save((first := next_node()).run_store, STATE)
     first.leave("preempted")
     second = next_node()
-    assert _history.load(second.run_store) == LEDGER
+    assert _history.load(second.run_store) == STATE
     second.finish(False, "no restarts are left")
     assert _history.load(next_node().run_store) is None
 
 
 @pytest.mark.long
 def test_the_keys_of_a_run_without_nodes_last_for_run_ttl(run):
-    run.meet(node := run.node(1, ttl=1, run_ttl=20))
-    _history.save(node.run_store, LEDGER)
+    run.rendezvous(node := run.node(1, ttl=1, run_ttl=20))
+    _history.save(node.run_store, STATE)
     wait_until(lambda: node.lease_remaining() > 6)
     node.leave("preempted")
     left_at = time.monotonic()
@@ -58,10 +58,10 @@ def test_the_keys_of_a_run_without_nodes_last_for_run_ttl(run):
     assert time.monotonic() - left_at > 12  # A node's lease has 7 s.
 
 
-def test_no_ledger_replaces_a_newer_one():
-    store, left = dist.HashStore(), replace(LEDGER, working={})
+def test_no_state_replaces_a_newer_one():
+    store, left = dist.HashStore(), replace(STATE, working={})
     decided = replace(left, revision=6, failures=2)
-    for saved, kept in [(LEDGER, LEDGER), (left, left), (LEDGER, left), (decided, decided)]:
+    for saved, kept in [(STATE, STATE), (left, left), (STATE, left), (decided, decided)]:
         _history.save(store, saved)
         assert _history.load(store) == kept
     _history.save(store, left)
@@ -72,13 +72,13 @@ def test_no_ledger_replaces_a_newer_one():
     ("change", "message"),
     [
         (lambda record: record.update(format=2), "format 2"),
-        (lambda record: record["ledger"].update(failures=-1), "out of range"),
-        (lambda record: record["ledger"].update(blames={"a": "1"}), "expected int"),
-        (lambda record: record["ledger"].pop("working"), "lacks working"),
+        (lambda record: record["state"].update(failures=-1), "out of range"),
+        (lambda record: record["state"].update(blames={"a": "1"}), "expected int"),
+        (lambda record: record["state"].pop("working"), "lacks working"),
     ],
 )
 def test_a_history_that_is_not_ours_is_refused(change, message):
-    _history.save(store := dist.HashStore(), LEDGER)
+    _history.save(store := dist.HashStore(), STATE)
     change(record := json.loads(store.get("launcher/history")))
     store.set("launcher/history", json.dumps(record))
     with pytest.raises(MalformedError, match=message):

@@ -13,8 +13,9 @@ from programs import free_port
 
 import torch_npu
 from launcher.jobs import HCCL, IDLE, values
-from torch_npu_launcher import _standby, _workers_store, run
-from torch_npu_launcher._console import LaunchError
+from torch_npu_launcher import run
+from torch_npu_launcher.util._console import LaunchError
+from torch_npu_launcher.workers import _standby, _store
 
 VISIBLE = "ASCEND_RT_VISIBLE_DEVICES"
 
@@ -235,10 +236,10 @@ def test_the_wait_for_a_local_addr_that_never_answers_ends(monkeypatch):
         def served_elsewhere(host, port, is_server, timeout):
             return dist.TCPStore(*deaf.getsockname(), timeout=timeout)
 
-        monkeypatch.setattr(_workers_store, "ParallelStore", served_elsewhere)
-        monkeypatch.setattr(_workers_store, "_CONNECT_SECONDS", 1)
+        monkeypatch.setattr(_store, "ParallelStore", served_elsewhere)
+        monkeypatch.setattr(_store, "_CONNECT_SECONDS", 1)
         with pytest.raises(LaunchError, match=r"timed out after 1000ms.*Check --local-addr"):
-            _workers_store.serve("127.0.0.1")
+            _store.serve("127.0.0.1")
 
 
 def test_parallel_store_is_a_store_that_listens_where_it_is_told():

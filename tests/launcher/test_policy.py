@@ -3,17 +3,17 @@ from dataclasses import replace
 
 import pytest
 
-from torch_npu_launcher import _pairing
-from torch_npu_launcher._messages import MalformedError, decode, encode
-from torch_npu_launcher._pairing import Link
-from torch_npu_launcher._policy import (
-    Arrival,
+from torch_npu_launcher.preflight import _pairing
+from torch_npu_launcher.preflight._pairing import Link
+from torch_npu_launcher.state._codec import MalformedError, decode, encode
+from torch_npu_launcher.state._policy import (
     Decision,
-    Ledger,
+    JoinRequest,
     Limits,
     Node,
-    Report,
-    Roster,
+    NodeReport,
+    RoundPlan,
+    RunState,
     Verdict,
     close_round,
     open_round,
@@ -21,87 +21,89 @@ from torch_npu_launcher._policy import (
 )
 
 NODES = [Node("a", 1, "default", 2), Node("b", 2, "default", 3), Node("c", 3, "default", 1)]
-FRESH = Ledger("run")
+FRESH = RunState("run")
 PLENTY = Limits(100)
-DONE, BYSTANDER = Report("succeeded"), Report("interrupted")
+DONE, BYSTANDER = NodeReport("succeeded"), NodeReport("interrupted")
 
 
-def close(*reports, ledger=FRESH, limits=PLENTY):
-    return close_round(Roster(NODES, ledger), reports, limits)
+def close(*reports, state=FRESH, limits=PLENTY):
+    return close_round(RoundPlan(NODES, state), reports, limits)
 
 
 def told(kind, *ranks, is_first=True):
-    return Report("failed", is_first, "a victim", Verdict(kind, list(ranks), f"{kind}: text"))
+    return NodeReport("failed", is_first, "a victim", Verdict(kind, list(ranks), f"{kind}: text"))
 
 
 def test_a_run_succeeds_only_if_every_node_does():
     assert close(DONE, DONE, DONE).action == "succeed"
-    for other in (BYSTANDER, None, Report("left"), Report("failed", True, "status 1")):
+    for other in (BYSTANDER, None, NodeReport("left"), NodeReport("failed", True, "status 1")):
         assert close(DONE, other, DONE).action == "restart"
 
 
 @pytest.mark.parametrize(("rank", "node"), [(0, "a"), (1, "a"), (2, "b"), (4, "b"), (5, "c")])
 def test_the_verdict_is_the_root_cause_and_not_the_first_victim(rank, node):
     decision = close(
-        Report("failed", True, "victim"), BYSTANDER, told("frozen", rank, is_first=False)
+        NodeReport("failed", True, "victim"), BYSTANDER, told("frozen", rank, is_first=False)
     )
     assert (decision.cause, decision.root_cause) == ("frozen", "frozen: text")
-    assert decision.ledger.blames == {node: 1}
+    assert decision.state.blames == {node: 1}
 
 
 def test_without_a_verdict_a_lost_node_is_blamed_before_the_first_exit():
-    first, second = Report("failed", True, "first"), Report("failed", False, "second")
+    first, second = NodeReport("failed", True, "first"), NodeReport("failed", False, "second")
     assert close(second, first, BYSTANDER).root_cause == "exit: first"
-    assert close(second, first, BYSTANDER).ledger.blames == {"b": 1}
-    assert close(second, first, None).ledger.blames == {"c": 1}
+    assert close(second, first, BYSTANDER).state.blames == {"b": 1}
+    assert close(second, first, None).state.blames == {"c": 1}
 
 
 def test_a_verdict_without_a_culprit_in_the_job_blames_nobody():
-    assert close(told("hung"), BYSTANDER, BYSTANDER).ledger.blames == {}
-    assert close(told("dead", 99), BYSTANDER, BYSTANDER).ledger.blames == {}
+    assert close(told("hung"), BYSTANDER, BYSTANDER).state.blames == {}
+    assert close(told("dead", 99), BYSTANDER, BYSTANDER).state.blames == {}
 
 
 def test_the_third_blame_excludes_unless_the_node_is_alone_for_ever():
     for limits, expected in ((PLENTY, [False, False, True]), (Limits(9, False), [False] * 3)):
-        ledger, excluded = FRESH, []
+        state, excluded = FRESH, []
         for kind in ("dead", "frozen", "stalled"):
-            ledger = close(told(kind, 2, 3), DONE, DONE, ledger=ledger, limits=limits).ledger
-            excluded.append(ledger.excludes("b"))
+            state = close(told(kind, 2, 3), DONE, DONE, state=state, limits=limits).state
+            excluded.append(state.excludes("b"))
         assert excluded == expected
-        assert not ledger.excludes("a")
+        assert not state.excludes("a")
 
 
 @pytest.mark.parametrize(
     "reports",
     [
-        (told("dead", 2, is_first=False), Report("left", True), BYSTANDER),
-        (told("dead", 2), Report("left"), BYSTANDER),  # The signal reached the workers first.
-        (Report("failed", False, "reset by peer"), Report("left", True), BYSTANDER),
-        (Report("interrupted", True), BYSTANDER, BYSTANDER),  # A node has come.
-        (Report("interrupted", True, "", Verdict("device_error", [0], "survived")), DONE, DONE),
+        (told("dead", 2, is_first=False), NodeReport("left", True), BYSTANDER),
+        (told("dead", 2), NodeReport("left"), BYSTANDER),  # The signal reached the workers first.
+        (NodeReport("failed", False, "reset by peer"), NodeReport("left", True), BYSTANDER),
+        (NodeReport("interrupted", True), BYSTANDER, BYSTANDER),  # A node has come.
+        (NodeReport("interrupted", True, "", Verdict("device_error", [0], "survived")), DONE, DONE),
     ],
 )
 def test_leaving_and_joining_cost_no_blame_and_no_restart(reports):
     decision = close(*reports, limits=Limits(0))
-    assert (decision.action, decision.ledger.failures) == ("restart", 0)
-    assert (decision.ledger.blames, decision.ledger.restarts) == ({}, {"membership": 1})
+    assert (decision.action, decision.state.failures) == ("restart", 0)
+    assert (decision.state.blames, decision.state.restarts) == ({}, {"membership": 1})
 
 
 def test_leaving_hides_no_failure_elsewhere_and_ends_a_run_that_cannot_change():
-    assert close(told("dead", 5), Report("left"), BYSTANDER).ledger.blames == {"c": 1}
-    assert close(DONE, Report("left", True), DONE, limits=Limits(0, True, False)).action == "stop"
+    assert close(told("dead", 5), NodeReport("left"), BYSTANDER).state.blames == {"c": 1}
+    assert (
+        close(DONE, NodeReport("left", True), DONE, limits=Limits(0, True, False)).action == "stop"
+    )
 
 
 @pytest.mark.parametrize(("kind", "other"), [("mismatch", "deadlock"), ("deadlock", "mismatch")])
 def test_a_bug_that_repeats_stops_the_run(kind, other):
-    ledger = FRESH
+    state = FRESH
     for each in (kind, other, "dead"):
-        decision = close(told(each, 0), BYSTANDER, BYSTANDER, ledger=ledger)
+        decision = close(told(each, 0), BYSTANDER, BYSTANDER, state=state)
         assert decision.action == "restart"
-        ledger = decision.ledger
-    assert ledger.blames == {"a": 1}
-    decision = close(told(kind, 3), BYSTANDER, BYSTANDER, ledger=ledger)
-    assert (decision.action, decision.ledger.failures) == ("stop", 3)
+        state = decision.state
+    assert state.blames == {"a": 1}
+    decision = close(told(kind, 3), BYSTANDER, BYSTANDER, state=state)
+    assert (decision.action, decision.state.failures) == ("stop", 3)
     assert "bug in the program" in decision.consequence
 
 
@@ -109,37 +111,37 @@ def test_restarts_run_out():
     reports = told("dead", 0), BYSTANDER, BYSTANDER
     once = close(*reports, limits=Limits(1))
     assert once.action == "restart"
-    assert close(*reports, ledger=once.ledger, limits=Limits(1)).action == "stop"
+    assert close(*reports, state=once.state, limits=Limits(1)).action == "stop"
 
 
 def test_a_hardware_incident_calls_for_a_new_preflight_even_where_it_was_missed():
     checked = replace(NODES[0], is_checked=True)
     for kind, is_checked in (("dead", True), ("mismatch", True), ("device_error", False)):
-        ledger = close(told(kind, 5), BYSTANDER, BYSTANDER).ledger
-        roster = open_round([Arrival(checked, FRESH), Arrival(NODES[1], ledger)], PLENTY)
-        assert roster.nodes[0].is_checked == is_checked
+        state = close(told(kind, 5), BYSTANDER, BYSTANDER).state
+        plan = open_round([JoinRequest(checked, FRESH), JoinRequest(NODES[1], state)], PLENTY)
+        assert plan.nodes[0].is_checked == is_checked
 
 
 def test_a_newcomer_adopts_the_history_and_namesakes_are_told_apart():
-    old = Ledger("run", revision=7, generation=3, failures=2, blames={"b": 2})
+    old = RunState("run", revision=7, generation=3, failures=2, blames={"b": 2})
     twin = replace(NODES[0], pid=9)
-    roster = open_round([Arrival(NODES[0], Ledger("new"), 80), Arrival(twin, old)], PLENTY)
-    assert roster.ledger == replace(old, revision=8, generation=4)
-    assert ([node.name for node in roster.nodes], roster.store_port) == (["a/1", "a/9"], 80)
-    assert open_round([None, Arrival(twin, old)], PLENTY) == Roster([], old)
+    plan = open_round([JoinRequest(NODES[0], RunState("new"), 80), JoinRequest(twin, old)], PLENTY)
+    assert plan.state == replace(old, revision=8, generation=4)
+    assert ([node.name for node in plan.nodes], plan.store_port) == (["a/1", "a/9"], 80)
+    assert open_round([None, JoinRequest(twin, old)], PLENTY) == RoundPlan([], old)
 
 
 def reopen(before, after, limits=PLENTY, **changes):
     """Launchers such as "a1", the first of node a, start workers and make no decision on them."""
 
-    def arrivals(launchers, ledger):
+    def requests(launchers, state):
         return [
-            Arrival(Node(each[0], 1, "", 1, launcher=each), ledger) for each in launchers.split()
+            JoinRequest(Node(each[0], 1, "", 1, launcher=each), state) for each in launchers.split()
         ]
 
-    ledger = start_work(open_round(arrivals(before, FRESH), limits)).ledger
-    *first, last = arrivals(after, ledger)
-    return open_round([*first, replace(last, ledger=replace(ledger, **changes))], limits)
+    state = start_work(open_round(requests(before, FRESH), limits)).state
+    *first, last = requests(after, state)
+    return open_round([*first, replace(last, state=replace(state, **changes))], limits)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +155,9 @@ def reopen(before, after, limits=PLENTY, **changes):
     ],
 )
 def test_a_generation_without_a_decision_is_counted_once(before, after, failures, blames):
-    ledger = reopen(before, after).ledger
-    assert (ledger.generation, ledger.failures, ledger.blames) == (1, failures, blames)
-    assert open_round([Arrival(NODES[2], ledger)], PLENTY).ledger.failures == failures
+    state = reopen(before, after).state
+    assert (state.generation, state.failures, state.blames) == (1, failures, blames)
+    assert open_round([JoinRequest(NODES[2], state)], PLENTY).state.failures == failures
 
 
 def test_such_a_generation_can_end_the_run_unless_a_launcher_left_in_good_order():
@@ -165,12 +167,12 @@ def test_such_a_generation_can_end_the_run_unless_a_launcher_left_in_good_order(
 
 def test_messages_come_back_as_they_were_or_are_refused():
     report = told("dead", 1)
-    for message in (report, DONE, close(report, DONE, None), Roster(NODES, FRESH)):
+    for message in (report, DONE, close(report, DONE, None), RoundPlan(NODES, FRESH)):
         assert decode(type(message), encode(message)) == message
     good = encode(report)
     for text in (b"\x80\x04", "[]", "{}", "[" * 10**5, good.replace("[1]", '["1"]'), good[:-1]):
-        with pytest.raises(MalformedError, match="a Report in the store"):
-            decode(Report, text)
+        with pytest.raises(MalformedError, match="a NodeReport in the store"):
+            decode(NodeReport, text)
     with pytest.raises(MalformedError, match="lacks action"):
         decode(Decision, good)
 

@@ -9,7 +9,7 @@ from scrapes import fetch, promtool, series
 
 from launcher.etcd.server import Relay
 from launcher.jobs import HCCL, IDLE, assert_exits, generation_of, letters, pid_on, values
-from torch_npu_launcher._meeting import PATIENCE_SECONDS
+from torch_npu_launcher.rendezvous._consensus import ANSWER_SECONDS
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,7 @@ long = pytest.mark.long
 
 
 @pytest.fixture
-def meet(job, etcd):
+def rendezvous(job, etcd):
     return lambda backend, index=0: job.rendezvous(backend, index, etcd)
 
 
@@ -25,20 +25,20 @@ def meet(job, etcd):
     "backend", ["static", pytest.param("c10d", marks=long), pytest.param("etcd-v3", marks=long)]
 )
 def test_all_workers_share_one_fresh_generation_after_a_failure_and_a_new_launcher(
-    job, meet, backend
+    job, rendezvous, backend
 ):
     options = ["--nnodes=2", "--nproc-per-node=2", "--max-restarts=3", HCCL, "exit"]
     ours, theirs = free_port(), free_port()
     ports = {"TORCH_NPU_LAUNCHER_METRICS_PORT": ours, "TORCH_NPU_METRICS_PORT": theirs}
     cold = {"TORCH_NPU_WARM_START": 0}  # Interpreters that stand by in vain cost time here.
-    a = job.start("a", *meet(backend, 0), *options, **ports, **cold)
-    b = job.start("b", *meet(backend, 1), *options, **cold)
+    a = job.start("a", *rendezvous(backend, 0), *options, **ports, **cold)
+    b = job.start("b", *rendezvous(backend, 1), *options, **cold)
     first = job.working(4)
     job.touch("go")
     second = job.working(4, after=generation_of(first))
     b.process.terminate()
     assert_exits(128 + signal.SIGTERM, b)
-    c = job.start("c", *meet(backend, 1), *options, **cold)
+    c = job.start("c", *rendezvous(backend, 1), *options, **cold)
     third = job.working(4, after=generation_of(second))
 
     for notes, restarts in ((first, "0"), (second, "1"), (third, "1")):
@@ -60,8 +60,8 @@ def test_all_workers_share_one_fresh_generation_after_a_failure_and_a_new_launch
     promtool("check", "metrics", page=page)
 
 
-def test_a_node_blamed_three_times_gives_way_to_a_spare_and_spares_exit_at_the_end(job, meet):
-    options = [*meet("etcd-v3"), "--nnodes=2", "--max-restarts=3", IDLE]
+def test_a_node_blamed_three_times_gives_way_to_a_spare_and_spares_exit_at_the_end(job, rendezvous):
+    options = [*rendezvous("etcd-v3"), "--nnodes=2", "--max-restarts=3", IDLE]
     a, b = job.start("a", *options), job.start("b", *options)
     notes = job.working(2)
     c = job.start("c", *options)
@@ -81,11 +81,11 @@ def test_a_node_blamed_three_times_gives_way_to_a_spare_and_spares_exit_at_the_e
 
 
 @pytest.mark.parametrize("backend", ["etcd-v3", pytest.param("c10d", marks=long)])
-def test_nodes_join_and_leave_without_using_a_restart(job, meet, backend):
+def test_nodes_join_and_leave_without_using_a_restart(job, rendezvous, backend):
     options = ["--nnodes=1:2", "--max-restarts=0", IDLE]
-    a = job.start("a", *meet(backend, 0), *options)
+    a = job.start("a", *rendezvous(backend, 0), *options)
     job.working(1)
-    b = job.start("b", *meet(backend, 1), "--nproc-per-node=2", *options)
+    b = job.start("b", *rendezvous(backend, 1), "--nproc-per-node=2", *options)
     grown = job.working(3)
     assert (letters(grown), values(grown, "RANK")) == ("abb", ["0", "1", "2"])
     assert letters(job.notes("terminated", 0)) == "a"
@@ -99,14 +99,14 @@ def test_nodes_join_and_leave_without_using_a_restart(job, meet, backend):
 
 @long
 @pytest.mark.parametrize(("backend", "victim"), [("static", 0), ("c10d", 1), ("etcd-v3", 0)])
-def test_a_launcher_that_is_killed_is_blamed_and_replaced(job, meet, backend, victim):
+def test_a_launcher_that_is_killed_is_blamed_and_replaced(job, rendezvous, backend, victim):
     options = ["--nnodes=2", "--max-restarts=1", IDLE]
-    nodes = [job.start("ab"[index], *meet(backend, index), *options) for index in range(2)]
+    nodes = [job.start("ab"[index], *rendezvous(backend, index), *options) for index in range(2)]
     first = job.working(2)
     nodes[victim].process.kill()
     nodes[victim].wait()
     job.until(lambda: not os.path.exists(f"/proc/{pid_on(first, 'ba'[victim])}"))
-    new = job.start("c", *meet(backend, victim), *options)
+    new = job.start("c", *rendezvous(backend, victim), *options)
     assert letters(job.working(2, after=0)) == "ba"[victim] + "c"
     job.touch("finish")
     assert_exits(0, nodes[1 - victim], new)
@@ -116,8 +116,8 @@ def test_a_launcher_that_is_killed_is_blamed_and_replaced(job, meet, backend, vi
 
 @long
 @pytest.mark.parametrize("backend", ["static", "c10d", "etcd-v3"])
-def test_a_node_that_has_succeeded_waits_and_shares_a_later_failure(job, meet, backend):
-    nodes = [job.start("ab"[at], *meet(backend, at), "--nnodes=2", IDLE) for at in range(2)]
+def test_a_node_that_has_succeeded_waits_and_shares_a_later_failure(job, rendezvous, backend):
+    nodes = [job.start("ab"[at], *rendezvous(backend, at), "--nnodes=2", IDLE) for at in range(2)]
     notes = job.working(2)
     os.kill(pid_on(notes, "a"), signal.SIGUSR1)
     job.until(lambda: not os.path.exists(f"/proc/{pid_on(notes, 'a')}"))
@@ -152,7 +152,7 @@ def test_a_failure_during_an_outage_of_etcd_costs_no_other_node_its_place(job, e
         first = job.working(2)
         relay.cut()
         os.kill(pid_on(first, "b"), signal.SIGKILL)
-        time.sleep(4 * PATIENCE_SECONDS)  # Longer than any wait that takes no account of the lease.
+        time.sleep(4 * ANSWER_SECONDS)  # Longer than any wait that takes no account of the lease.
         relay.restore()
         assert letters(job.working(2, after=0)) == "ab"
         job.touch("finish")
@@ -193,8 +193,8 @@ def test_waiting_for_other_nodes_ends_at_the_limit_or_on_a_signal(job):
 
 
 @long
-def test_a_node_that_fails_the_preflight_leaves_and_a_spare_takes_its_place(job, meet):
-    options = [*meet("etcd-v3"), "--nnodes=2", "--preflight", IDLE]
+def test_a_node_that_fails_the_preflight_leaves_and_a_spare_takes_its_place(job, rendezvous):
+    options = [*rendezvous("etcd-v3"), "--nnodes=2", "--preflight", IDLE]
     a = job.start("a", *options)
     b = job.start("b", *options, TORCH_NPU_FAULTS="bitflip:device=0")
     job.until_said(b, "preflight: testing")

@@ -17,10 +17,10 @@ from torch.distributed.elastic.rendezvous import RendezvousStateError
 from launcher.jobs import HCCL, IDLE, assert_exits, letters, pid_on, values
 from torch_npu._C._distributed_c10d import AuthenticatedStore
 from torch_npu_launcher import run as launcher
-from torch_npu_launcher._c10d import JsonBackend
-from torch_npu_launcher._messages import encode
-from torch_npu_launcher._open_store import exchange_key
-from torch_npu_launcher._policy import Decision, Ledger, Report
+from torch_npu_launcher.rendezvous._c10d import JsonBackend
+from torch_npu_launcher.rendezvous._key_exchange import exchange_key
+from torch_npu_launcher.state._codec import encode
+from torch_npu_launcher.state._policy import Decision, NodeReport, RunState
 
 pytestmark = pytest.mark.slow
 
@@ -108,8 +108,8 @@ def test_a_stranger_learns_no_secret_and_forges_nothing_in_a_generation(job, bac
         stranger.set(key, "defaced")
     stranger.set(folder + "over", "1")
     stranger.set(folder + "alarm", "1")
-    stranger.set(folder + "end/0", encode(Report("failed", True, "forged")))
-    stranger.set(folder + "end/agreed", encode(Decision("succeed", Ledger("forged"))))
+    stranger.set(folder + "end/0", encode(NodeReport("failed", True, "forged")))
+    stranger.set(folder + "end/agreed", encode(Decision("succeed", RunState("forged"))))
     for _ in range(3):  # By then both have looked.
         last = stranger.get(beat)
         job.until(lambda last=last: stranger.get(beat) != last)
@@ -167,7 +167,7 @@ def test_what_ranks_and_link_probes_put_in_the_workers_store_is_signed_and_holds
 def test_etcd_hands_each_round_a_new_secret(run):
     nodes, secrets = [run.node(2), run.node(2)], []
     for _ in range(2):
-        run.meet(*nodes)
+        run.rendezvous(*nodes)
         (secret,) = {node.secret for node in nodes}
         secrets.append(secret)
     assert re.fullmatch("[0-9a-f]{64}", secrets[0]) and secrets[0] != secrets[1]
@@ -175,7 +175,7 @@ def test_etcd_hands_each_round_a_new_secret(run):
 
 def test_a_given_secret_stays_out_of_etcd_and_a_node_with_another_is_refused(run, monkeypatch):
     monkeypatch.setenv(SECRET, "open sesame")
-    run.meet(member := run.node(1))
+    run.rendezvous(member := run.node(1))
     assert member.secret == "open sesame"
     pairs = run.etcd.post("kv/range", {"key": "AA==", "range_end": "AA=="})["kvs"]
     stored = {pair["key"]: base64.b64decode(pair.get("value", "")) for pair in pairs}

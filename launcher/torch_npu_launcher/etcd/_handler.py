@@ -24,10 +24,8 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from torch_npu_launcher import _secret
-from torch_npu_launcher._outcome import Outcome
 from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError, printable
-from torch_npu_launcher.etcd._membership import Application, Membership, log
+from torch_npu_launcher.etcd._membership import Membership, NodeSpec, log
 from torch_npu_launcher.etcd._messages import one, read
 from torch_npu_launcher.etcd._settings import (
     CONNECTION_OPTIONS,
@@ -37,6 +35,8 @@ from torch_npu_launcher.etcd._settings import (
 )
 from torch_npu_launcher.etcd._state import Round, State
 from torch_npu_launcher.etcd._store import KeysExpiredError, LeasedStore
+from torch_npu_launcher.state._outcome import Outcome
+from torch_npu_launcher.util import _secret
 
 _TIMES = ("join_timeout", "timeout", "last_call_timeout", "run_ttl")
 _OPTIONS = (*CONNECTION_OPTIONS, "key_prefix", *_TIMES)
@@ -75,7 +75,7 @@ class _RoundStore(_MemberStore):
             self.success_counter = key
         return total
 
-    def _obstacle(self) -> Exception | None:
+    def _abort_reason(self) -> Exception | None:
         state = self._membership.current()
         superseded = state.round.generation != self._generation
         reason = "a later one has begun" if superseded else state.why_broken()
@@ -206,12 +206,12 @@ class EtcdHandler(RendezvousHandler):
             if self._given_secret:
                 mark = _secret.fingerprint(self._given_secret, self._folder)
                 terms += f" and a {_secret.VARIABLE} with the fingerprint {mark}"
-            application = Application(self._folder, name, terms, self._run_seconds)
+            spec = NodeSpec(self._folder, name, terms, self._run_seconds)
             deadline = time.monotonic() + self._client.settings.connect_timeout
             self._client.transact(deadline, [read(one(self._folder))])
             # etcd is there, so from here on an outage is borne like any other.
             deadline = time.monotonic() + self._join_timeout
-            self._membership = Membership(self._client, application, deadline)
+            self._membership = Membership(self._client, spec, deadline)
             # After a signal torchrun does not call shutdown().
             atexit.register(self._leave_at_exit, os.getpid())
         return self._membership
@@ -256,8 +256,8 @@ class EtcdHandler(RendezvousHandler):
         rank = members.index(membership.id)
         # A dead node keeps its lease for a while, and may have been given a place. So the address
         # is published only when all have answered, and nobody starts workers before.
-        patience = timedelta(seconds=self._join_timeout + self._client.settings.lease_seconds)
-        store = _RoundStore(self._client, membership, self.generation, patience)
+        timeout = timedelta(seconds=self._join_timeout + self._client.settings.lease_seconds)
+        store = _RoundStore(self._client, membership, self.generation, timeout)
         store.set(f"etcd-v3/present/{rank}", b"")
         if rank == 0:
             store.wait([f"etcd-v3/present/{other}" for other in range(len(members))])
@@ -269,7 +269,7 @@ class EtcdHandler(RendezvousHandler):
         self.secret = self._given_secret or store.get(_SECRET).hex()
         self._store = store
         folder = membership.run_store_folder()
-        self.run_store = _MemberStore(self._client, membership, folder, patience)
+        self.run_store = _MemberStore(self._client, membership, folder, timeout)
         return RendezvousInfo(store, rank, len(members), address)
 
     def _workers_address(self) -> tuple[str | None, int | None]:

@@ -11,7 +11,6 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousStateError,
 )
 
-from torch_npu_launcher._outcome import Outcome
 from torch_npu_launcher.etcd._client import (
     Client,
     EtcdError,
@@ -39,6 +38,7 @@ from torch_npu_launcher.etcd._state import (
     decode,
     encode,
 )
+from torch_npu_launcher.state._outcome import Outcome
 
 log = logging.getLogger(__package__)
 
@@ -47,7 +47,7 @@ _READS_PER_SECOND = 100
 
 
 @dataclass(frozen=True)
-class Application:
+class NodeSpec:
     """What a node joins with."""
 
     id_folder: str
@@ -62,20 +62,18 @@ class Membership:
     It tries until `deadline`, through outages and however often it loses its lease.
 
     A thread renews the leases and follows the run. From then on it alone assigns `state`,
-    `_renewed`, `_trouble` and `_fatal`. Nobody changes a `State` that it has published.
+    `_renewed`, `_outage` and `_fatal`. Nobody changes a `State` that it has published.
     """
 
-    def __init__(
-        self, client: Client, application: Application, deadline: float, only_run: int = 0
-    ) -> None:
+    def __init__(self, client: Client, spec: NodeSpec, deadline: float, only_run: int = 0) -> None:
         self._client = client
         self._settings = client.settings
-        self._application = application
-        self._id_folder, self._name = application.id_folder, application.name
+        self._spec = spec
+        self._id_folder, self._name = spec.id_folder, spec.name
         self._only_run = only_run
         self._lease = new_lease_id()
         self.run_lease = 0
-        self._trouble: str | None = None
+        self._outage: str | None = None
         self._fatal: Exception | None = None
         self._changed = threading.Condition()
         self._stopped = threading.Event()
@@ -113,7 +111,7 @@ class Membership:
         if time.monotonic() >= self.cut_off_at:
             raise OutageError(
                 f"This node has been cut off from etcd for longer than ttl={self._settings.ttl:g} "
-                f"s, and must stop before another takes its place. {self._trouble or ''}"
+                f"s, and must stop before another takes its place. {self._outage or ''}"
             )
         return state
 
@@ -131,7 +129,7 @@ class Membership:
         if not isinstance(self._fatal, EtcdError):
             return self
         log.warning("This node has lost its lease, and joins the run anew.")
-        return Membership(self._client, self._application, deadline, self.run_lease)
+        return Membership(self._client, self._spec, deadline, self.run_lease)
 
     def await_change(self, seen: State, seconds: float) -> None:
         with self._changed:
@@ -176,8 +174,8 @@ class Membership:
         # A success that goes unrecorded makes the others restart. Anything else only delays them.
         deadline = self.cut_off_at
         if not succeeded_in:
-            patience = self._settings.request_timeout * len(self._settings.endpoints)
-            deadline = min(deadline, time.monotonic() + patience)
+            timeout = self._settings.request_timeout * len(self._settings.endpoints)
+            deadline = min(deadline, time.monotonic() + timeout)
         departure = encode(Departure(self._name, reason, succeeded_in))
         try:
             self._client.transact(
@@ -190,17 +188,17 @@ class Membership:
     def _join(self, deadline: float) -> State:
         pointer = self._id_folder + "run"
         deadline = max(deadline, time.monotonic() + self._settings.cut_off_after)
-        trouble = EtcdError(f"Could not join the run at etcd's key {pointer!r}: it keeps changing.")
+        failure = EtcdError(f"Could not join the run at etcd's key {pointer!r}: it keeps changing.")
         while time.monotonic() < deadline:
             try:
                 if state := self._try_to_join(pointer):
                     return state
             except (OutageError, LeaseExpiredError) as error:
-                log.warning("%s. This node goes on trying to join.", trouble := error)
-        raise trouble
+                log.warning("%s. This node goes on trying to join.", failure := error)
+        raise failure
 
     def _try_to_join(self, pointer: str) -> State | None:
-        client, terms = self._client, self._application.terms
+        client, terms = self._client, self._spec.terms
         self._renewed = time.monotonic()
         deadline = self.cut_off_at
         if not client.renew(self._lease, deadline):
@@ -232,7 +230,7 @@ class Membership:
         else:
             self._choose_run(new_lease_id())
             # It outlasts the nodes' leases, which are renewed just before it.
-            seconds = max(self._application.run_seconds, self._settings.lease_seconds + 1)
+            seconds = max(self._spec.run_seconds, self._settings.lease_seconds + 1)
             client.grant(self.run_lease, seconds, deadline)
             then.append(put(pointer, encode(Run(self.run_lease, terms)), self.run_lease))
         key = f"{self._folder}nodes/{self.id}"
@@ -273,18 +271,18 @@ class Membership:
                 except EtcdError as error:
                     if self._fatal:
                         return
-                    if self._trouble is None:
+                    if self._outage is None:
                         log.warning("%s. This node bears that for %g s.", error, self._settings.ttl)
-                    self._trouble = str(error)
+                    self._outage = str(error)
                     self._stopped.wait(0.1)
                     continue
-                self._await_news()
+                self._await_update()
         except RendezvousError as error:
             self._fatal = error
         except Exception as error:
             self._fatal = RendezvousStateError(f"Cannot follow the run in etcd: {error!r}")
 
-    def _await_news(self) -> None:
+    def _await_update(self) -> None:
         """Returns when the state may have changed, or a renewal is due."""
         due = self._renewed + self._settings.renewal_interval
         pause = min(len(self.state.nodes) / _READS_PER_SECOND, due - time.monotonic())
@@ -306,9 +304,9 @@ class Membership:
             raise self._fatal
         if renewed:
             self._renewed = started
-        if self._trouble:
+        if self._outage:
             log.warning("etcd is back, and this node has kept its lease.")
-            self._trouble = None
+            self._outage = None
         if not state.outcome:
             self._log_departures(state)
         with self._changed:

@@ -17,9 +17,9 @@ from typing import Any, TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousStateError
 
-from torch_npu_launcher._outcome import Outcome
 from torch_npu_launcher.etcd._client import printable
 from torch_npu_launcher.etcd._messages import Entry, Reply
+from torch_npu_launcher.state._outcome import Outcome
 
 _FORMAT = 1
 
@@ -153,7 +153,7 @@ class State:
     def next_round(self, max_nodes: int) -> Round:
         """A newcomer fills a gap first, so that the others keep their ranks."""
         newcomers = iter(self.newcomers)
-        seats = [m if m in self.nodes else next(newcomers, None) for m in self.round.members]
-        members = [member for member in (*seats, *newcomers) if member is not None][:max_nodes]
+        slots = [m if m in self.nodes else next(newcomers, None) for m in self.round.members]
+        members = [member for member in (*slots, *newcomers) if member is not None][:max_nodes]
         names = [self.nodes[member].name for member in members]
         return Round(self.round.generation + 1, members, names)

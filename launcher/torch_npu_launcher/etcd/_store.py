@@ -58,7 +58,7 @@ class LeasedStore(Store):
         self._folder = folder
         self._keys = folder + "keys/"
         self._lease = lease
-        self._receipts: list[tuple[str, int]] = []
+        self._write_counters: list[tuple[str, int]] = []
         self.set_timeout(timeout)
 
     def set(self, key: str, value: str | bytes) -> None:
@@ -132,7 +132,7 @@ class LeasedStore(Store):
     deleteKey = delete_key
     getNumKeys = num_keys
 
-    def _obstacle(self) -> Exception | None:
+    def _abort_reason(self) -> Exception | None:
         """Why a key that is missing now will never come."""
         return None
 
@@ -166,7 +166,7 @@ class LeasedStore(Store):
         missing = list(keys)
         while True:
             # Asked before the keys are read: a node may set its key and then leave.
-            obstacle = self._obstacle()
+            abort_reason = self._abort_reason()
             try:
                 # Even the shortest wait gets one proper look.
                 deadline = min(self._deadline(), max(end, self._after_one_request()))
@@ -178,8 +178,8 @@ class LeasedStore(Store):
             found |= news
             if not (missing := [key for key in missing if key not in found]):
                 return found
-            if obstacle:
-                raise obstacle
+            if abort_reason:
+                raise abort_reason
             if (left := end - time.monotonic()) <= 0:
                 raise DistStoreError(f"{timed_out}. {len(missing)} missing, such as {missing[:5]}")
             self._client.await_change(one(self._keys + missing[-1]), revision, min(left, _SLICE))
@@ -204,26 +204,26 @@ class LeasedStore(Store):
     def _write(self, operations: Sequence[Message], when: Sequence[Message] = ()) -> bool:
         """Applies the operations once, however often the request has to be sent.
 
-        Each write also touches a receipt, whose version so counts the writes that were applied.
-        A receipt serves one write at a time, and is dropped if that ends in doubt.
+        Each write also touches a counter key, whose version counts the writes that were applied.
+        A counter serves one write at a time, and is dropped if that ends in doubt.
         """
         try:
-            receipt, count = self._receipts.pop()
+            counter, count = self._write_counters.pop()
         except IndexError:
-            receipt, count = f"{self._folder}receipts/{uuid.uuid4().hex}", 0
+            counter, count = f"{self._folder}writes/{uuid.uuid4().hex}", 0
         reply = self._client.transact(
             self._deadline(),
-            when=[has_version(receipt, count), *when],
-            then=[*operations, put(receipt, b"", self._lease)],
-            otherwise=[read(one(receipt))],
+            when=[has_version(counter, count), *when],
+            then=[*operations, put(counter, b"", self._lease)],
+            otherwise=[read(one(counter))],
         )
-        version = reply.entries[receipt].version if reply.entries else 0
+        version = reply.entries[counter].version if reply.entries else 0
         if not reply.succeeded and version < count:
             raise KeysExpiredError(
                 f"The keys in etcd's {self._folder!r} have expired or been deleted"
             )
         applied = reply.succeeded or version > count
-        self._receipts.append((receipt, count + applied))
+        self._write_counters.append((counter, count + applied))
         return applied
 
 

@@ -8,9 +8,10 @@ import psutil
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousParameters
 
 from torch_npu.distributed._parallel_store import ParallelStore
-from torch_npu_launcher import _secret, _workers_store
 from torch_npu_launcher.etcd._handler import EtcdHandler
 from torch_npu_launcher.etcd._membership import log
+from torch_npu_launcher.util import _secret
+from torch_npu_launcher.workers import _store
 
 _MARGIN_SECONDS = 1  # Before the lease runs out.
 
@@ -41,7 +42,7 @@ class TorchrunHandler(EtcdHandler):
         return info
 
     def _workers_address(self) -> tuple[str | None, int | None]:
-        self._workers_store = store = _workers_store.serve(self._local_addr)
+        self._workers_store = store = _store.serve(self._local_addr)
         return store.host, store.port
 
     def _leave(self, reason: str, succeeded_in: int = 0) -> None:

@@ -29,7 +29,7 @@ class Run:
     def ask(self, node):
         return self.pool.submit(node.next_rendezvous)
 
-    def meet(self, *nodes):
+    def rendezvous(self, *nodes):
         return [asked.result(120) for asked in [self.ask(node) for node in nodes]]
 
     def living(self):

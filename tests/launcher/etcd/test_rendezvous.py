@@ -35,7 +35,7 @@ def spare_of(run, *nnodes, **options):
 
 def test_each_round_has_one_generation_and_fresh_keys(run):
     nodes = [run.node(3) for _ in range(3)]
-    first = run.meet(*nodes)
+    first = run.rendezvous(*nodes)
     assert sorted(info.rank for info in first) == [0, 1, 2]
     assert {info.world_size for info in first} == {3}
     assert len({info.bootstrap_store_info.master_port for info in first}) == 1
@@ -47,7 +47,7 @@ def test_each_round_has_one_generation_and_fresh_keys(run):
     wait_until(lambda: nodes[1].num_nodes_waiting() and nodes[2].num_nodes_waiting())
     assert "has begun a new round" in nodes[1].why_round_is_over()
     assert not asked.done()
-    second = [*run.meet(*nodes[1:]), asked.result(120)]
+    second = [*run.rendezvous(*nodes[1:]), asked.result(120)]
     assert [node.generation for node in nodes] == [2, 2, 2]
     assert [info.rank for info in second] == [info.rank for info in first[1:] + first[:1]]
     assert not second[0].store.check(["address"])
@@ -57,7 +57,7 @@ def test_each_round_has_one_generation_and_fresh_keys(run):
 
 def test_a_spare_outwaits_the_join_timeout_and_takes_the_rank_of_a_node_that_leaves(run, caplog):
     nodes = [run.node(2) for _ in range(2)]
-    ranks = [info.rank for info in run.meet(*nodes)]
+    ranks = [info.rank for info in run.rendezvous(*nodes)]
     leaver, stayer = nodes[ranks.index(0)], nodes[ranks.index(1)]
     spare, asked = spare_of(run, 2, join_timeout=3)
     time.sleep(3.5)
@@ -65,7 +65,7 @@ def test_a_spare_outwaits_the_join_timeout_and_takes_the_rank_of_a_node_that_lea
 
     leaver.leave("npu:3 is faulty\x1b[2J")
     wait_until(stayer.num_nodes_waiting)
-    assert run.meet(stayer)[0].rank == 1 and asked.result(120).rank == 0
+    assert run.rendezvous(stayer)[0].rank == 1 and asked.result(120).rank == 0
     assert spare.generation == stayer.generation == 2
     assert "has left: npu:3 is faulty [2J" in caplog.text
     assert not stayer.is_closed()
@@ -75,14 +75,14 @@ def test_a_spare_outwaits_the_join_timeout_and_takes_the_rank_of_a_node_that_lea
 
 def test_a_run_grows_and_shrinks(run):
     first, second = (run.node(1, 2, last_call_timeout=0.2) for _ in range(2))
-    assert run.meet(first)[0].world_size == 1
+    assert run.rendezvous(first)[0].world_size == 1
     asked = run.ask(second)
     wait_until(first.num_nodes_waiting)
     assert "is waiting to join" in first.why_round_is_over()
-    assert run.meet(first)[0].world_size == asked.result(120).world_size == 2
+    assert run.rendezvous(first)[0].world_size == asked.result(120).world_size == 2
     first.shutdown()
     wait_until(second.num_nodes_waiting)
-    assert (run.meet(second)[0].world_size, second.generation) == (1, 3)
+    assert (run.rendezvous(second)[0].world_size, second.generation) == (1, 3)
 
 
 def test_the_last_call_waits_for_newcomers_but_not_at_a_restart(run):
@@ -90,21 +90,21 @@ def test_the_last_call_waits_for_newcomers_but_not_at_a_restart(run):
     asked = run.ask(nodes[0])
     wait_until(run.living)
     time.sleep(0.3)
-    assert run.meet(nodes[1])[0].world_size == asked.result(120).world_size == 2
+    assert run.rendezvous(nodes[1])[0].world_size == asked.result(120).world_size == 2
     nodes[0].leave("done")
-    assert run.meet(nodes[1])[0].world_size == 1
+    assert run.rendezvous(nodes[1])[0].world_size == 1
 
 
 @pytest.mark.parametrize("succeeded", [True, False])
 def test_finishing_ends_the_run_for_all_and_frees_the_id_at_once(run, succeeded):
     nodes = [run.node(2) for _ in range(2)]
-    run.meet(*nodes)[0].store.set("old", "1")
+    run.rendezvous(*nodes)[0].store.set("old", "1")
     with Relay(run.etcd.ports[0]) as relay:
         spare, asked = spare_of(run, 2, endpoint=relay.endpoint)
         # The spare hears of it only when the id belongs to the next job.
         relay.cut()
         nodes[0].finish(succeeded, "the reason")
-        (fresh,) = run.meet(next_job := run.node(1))
+        (fresh,) = run.rendezvous(next_job := run.node(1))
         assert (next_job.generation, fresh.world_size, fresh.store.check(["old"])) == (1, 1, False)
         relay.restore()
         with pytest.raises(RendezvousGracefulExitError, match="the reason"):
@@ -117,9 +117,9 @@ def test_finishing_ends_the_run_for_all_and_frees_the_id_at_once(run, succeeded)
 
 
 def test_a_run_that_all_have_left_goes_on_and_may_change_its_terms(run):
-    run.meet(old := run.node(1))
+    run.rendezvous(old := run.node(1))
     old.shutdown()
-    run.meet(new := run.node(1, 2, last_call_timeout=0))
+    run.rendezvous(new := run.node(1, 2, last_call_timeout=0))
     assert new.generation == 2
     with pytest.raises(RendezvousStateError, match=r"nnodes=1:1 .* has nnodes=1:2"):
         run.node(1).next_rendezvous()
@@ -127,7 +127,7 @@ def test_a_run_that_all_have_left_goes_on_and_may_change_its_terms(run):
 
 def test_shutdown_finishes_the_run_only_when_all_have_succeeded(run):
     early, late = run.node(2), run.node(2)
-    stores = [info.store for info in run.meet(early, late)]
+    stores = [info.store for info in run.rendezvous(early, late)]
     _, asked = spare_of(run, 2)
     with pytest.raises(DistStoreError, match="Timed out"):
         barrier(stores[0], 2, EXIT_BARRIER, barrier_timeout=0.1)
@@ -142,7 +142,7 @@ def test_shutdown_finishes_the_run_only_when_all_have_succeeded(run):
 
 def test_a_wait_for_a_key_ends_with_the_round(run):
     leaver, waiter = run.node(2), run.node(2)
-    stores = [info.store for info in run.meet(leaver, waiter)]
+    stores = [info.store for info in run.rendezvous(leaver, waiter)]
     waiting = run.pool.submit(stores[1].get, "never")
     stores[0].set("last words", "bye")
     leaver.leave("bad link")
@@ -155,7 +155,7 @@ def test_too_few_nodes_time_out_and_other_terms_are_refused(run):
     with pytest.raises(RendezvousTimeoutError, match=r"needs 2 nodes and has 1: 127\.0\.0\.1"):
         run.node(2, join_timeout=1).next_rendezvous()
     assert not run.living()
-    run.meet(member := run.node(1))
+    run.rendezvous(member := run.node(1))
     with pytest.raises(RendezvousStateError, match=r"nnodes=1:4 .* has nnodes=1:1"):
         run.node(1, 4).next_rendezvous()
     assert member.num_nodes_waiting() == 0
@@ -165,7 +165,7 @@ def test_too_few_nodes_time_out_and_other_terms_are_refused(run):
 def test_an_outage_shorter_than_the_ttl_ends_nothing(run, fail):
     with Relay(run.etcd.ports[0]) as relay:
         nodes = [run.node(2, endpoint=relay.endpoint, ttl=10) for _ in range(2)]
-        store = run.meet(*nodes)[0].store
+        store = run.rendezvous(*nodes)[0].store
         fail(relay)
         writing = run.pool.submit(store.add, "count", 1)
         end = time.monotonic() + 2.5
@@ -189,7 +189,7 @@ def test_a_node_that_is_cut_off_is_told_to_stop_before_it_is_replaced(run):
 
     with Relay(run.etcd.ports[0]) as relay:
         lost, stayer = run.node(2, endpoint=relay.endpoint, ttl=2), run.node(2, ttl=2)
-        run.meet(lost, stayer)
+        run.rendezvous(lost, stayer)
         # This spare is first in line, and dies unseen: its round must never start.
         _, dead = spare_of(run, 2, endpoint=relay.endpoint, ttl=2, join_timeout=1)
         spare, asked = spare_of(run, 2, ttl=2)
@@ -199,7 +199,7 @@ def test_a_node_that_is_cut_off_is_told_to_stop_before_it_is_replaced(run):
         wait_until(stayer.num_nodes_waiting)
         assert lost.lease_remaining() == 0
         assert "has lost its lease" in stayer.why_round_is_over()
-        assert run.meet(stayer)[0].world_size == asked.result(120).world_size == 2
+        assert run.rendezvous(stayer)[0].world_size == asked.result(120).world_size == 2
         assert stayer.generation == spare.generation
         assert isinstance(dead.exception(120), RendezvousConnectionError)
         relay.restore()
@@ -242,7 +242,7 @@ def until_back(run, asked, count):
 
 @pytest.mark.parametrize("losses", [1, 2])
 def test_a_spare_that_loses_its_lease_while_it_joins_comes_back(run, losses):
-    run.meet(member := run.node(1))
+    run.rendezvous(member := run.node(1))
     with Relay(run.etcd.ports[0]) as relay:
         go_on = stall_at(relay, b"request_put")
         spare, asked = spare_of(run, 1, endpoint=relay.endpoint)
@@ -306,7 +306,7 @@ def test_rounds_agree_while_nodes_come_and_go_and_replies_are_lost(run):
         nodes = []
         for generation in range(1, 7):
             nodes += [run.node(4, endpoint=relay.endpoint) for _ in range(4 - len(nodes))]
-            infos = run.meet(*nodes)
+            infos = run.rendezvous(*nodes)
             assert {node.generation for node in nodes} == {generation}
             assert sorted(info.rank for info in infos) == [0, 1, 2, 3]
             assert len(run.living()) == 4
@@ -337,7 +337,7 @@ def record(**fields):
     ids=range(8),
 )
 def test_state_that_is_not_on_the_allow_list_is_refused(run, key, value):
-    run.meet(node := run.node(1))
+    run.rendezvous(node := run.node(1))
     run.etcd.put(run.living()[0].split("nodes/")[0] + key, value)
     with pytest.raises(RendezvousStateError, match=f"state/{key}' was not written by"):
         wait_until(node.num_nodes_waiting)
@@ -345,7 +345,7 @@ def test_state_that_is_not_on_the_allow_list_is_refused(run, key, value):
 
 def test_a_short_wait_in_an_outage_is_only_a_timeout(run):
     with Relay(run.etcd.ports[0]) as relay:
-        (info,) = run.meet(node := run.node(1, endpoint=relay.endpoint, ttl=10))
+        (info,) = run.rendezvous(node := run.node(1, endpoint=relay.endpoint, ttl=10))
         relay.cut()
         with pytest.raises(DistStoreError, match=r"Timed out .* Could not reach etcd"):
             info.store.wait(["key"], timedelta(seconds=0.1))
@@ -355,7 +355,7 @@ def test_a_short_wait_in_an_outage_is_only_a_timeout(run):
 
 
 def test_a_spare_that_leaves_stops_waiting_and_disturbs_nobody(run):
-    run.meet(member := run.node(1))
+    run.rendezvous(member := run.node(1))
     spare, asked = spare_of(run, 1)
     wait_until(lambda: spare.lease_remaining())
     spare.leave("not needed")
@@ -370,9 +370,9 @@ def test_a_node_that_has_lost_its_lease_rejoins_its_own_run_and_no_other(run):
         wait_until(lambda: node.lease_remaining() == 0)
 
     lost, stayer = run.node(2), run.node(2)
-    run.meet(lost, stayer)
+    run.rendezvous(lost, stayer)
     expire(lost)
-    run.meet(lost, stayer)
+    run.rendezvous(lost, stayer)
     assert lost.generation == stayer.generation == 2
     expire(lost)
     stayer.finish(True, "done")
@@ -384,12 +384,12 @@ def test_a_node_that_has_lost_its_lease_rejoins_its_own_run_and_no_other(run):
 def test_a_node_that_is_cut_off_waits_for_etcd_before_its_next_round(run):
     with Relay(run.etcd.ports[0]) as relay:
         lost = run.node(2, endpoint=relay.endpoint, ttl=2)
-        run.meet(lost, stayer := run.node(2, ttl=2))
+        run.rendezvous(lost, stayer := run.node(2, ttl=2))
         relay.cut()
         with pytest.raises(RendezvousConnectionError):
             wait_until(lost.num_nodes_waiting)
         asked = run.ask(lost)
         wait_until(stayer.num_nodes_waiting)
         relay.restore()
-        assert run.meet(stayer)[0].world_size == asked.result(120).world_size == 2
+        assert run.rendezvous(stayer)[0].world_size == asked.result(120).world_size == 2
         lost.shutdown()

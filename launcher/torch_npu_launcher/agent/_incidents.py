@@ -5,7 +5,7 @@ import os
 import time
 from pathlib import Path
 
-from torch_npu_launcher._policy import Verdict
+from torch_npu_launcher.state._policy import Verdict
 from torch_npu_watchdog.dumps import incidents
 from torch_npu_watchdog.dumps.loading import UnreadableError
 
@@ -17,7 +17,7 @@ _LOOK_SECONDS = 0.2
 _LONGEST_TEXT = 16 << 10
 
 
-class Verdicts:
+class IncidentReader:
     """Make it before the workers start: files that exist by then are of other attempts."""
 
     def __init__(self, run_id: str) -> None:
@@ -34,7 +34,7 @@ class Verdicts:
             self.look()
         return self._fatal if time.monotonic() < self._fatal_at + _RELEVANT_SECONDS else None
 
-    def trouble_began(self) -> float:
+    def first_warned_at(self) -> float:
         """When the watchdog first warned of what has ended the attempt, or else now."""
         return self._warned_at.get(self._fatal.kind if self._fatal else "", time.monotonic())
 

@@ -30,14 +30,14 @@ from torch.distributed.elastic.rendezvous.utils import (
 
 from torch_npu.distributed._own_address import is_loopback
 from torch_npu.distributed._parallel_store import ParallelStore
-from torch_npu_launcher._console import first_line
-from torch_npu_launcher._messages import decode, encode
-from torch_npu_launcher._open_store import GivenSecret
+from torch_npu_launcher.rendezvous._key_exchange import GivenSecret
+from torch_npu_launcher.state._codec import decode, encode
+from torch_npu_launcher.util._console import first_line
 
 _STATE = "launcher/state"
 
 
-class C10dRounds:
+class C10dRendezvous:
     """Making one may block until the store answers."""
 
     def __init__(self, parameters: RendezvousParameters) -> None:

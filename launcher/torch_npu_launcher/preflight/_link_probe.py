@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from torch_npu.health._links import exchange
-from torch_npu_launcher._console import first_line
-from torch_npu_launcher._preflight import LINK_SECONDS
+from torch_npu_launcher.preflight._runner import LINK_SECONDS
+from torch_npu_launcher.util._console import first_line
 
 
 def _probe(store: PrefixStore, end: int, devices: int) -> float:

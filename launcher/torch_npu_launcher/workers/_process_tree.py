@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from torch_npu_launcher._console import LaunchError, say
+from torch_npu_launcher.util._console import LaunchError, say
 
 _MARK = "TORCH_NPU_LAUNCH_ID"
 _PR_SET_CHILD_SUBREAPER = 36
@@ -24,7 +24,7 @@ _KILL_SECONDS = 30
 Child = subprocess.Popen[bytes]
 
 
-class Family:
+class ProcessTree:
     """Orphans become this process's children, so no worker's descendant can slip away.
 
     Only the main thread may use it.
@@ -34,18 +34,18 @@ class Family:
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             say(f"warning: cannot adopt orphans: {os.strerror(ctypes.get_errno())}")
         # As after `helper & exec torch_npu_run`.
-        self._strangers = set(psutil.Process().children(recursive=True))
+        self._unrelated = set(psutil.Process().children(recursive=True))
         self._mark = uuid.uuid4().hex
         self._children: dict[int, Child] = {}
         self._kept: set[Child] = set()
-        self._sentinel = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("_sentinel.py"), _MARK, self._mark],
+        self._orphan_killer = subprocess.Popen(
+            [sys.executable, Path(__file__).with_name("_orphan_killer.py"), _MARK, self._mark],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._children[self._sentinel.pid] = self._sentinel
-        self._kept.add(self._sentinel)
+        self._children[self._orphan_killer.pid] = self._orphan_killer
+        self._kept.add(self._orphan_killer)
 
     def start(self, command: Sequence[str], env: Mapping[str, str], **options: Any) -> Child:
         environment = {**env, _MARK: self._mark}
@@ -57,7 +57,7 @@ class Family:
         return child
 
     def keep(self, child: Child, is_kept: bool = True) -> None:
-        """Whether `sweep` spares it."""
+        """Whether `kill_all` spares it."""
         (self._kept.add if is_kept else self._kept.discard)(child)
 
     def reap(self) -> None:
@@ -72,7 +72,7 @@ class Family:
             pid: child for pid, child in self._children.items() if child.returncode is None
         }
 
-    def sweep(self, gently: bool = True) -> None:
+    def kill_all(self, gently: bool = True) -> None:
         """Returns when all but the kept children are gone."""
         begun = time.monotonic()
         if gently:
@@ -87,7 +87,7 @@ class Family:
 
     def close(self) -> None:
         self._kept.clear()
-        self.sweep(gently=False)
+        self.kill_all(gently=False)
 
     def _send(self, number: signal.Signals) -> list[psutil.Process]:
         members = self._members()
@@ -96,9 +96,9 @@ class Family:
                 process.send_signal(number)  # psutil makes sure that the pid has not been reused.
         return members
 
-    def _is_stranger(self, child: psutil.Process) -> bool:
+    def _is_unrelated(self, child: psutil.Process) -> bool:
         # Ours all start a session, and no process can join another.
-        if child in self._strangers or os.getsid(child.pid) == os.getsid(0):
+        if child in self._unrelated or os.getsid(child.pid) == os.getsid(0):
             return True
         if os.getpid() == 1 and child.pid not in self._children:  # It gets everybody's orphans.
             with contextlib.suppress(psutil.ZombieProcess):
@@ -112,7 +112,7 @@ class Family:
         found = []
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error, ProcessLookupError):
-                if child.pid not in kept and not self._is_stranger(child):
+                if child.pid not in kept and not self._is_unrelated(child):
                     found.append(child)
                     found += child.children(recursive=True)
         return found

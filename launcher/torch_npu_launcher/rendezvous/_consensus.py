@@ -7,22 +7,29 @@ from typing import Any, TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousInfo
 
-from torch_npu_launcher._messages import MalformedError, decode, encode
-from torch_npu_launcher._waiting import POLL_SECONDS, Stopwatch, in_background, result_of, try_for
+from torch_npu_launcher.state._codec import MalformedError, decode, encode
+from torch_npu_launcher.util._waiting import (
+    POLL_SECONDS,
+    Stopwatch,
+    in_background,
+    result_of,
+    try_for,
+)
 
 # How long a node has to answer once the round is over, before it counts as lost.
-PATIENCE_SECONDS = 8
-_COURTESY_SECONDS = 5
+ANSWER_SECONDS = 8
+_LEAVING_SECONDS = 5
 _DECIDERS = 2  # So that one may leave without delaying the rest.
-_ALARM = "launcher/alarm"
+_ENDED_BY = "launcher/alarm"
 _Mine = TypeVar("_Mine")
 _Agreed = TypeVar("_Agreed")
 
 
-class Meeting:
-    """Threads: one looks for the alarm, and each use of the store gets one. All end with `close`.
+class RoundConsensus:
+    """Agreements among the nodes of one round, and the signal that ends it.
 
-    `is_over` asks the rendezvous. It runs on the main thread in every wait, and may raise.
+    Threads: one polls for the round's end, and each use of the store gets one. All end with
+    `close`. `is_over` asks the rendezvous. It runs on the main thread in every wait, and may raise.
     An outage of the store that is shorter than `lease` ends no wait.
     """
 
@@ -30,9 +37,9 @@ class Meeting:
         self.index, self.size = info.rank, info.world_size
         self._store: Any = info.store
         self._is_over = is_over
-        self._limit = lease + 3 * PATIENCE_SECONDS
+        self._limit = lease + 3 * ANSWER_SECONDS
         self._interval = max(POLL_SECONDS, self.size / 1000)
-        self._alarmed = threading.Event()
+        self._ended = threading.Event()
         self._closed = threading.Event()
         self._last_topic = ""
         self._since_over: Stopwatch | None = None
@@ -44,18 +51,18 @@ class Meeting:
         self._closed.set()
 
     def is_over(self) -> bool:
-        if (self._is_over() or self._alarmed.is_set()) and not self._since_over:
+        if (self._is_over() or self._ended.is_set()) and not self._since_over:
             self._since_over = Stopwatch()
         if self._since_over:
             self._seconds_over = self._since_over.read()
         return self._since_over is not None
 
-    def raise_alarm(self) -> bool:
+    def end_round(self) -> bool:
         """Ends the round for all, and returns whether this node was the first to."""
-        self._alarmed.set()
-        return self.persist(self._claim_alarm)
+        self._ended.set()
+        return self.call_with_retries(self._claim_end)
 
-    def persist(self, call: Callable[[], _Agreed]) -> _Agreed:
+    def call_with_retries(self, call: Callable[[], _Agreed]) -> _Agreed:
         """Makes a call to the rendezvous, and again if an outage breaks it."""
         return self._wait_for(lambda: self._retry(call))
 
@@ -92,7 +99,7 @@ class Meeting:
             is_reserve = self.index >= _DECIDERS
             # Read only when the store has answered, so an outage makes nobody late.
             waited = waited or (Stopwatch() if self._since_over else None)
-            is_late = waited is not None and waited.read() > PATIENCE_SECONDS + is_reserve
+            is_late = waited is not None and waited.read() > ANSWER_SECONDS + is_reserve
             if is_reserve and not is_late:
                 return None
             for node in range(self.size):
@@ -105,19 +112,19 @@ class Meeting:
 
         return self._wait_for(exchange)
 
-    def say_goodbye(
+    def announce_leaving(
         self, topic: str, message: Callable[[bool], object], must_hurry: Callable[[], bool]
     ) -> None:
-        """Raises the alarm and posts a last message, made from the result of that, if it can."""
+        """Ends the round and posts a last message, made from whether it was first, if it can."""
         self._last_topic = topic
 
         def post() -> None:
-            self._post(topic, message(self._claim_alarm()))
+            self._post(topic, message(self._claim_end()))
             self._store.set(f"launcher/{topic}/read/{self.index}", "1")
 
-        try_for(_COURTESY_SECONDS, post, must_hurry)
+        try_for(_LEAVING_SECONDS, post, must_hurry)
 
-    def linger(self) -> None:
+    def await_readers(self) -> None:
         """Lets the others read the last decision, since the store may end with this node."""
 
         def wait() -> None:
@@ -126,18 +133,18 @@ class Meeting:
                 self._pause()
 
         if self._last_topic:
-            try_for(_COURTESY_SECONDS, wait)
+            try_for(_LEAVING_SECONDS, wait)
 
-    def _claim_alarm(self) -> bool:
-        return bool(self._store.compare_set(_ALARM, "", str(self.index)) == b"%d" % self.index)
+    def _claim_end(self) -> bool:
+        return bool(self._store.compare_set(_ENDED_BY, "", str(self.index)) == b"%d" % self.index)
 
     def _post(self, topic: str, message: object) -> None:
         self._store.set(f"launcher/{topic}/{self.index}", encode(message))
 
     def _listen(self) -> None:
-        while not self._retry(lambda: self._store.check([_ALARM])):
+        while not self._retry(lambda: self._store.check([_ENDED_BY])):
             self._pause(4)
-        self._alarmed.set()
+        self._ended.set()
 
     def _wait_for(self, call: Callable[[], _Agreed]) -> _Agreed:
         def tick() -> None:

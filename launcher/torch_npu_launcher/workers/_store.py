@@ -6,8 +6,8 @@ from datetime import timedelta
 from torch.distributed import DistError
 
 from torch_npu.distributed._parallel_store import ParallelStore
-from torch_npu_launcher._console import LaunchError, first_line
-from torch_npu_launcher._waiting import result_of
+from torch_npu_launcher.util._console import LaunchError, first_line
+from torch_npu_launcher.util._waiting import result_of
 
 _CONNECT_SECONDS = 30
 

@@ -10,7 +10,7 @@ _NOT_HARDWARE = (*_PROGRAM_BUGS, "dead", "stalled", "exit")
 
 
 @dataclass(frozen=True)
-class Ledger:
+class RunState:
     """The run's history. Every node carries it into the next round, where the newest counts."""
 
     run_id: str
@@ -44,9 +44,9 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Arrival:
+class JoinRequest:
     node: Node
-    ledger: Ledger
+    state: RunState
     store_port: int = 0  # Of the workers' store, from the first node.
     store_host: str = ""
 
@@ -54,16 +54,16 @@ class Arrival:
 @dataclass(frozen=True)
 class Decision:
     action: str  # "succeed", "restart" or "stop".
-    ledger: Ledger
+    state: RunState
     cause: str = ""  # The watchdog's kind, "exit", "lost" or "membership".
     root_cause: str = ""
     consequence: str = ""
 
 
 @dataclass(frozen=True)
-class Roster:
+class RoundPlan:
     nodes: list[Node]  # Empty if one did not arrive.
-    ledger: Ledger
+    state: RunState
     store_port: int = 0
     store_host: str = ""
     overdue: Decision | None = None  # On the last generation, if its own nodes could make none.
@@ -81,11 +81,11 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Report:
+class NodeReport:
     """How a round ended on one node."""
 
-    state: str  # "succeeded", "failed", "interrupted" or "left".
-    is_first: bool = False  # To raise the alarm.
+    status: str  # "succeeded", "failed", "interrupted" or "left".
+    is_first: bool = False  # To end the round.
     failure: str = ""  # How its first worker ended.
     verdict: Verdict | None = None
 
@@ -97,103 +97,105 @@ class Limits:
     awaits_substitutes: bool = True
 
 
-def open_round(arrivals: Sequence[Arrival | None], limits: Limits) -> Roster:
-    present = [arrival for arrival in arrivals if arrival]
-    ledger = max((arrival.ledger for arrival in present), key=lambda each: each.recency)
-    if len(present) < len(arrivals):
-        return Roster([], ledger)
-    overdue = _close_overdue(ledger, [arrival.node for arrival in present], limits)
-    ledger = overdue.ledger if overdue else replace(ledger, working={})
-    names = Counter(arrival.node.name for arrival in present)
+def open_round(requests: Sequence[JoinRequest | None], limits: Limits) -> RoundPlan:
+    present = [request for request in requests if request]
+    state = max((request.state for request in present), key=lambda each: each.recency)
+    if len(present) < len(requests):
+        return RoundPlan([], state)
+    overdue = _close_undecided(state, [request.node for request in present], limits)
+    state = overdue.state if overdue else replace(state, working={})
+    names = Counter(request.node.name for request in present)
     nodes = [
         replace(
             node,
             # Launchers that share a host must not share their blame.
             name=node.name if names[node.name] == 1 else f"{node.name}/{node.pid}",
-            is_checked=node.is_checked and known.hardware_incidents == ledger.hardware_incidents,
+            is_checked=node.is_checked and known.hardware_incidents == state.hardware_incidents,
         )
-        for node, known in ((arrival.node, arrival.ledger) for arrival in present)
+        for node, known in ((request.node, request.state) for request in present)
     ]
-    ledger = replace(ledger, revision=ledger.revision + 1, generation=ledger.generation + 1)
-    return Roster(nodes, ledger, present[0].store_port, present[0].store_host, overdue)
+    state = replace(state, revision=state.revision + 1, generation=state.generation + 1)
+    return RoundPlan(nodes, state, present[0].store_port, present[0].store_host, overdue)
 
 
-def start_work(roster: Roster) -> Roster:
-    working = {node.launcher: node.name for node in roster.nodes}
-    ledger = replace(roster.ledger, revision=roster.ledger.revision + 1, working=working)
-    return replace(roster, ledger=ledger)
+def start_work(plan: RoundPlan) -> RoundPlan:
+    working = {node.launcher: node.name for node in plan.nodes}
+    state = replace(plan.state, revision=plan.state.revision + 1, working=working)
+    return replace(plan, state=state)
 
 
-def _close_overdue(ledger: Ledger, nodes: Sequence[Node], limits: Limits) -> Decision | None:
+def _close_undecided(state: RunState, nodes: Sequence[Node], limits: Limits) -> Decision | None:
     """For a generation that took all its launchers with it, or the store where they decide."""
     launchers = {node.launcher for node in nodes}
-    if not (lost := [name for each, name in ledger.working.items() if each not in launchers]):
+    if not (lost := [name for each, name in state.working.items() if each not in launchers]):
         return None
     # What ends several nodes at once, and leaves none, says nothing about any of them.
-    blamed = [] if len(lost) == len(ledger.working) > 1 else lost
-    ledger = replace(ledger, revision=ledger.revision + 1, working={})
+    blamed = [] if len(lost) == len(state.working) > 1 else lost
+    state = replace(state, revision=state.revision + 1, working={})
     root_cause = f"lost: the launcher of {_list_nodes(lost)} has gone without a word."
-    return _charge(ledger, "lost", root_cause, blamed, limits)
+    return _count_failure(state, "lost", root_cause, blamed, limits)
 
 
-def close_round(roster: Roster, reports: Sequence[Report | None], limits: Limits) -> Decision:
+def close_round(plan: RoundPlan, reports: Sequence[NodeReport | None], limits: Limits) -> Decision:
     """`reports` has None for a node that did not answer."""
-    ledger = replace(roster.ledger, revision=roster.ledger.revision + 1, working={})
-    if all(report and report.state == "succeeded" for report in reports):
-        return Decision("succeed", ledger)
+    state = replace(plan.state, revision=plan.state.revision + 1, working={})
+    if all(report and report.status == "succeeded" for report in reports):
+        return Decision("succeed", state)
 
-    left = [index for index, report in enumerate(reports) if report and report.state == "left"]
-    cause, culprits, root_cause = _root_cause(roster, reports)
-    left_first = any(report and report.is_first and report.state == "left" for report in reports)
+    left = [index for index, report in enumerate(reports) if report and report.status == "left"]
+    cause, culprits, root_cause = _root_cause(plan, reports)
+    left_first = any(report and report.is_first and report.status == "left" for report in reports)
     # The workers of a node that leaves look dead to the others, who fail in turn.
     if not cause or left_first or (culprits and set(culprits) <= set(left)):
-        change = f"Left on a signal: {_names(roster, left)}." if left else "The nodes have changed."
+        change = f"Left on a signal: {_names(plan, left)}." if left else "The nodes have changed."
         if left and not limits.awaits_substitutes:
-            return Decision("stop", ledger, "membership", change, "no restarts are allowed")
-        ledger = replace(ledger, restarts=_plus(ledger.restarts, ["membership"]))
-        return Decision("restart", ledger, "membership", change, "this costs no restart")
-    names = [roster.nodes[at].name for at in culprits if at not in left]
-    return _charge(ledger, cause, root_cause, names, limits)
+            return Decision("stop", state, "membership", change, "no restarts are allowed")
+        state = replace(state, restarts=_plus(state.restarts, ["membership"]))
+        return Decision("restart", state, "membership", change, "this costs no restart")
+    names = [plan.nodes[at].name for at in culprits if at not in left]
+    return _count_failure(state, cause, root_cause, names, limits)
 
 
-def _charge(
-    ledger: Ledger, cause: str, root_cause: str, culprits: list[str], limits: Limits
+def _count_failure(
+    state: RunState, cause: str, root_cause: str, culprits: list[str], limits: Limits
 ) -> Decision:
-    if cause in _PROGRAM_BUGS and cause in ledger.restarts:
+    if cause in _PROGRAM_BUGS and cause in state.restarts:
         why = f"a {cause} that repeats is a bug in the program, which no restart will cure"
-        return Decision("stop", ledger, cause, root_cause, why)
-    if ledger.failures >= limits.max_restarts:
+        return Decision("stop", state, cause, root_cause, why)
+    if state.failures >= limits.max_restarts:
         why = f"no restarts are left (--max-restarts={limits.max_restarts})"
-        return Decision("stop", ledger, cause, root_cause, why)
+        return Decision("stop", state, cause, root_cause, why)
 
     is_blameless = cause in _PROGRAM_BUGS or not limits.has_substitutes
     blamed = [] if is_blameless else culprits
-    ledger = replace(
-        ledger,
-        failures=ledger.failures + 1,
-        restarts=_plus(ledger.restarts, [cause]),
-        blames=_plus(ledger.blames, blamed),
-        hardware_incidents=ledger.hardware_incidents + (cause not in _NOT_HARDWARE),
+    state = replace(
+        state,
+        failures=state.failures + 1,
+        restarts=_plus(state.restarts, [cause]),
+        blames=_plus(state.blames, blamed),
+        hardware_incidents=state.hardware_incidents + (cause not in _NOT_HARDWARE),
     )
-    notes = [f"restart {ledger.failures} of {limits.max_restarts}"]
-    notes += [f"blame {ledger.blames[name]} of {BLAME_LIMIT} for node {name}" for name in blamed]
-    return Decision("restart", ledger, cause, root_cause, "; ".join(notes))
+    notes = [f"restart {state.failures} of {limits.max_restarts}"]
+    notes += [f"blame {state.blames[name]} of {BLAME_LIMIT} for node {name}" for name in blamed]
+    return Decision("restart", state, cause, root_cause, "; ".join(notes))
 
 
-def _root_cause(roster: Roster, reports: Sequence[Report | None]) -> tuple[str, list[int], str]:
+def _root_cause(
+    plan: RoundPlan, reports: Sequence[NodeReport | None]
+) -> tuple[str, list[int], str]:
     """The cause, the nodes at fault and the explanation, from the best evidence there is."""
-    if all(report and report.state != "failed" for report in reports):
+    if all(report and report.status != "failed" for report in reports):
         return "", [], ""  # Whatever verdict there is, the script has recovered from it.
     heard = [(index, report) for index, report in enumerate(reports) if report]
     heard.sort(key=lambda each: not each[1].is_first)
     for verdict in (report.verdict for _, report in heard if report.verdict):
         ranks = set(verdict.culprit_ranks)
-        nodes = [at for at in range(len(reports)) if not ranks.isdisjoint(roster.ranks_of(at))]
+        nodes = [at for at in range(len(reports)) if not ranks.isdisjoint(plan.ranks_of(at))]
         exits = [report.failure for at, report in heard if at in nodes and report.failure]
         note = f"\n  First exit there: {exits[0]}" if exits and verdict.kind == "dead" else ""
         return verdict.kind, nodes, verdict.text + note
     if lost := [index for index, report in enumerate(reports) if report is None]:
-        return "lost", lost, f"lost: the launcher of {_names(roster, lost)} does not answer."
+        return "lost", lost, f"lost: the launcher of {_names(plan, lost)} does not answer."
     for index, report in heard:
         if report.failure:
             return "exit", [index], f"exit: {report.failure}"
@@ -204,8 +206,8 @@ def _plus(counts: dict[str, int], keys: Sequence[str]) -> dict[str, int]:
     return dict(Counter(counts) + Counter(keys))
 
 
-def _names(roster: Roster, indices: Sequence[int]) -> str:
-    return _list_nodes([roster.nodes[at].name for at in indices])
+def _names(plan: RoundPlan, indices: Sequence[int]) -> str:
+    return _list_nodes([plan.nodes[at].name for at in indices])
 
 
 def _list_nodes(names: Sequence[str]) -> str:

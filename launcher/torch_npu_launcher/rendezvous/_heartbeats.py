@@ -1,11 +1,10 @@
-"""Chooses the rendezvous, and makes PyTorch's behave as `etcd-v3` does, as far as they can."""
+"""Makes the `static` and `c10d` rendezvous behave as `etcd-v3` does, as far as they can."""
 
 import contextlib
-import os
 import socket
 import threading
 import time
-from typing import Any, Protocol, cast
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -15,18 +14,15 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousInfo,
     RendezvousParameters,
     RendezvousStoreInfo,
-    registry,
 )
 
 from torch_npu._C._distributed_c10d import AuthenticatedStore
-from torch_npu_launcher import _secret
-from torch_npu_launcher._c10d import C10dRounds
-from torch_npu_launcher._console import LaunchError, first_line, say
-from torch_npu_launcher._messages import MalformedError, decode, encode
-from torch_npu_launcher._open_store import exchange_key
-from torch_npu_launcher._outcome import Outcome
-from torch_npu_launcher._static import StaticRounds
-from torch_npu_launcher._waiting import Stopwatch, in_background, result_of, try_for
+from torch_npu_launcher.rendezvous._key_exchange import exchange_key
+from torch_npu_launcher.state._codec import MalformedError, decode, encode
+from torch_npu_launcher.state._outcome import Outcome
+from torch_npu_launcher.util import _secret
+from torch_npu_launcher.util._console import LaunchError, first_line, say
+from torch_npu_launcher.util._waiting import Stopwatch, in_background, result_of, try_for
 
 _OUTCOME = "launcher/outcome"
 _OVER = "launcher/over"
@@ -34,45 +30,7 @@ _BEAT_SECONDS = 0.5
 _SPARE_POLL_SECONDS = 2  # PyTorch's spares look once a second whether the run is closed.
 
 
-class Rounds(Protocol):
-    """What the agent needs of a rendezvous."""
-
-    secret: str  # For the workers of the latest round.
-    run_store: Any  # One whose keys outlast the rounds and their nodes, or None.
-    is_protected: bool  # Whether only the run's own nodes can write to `run_store`.
-
-    @property
-    def outcome(self) -> Outcome | None: ...
-
-    def next_rendezvous(self) -> RendezvousInfo:
-        """A store with fresh keys. It ends the last round for all, and a spare waits in it."""
-
-    def num_nodes_waiting(self) -> int:
-        """Never blocks. Positive if the round is over; raises if this node is cut off."""
-
-    def leave(self, reason: str) -> object: ...
-
-    def finish(self, succeeded: bool, reason: str) -> object: ...
-
-    def get_backend(self) -> str: ...
-
-    def get_run_id(self) -> str: ...
-
-
-def create(parameters: RendezvousParameters) -> Rounds:
-    if parameters.backend == "etcd-v3":
-        from torch_npu_launcher.etcd._handler import EtcdHandler
-
-        return cast(Rounds, EtcdHandler(parameters))
-    if parameters.backend == "static":
-        return _WithHeartbeats(StaticRounds(parameters), parameters)
-    # Or a node that joins later would wait for an address that the others never post again.
-    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    make: Any = C10dRounds if parameters.backend == "c10d" else registry.get_rendezvous_handler
-    return result_of(lambda: _WithHeartbeats(make(parameters), parameters))
-
-
-class _Pulse:
+class _Heartbeat:
     """One round's heartbeats. Each node watches the next, so that traffic is linear.
 
     Threads: one, which writes the public fields and ends with `stop`.
@@ -112,7 +70,7 @@ class _Pulse:
             self._stopped.wait(_BEAT_SECONDS)
 
 
-class _WithHeartbeats:
+class HeartbeatRendezvous:
     """Each round gets a key of its own, which signs all that the nodes say in it."""
 
     def __init__(self, handler: Any, parameters: RendezvousParameters) -> None:
@@ -126,7 +84,7 @@ class _WithHeartbeats:
             raise LaunchError(f"this --rdzv-id is used up in this store, where {earlier}")
         interval = parameters.get_as_int("keep_alive_interval") or 5
         self._limit = interval * (parameters.get_as_int("keep_alive_max_attempt") or 3)
-        self._pulse: _Pulse | None = None
+        self._heartbeat: _Heartbeat | None = None
         self._beats, self._since_beat = 0, Stopwatch()
 
     def get_backend(self) -> str:
@@ -140,24 +98,24 @@ class _WithHeartbeats:
         info = result_of(self._enter_round)
         # c10d can leave a spare on its waiting list although the round is full.
         may_grow = info.world_size < self._parameters.max_nodes
-        self._pulse = _Pulse(info, self._handler, may_grow, self._limit)
+        self._heartbeat = _Heartbeat(info, self._handler, may_grow, self._limit)
         self._beats, self._since_beat = 0, Stopwatch()
         return info
 
     def num_nodes_waiting(self) -> int:
-        if (pulse := self._pulse) is None:
+        if (heartbeat := self._heartbeat) is None:
             return 0
-        if pulse.ended.done() and (error := pulse.ended.exception()):
+        if heartbeat.ended.done() and (error := heartbeat.ended.exception()):
             raise RendezvousConnectionError(f"the store has gone: {first_line(error)}")
-        if pulse.beats != self._beats:
-            self._beats, self._since_beat = pulse.beats, Stopwatch()
+        if heartbeat.beats != self._beats:
+            self._beats, self._since_beat = heartbeat.beats, Stopwatch()
         if self._since_beat.read() > self._limit:
             raise RendezvousConnectionError(f"the store has not answered for {self._limit} s")
-        return int(pulse.is_over)
+        return int(heartbeat.is_over)
 
     def leave(self, reason: str) -> None:
-        if self._pulse:
-            self._pulse.stop()
+        if self._heartbeat:
+            self._heartbeat.stop()
 
     def finish(self, succeeded: bool, reason: str) -> None:
         self.leave(reason)

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 
-from torch_npu_launcher import _pairing, _secret
-from torch_npu_launcher._console import say
-from torch_npu_launcher._family import Family
-from torch_npu_launcher._meeting import Meeting
-from torch_npu_launcher._pairing import Link
-from torch_npu_launcher._policy import Roster
-from torch_npu_launcher._waiting import POLL_SECONDS, Stopwatch
+from torch_npu_launcher.preflight import _pairing
+from torch_npu_launcher.preflight._pairing import Link
+from torch_npu_launcher.rendezvous._consensus import RoundConsensus
+from torch_npu_launcher.state._policy import RoundPlan
+from torch_npu_launcher.util import _secret
+from torch_npu_launcher.util._console import say
+from torch_npu_launcher.util._waiting import POLL_SECONDS, Stopwatch
+from torch_npu_launcher.workers._process_tree import ProcessTree
 
 DURATION_VARIABLE = "TORCH_NPU_PREFLIGHT_SEC"
 LINK_SECONDS = 60
@@ -50,43 +51,45 @@ class _Results:
 
 
 class Preflight:
-    def __init__(self, family: Family, workers: int, seconds: float | None) -> None:
-        self._family = family
+    def __init__(self, tree: ProcessTree, workers: int, seconds: float | None) -> None:
+        self._tree = tree
         self._workers = workers
         self._devices = _physical_devices()[:workers]
         self._duration = seconds
         self._devices_passed_at = -1  # The number of hardware incidents at the time.
 
-    def run(self, meeting: Meeting, roster: Roster, secret: str) -> Findings:
-        names = [node.name for node in roster.nodes]
+    def run(self, consensus: RoundConsensus, plan: RoundPlan, secret: str) -> Findings:
+        names = [node.name for node in plan.nodes]
         problem = ""
-        if self._devices_passed_at != roster.ledger.hardware_incidents:
-            say(f"preflight: testing the devices of node {names[meeting.index]}")
-            if not (problem := self._test_devices(meeting)):
-                self._devices_passed_at = roster.ledger.hardware_incidents
-        nodes = _share(meeting, "devices", _Result(problem, devices=len(self._devices)))
+        if self._devices_passed_at != plan.state.hardware_incidents:
+            say(f"preflight: testing the devices of node {names[consensus.index]}")
+            if not (problem := self._test_devices(consensus)):
+                self._devices_passed_at = plan.state.hardware_incidents
+        nodes = _share(consensus, "devices", _Result(problem, devices=len(self._devices)))
         if faulty := {names[at]: node.problem for at, node in enumerate(nodes) if node.problem}:
             return Findings(faulty)
 
         links: list[Link] = []
-        while pairs := _pairing.next_pairs(meeting.size, links):
+        while pairs := _pairing.next_pairs(consensus.size, links):
             topic, mine = f"links-{len(links)}", _Result()
-            for pair in (pair for pair in pairs if meeting.index in pair):
+            for pair in (pair for pair in pairs if consensus.index in pair):
                 devices = min(nodes[at].devices for at in pair)
-                place = roster.store_host, roster.store_port, f"preflight/{topic}/{pair[0]}"
-                mine = self._test_link(meeting, secret, *place, pair.index(meeting.index), devices)
-            ends = _share(meeting, topic, mine)
+                place = plan.store_host, plan.store_port, f"preflight/{topic}/{pair[0]}"
+                mine = self._test_link(
+                    consensus, secret, *place, pair.index(consensus.index), devices
+                )
+            ends = _share(consensus, topic, mine)
             links += [_link(pair, ends) for pair in pairs]
-        culprits, suspects = _pairing.judge(names, links, roster.ledger.suspects)
+        culprits, suspects = _pairing.judge(names, links, plan.state.suspects)
         return Findings({names[at]: reason for at, reason in culprits.items()}, suspects)
 
-    def _test_devices(self, meeting: Meeting) -> str:
+    def _test_devices(self, consensus: RoundConsensus) -> str:
         if 0 < len(self._devices) < self._workers:  # With none, the command says why.
             return f"it has devices for only {len(self._devices)} of its {self._workers} workers"
         command = ["torch_npu.cli", "preflight", "--json"]
         command += [f"--devices={','.join(self._devices)}"] if self._devices else []
         command += [f"--duration={self._duration}"] if self._duration is not None else []
-        report, error = self._run(meeting, command, _BACKSTOP_SECONDS + (self._duration or 0))
+        report, error = self._run(consensus, command, _BACKSTOP_SECONDS + (self._duration or 0))
         verdict, summary = report.get("verdict"), str(report.get("summary"))[:2000]
         if verdict == "incomplete" and self._devices:
             say(f"warning: the preflight is incomplete, and the job starts anyway: {summary}")
@@ -94,34 +97,34 @@ class Preflight:
             return summary if verdict else f"the preflight could not run: {error}"
         return ""
 
-    def _test_link(self, meeting: Meeting, secret: str, *arguments: object) -> _Result:
-        command = ["torch_npu_launcher._link_probe", *map(str, arguments)]
+    def _test_link(self, consensus: RoundConsensus, secret: str, *arguments: object) -> _Result:
+        command = ["torch_npu_launcher.preflight._link_probe", *map(str, arguments)]
         limit = LINK_SECONDS * (2 + len(self._devices))
-        report, error = self._run(meeting, command, limit, **{_secret.VARIABLE: secret})
+        report, error = self._run(consensus, command, limit, **{_secret.VARIABLE: secret})
         if "bytes_per_second" in report:
             return _Result(bytes_per_second=report["bytes_per_second"])
         return _Result(error)
 
     def _run(
-        self, meeting: Meeting, module: list[str], limit: float, **variables: str
+        self, consensus: RoundConsensus, module: list[str], limit: float, **variables: str
     ) -> tuple[dict[str, Any], str]:
         """What the module prints as JSON, and otherwise why it did not."""
         # A test that fails is no incident of the job.
         env = {**os.environ, "TORCH_NPU_WATCHDOG": "0", **variables}
         with tempfile.TemporaryFile() as stdout, tempfile.TemporaryFile() as stderr:
-            child = self._family.start(
+            child = self._tree.start(
                 [sys.executable, "-m", *module], env, stdout=stdout, stderr=stderr
             )
             clock = Stopwatch()
             try:
                 while child.poll() is None:
-                    if meeting.is_over():
+                    if consensus.is_over():
                         raise RoundOverError
                     if clock.read() > limit:
                         return {}, f"no result within {limit:.0f} s"
                     time.sleep(POLL_SECONDS)
             finally:
-                self._family.sweep(gently=False)
+                self._tree.kill_all(gently=False)
             stdout.seek(0)
             stderr.seek(0)
             output, errors = (file.read().decode(errors="replace") for file in (stdout, stderr))
@@ -133,11 +136,11 @@ class Preflight:
             return {}, errors.strip().rpartition("\n")[2][:2000] or f"status {child.returncode}"
 
 
-def _share(meeting: Meeting, topic: str, mine: _Result) -> list[_Result]:
+def _share(consensus: RoundConsensus, topic: str, mine: _Result) -> list[_Result]:
     def collect(results: list[_Result | None]) -> _Results:
         return _Results([] if None in results else [each for each in results if each])
 
-    if by_node := meeting.agree(topic, mine, collect, _Results).by_node:
+    if by_node := consensus.agree(topic, mine, collect, _Results).by_node:
         return by_node
     raise RoundOverError
 

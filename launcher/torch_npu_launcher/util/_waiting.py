@@ -31,7 +31,7 @@ class Stopwatch:
         return self._seconds
 
 
-class Signals:
+class SignalHandler:
     """The first signal raises `SignalException`. Later ones cannot break the cleaning up."""
 
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
@@ -85,7 +85,7 @@ def result_of(call: Callable[[], _T], tick: Callable[[], object] = lambda: None)
 def try_for(
     seconds: float, call: Callable[[], object], must_hurry: Callable[[], bool] = lambda: False
 ) -> None:
-    """For courtesies, whose failure changes nothing."""
+    """Waits that long for a call whose failure changes nothing."""
     future, deadline = in_background(call), time.monotonic() + seconds
     while not (future.done() or must_hurry()) and time.monotonic() < deadline:
         futures.wait([future], POLL_SECONDS)

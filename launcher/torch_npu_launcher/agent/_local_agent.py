@@ -21,14 +21,14 @@ from torch.distributed.elastic.events.api import EventSource
 from torch.distributed.elastic.utils.api import macros
 from torch.distributed.launcher.api import LaunchConfig
 
-from torch_npu_launcher import _secret
-from torch_npu_launcher._family import Family
-from torch_npu_launcher._meeting import Meeting
-from torch_npu_launcher._metrics import Progress
-from torch_npu_launcher._policy import Ledger, Report, Roster
-from torch_npu_launcher._verdicts import STUCK_KINDS, Verdicts
-from torch_npu_launcher._waiting import POLL_SECONDS, Signals, Stopwatch
-from torch_npu_launcher._workers import Standbys, Workers, describe
+from torch_npu_launcher.agent._incidents import STUCK_KINDS, IncidentReader
+from torch_npu_launcher.agent._metrics import LauncherMetrics
+from torch_npu_launcher.rendezvous._consensus import RoundConsensus
+from torch_npu_launcher.state._policy import NodeReport, RoundPlan, RunState
+from torch_npu_launcher.util import _secret
+from torch_npu_launcher.util._waiting import POLL_SECONDS, SignalHandler, Stopwatch
+from torch_npu_launcher.workers._context import StandbyPool, WorkerContext, describe
+from torch_npu_launcher.workers._process_tree import ProcessTree
 
 _VERDICT_SECONDS = 2.5  # The watchdog's longest wait for votes, and a little.
 _STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
@@ -36,7 +36,12 @@ _STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
 
 class LocalAgent(LocalElasticAgent):
     def __init__(
-        self, spec: WorkerSpec, config: LaunchConfig, family: Family, signals: Signals, warm: bool
+        self,
+        spec: WorkerSpec,
+        config: LaunchConfig,
+        tree: ProcessTree,
+        signals: SignalHandler,
+        warm: bool,
     ) -> None:
         assert config.logs_specs is not None and config.shutdown_timeout is not None
         super().__init__(
@@ -45,27 +50,27 @@ class LocalAgent(LocalElasticAgent):
             log_line_prefix_template=config.log_line_prefix_template,
             shutdown_timeout=config.shutdown_timeout,
         )
-        self._family, self._signals = family, signals
-        self._standbys = Standbys(family, spec, warm)
-        self._workers: Workers | None = None
-        self._started_for = Ledger("")
+        self._tree, self._signals = tree, signals
+        self._standbys = StandbyPool(tree, spec, warm)
+        self._workers: WorkerContext | None = None
+        self._started_for = RunState("")
         self._secret = ""
         self._last_result = RunResult(WorkerState.INIT)
 
-    def _launch(self, roster: Roster, index: int, secret: str) -> None:
-        """Takes the ranks from the roster. PyTorch's own exchange cannot notice a lost node."""
+    def _launch(self, plan: RoundPlan, index: int, secret: str) -> None:
+        """Takes the ranks from `plan`. PyTorch's own exchange cannot notice a lost node."""
         group: Any = self._worker_group
-        role = roster.nodes[index].role
-        alike = [node.workers * (node.role == role) for node in roster.nodes]
-        world_size = sum(node.workers for node in roster.nodes)
+        role = plan.nodes[index].role
+        alike = [node.workers * (node.role == role) for node in plan.nodes]
+        world_size = sum(node.workers for node in plan.nodes)
         group.workers = [
             Worker(local_rank, rank, sum(alike[:index]) + local_rank, world_size, sum(alike))
-            for local_rank, rank in enumerate(roster.ranks_of(index))
+            for local_rank, rank in enumerate(plan.ranks_of(index))
         ]
-        group.group_rank, group.group_world_size = index, len(roster.nodes)
-        group.master_addr, group.master_port = roster.store_host, roster.store_port
-        self._started_for, self._secret = roster.ledger, secret
-        self._remaining_restarts = group.spec.max_restarts - roster.ledger.failures
+        group.group_rank, group.group_world_size = index, len(plan.nodes)
+        group.master_addr, group.master_port = plan.store_host, plan.store_port
+        self._started_for, self._secret = plan.state, secret
+        self._remaining_restarts = group.spec.max_restarts - plan.state.failures
         for local_rank, pid in self._start_workers(group).items():
             worker = group.workers[local_rank]
             worker.id = pid
@@ -78,8 +83,8 @@ class LocalAgent(LocalElasticAgent):
         envs = {worker.local_rank: self._environment(worker) for worker in workers}
         self._setup_local_watchdog(envs)
         self._setup_healthcheck()
-        self._pcontext = self._workers = Workers(
-            self._family,
+        self._pcontext = self._workers = WorkerContext(
+            self._tree,
             self._standbys,
             self._signals,
             spec,
@@ -95,7 +100,7 @@ class LocalAgent(LocalElasticAgent):
         return self._workers.pids()
 
     def _environment(self, worker: Worker) -> dict[str, str]:
-        group, ledger = self._worker_group, self._started_for
+        group, state = self._worker_group, self._started_for
         env: dict[str, Any] = {
             "RANK": worker.global_rank,
             "WORLD_SIZE": worker.world_size,
@@ -107,12 +112,12 @@ class LocalAgent(LocalElasticAgent):
             "ROLE_WORLD_SIZE": worker.role_world_size,
             "MASTER_ADDR": group.master_addr,
             "MASTER_PORT": group.master_port,
-            "TORCHELASTIC_RUN_ID": ledger.run_id,
-            "TORCHELASTIC_RESTART_COUNT": ledger.generation,
+            "TORCHELASTIC_RUN_ID": state.run_id,
+            "TORCHELASTIC_RESTART_COUNT": state.generation,
             "TORCHELASTIC_MAX_RESTARTS": group.spec.max_restarts,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
-            "TORCH_NPU_GENERATION": ledger.generation,
+            "TORCH_NPU_GENERATION": state.generation,
             _secret.VARIABLE: self._secret,
         }
         self._set_local_rank_env(env, worker.local_rank, group.spec)
@@ -133,50 +138,58 @@ class LocalAgent(LocalElasticAgent):
             for worker in self._worker_group.workers
         }
 
-    def _watch(self, meeting: Meeting, verdicts: Verdicts, progress: Progress, name: str) -> Report:
+    def _watch(
+        self,
+        consensus: RoundConsensus,
+        incidents: IncidentReader,
+        metrics: LauncherMetrics,
+        name: str,
+    ) -> NodeReport:
         """Returns when this node's part of the attempt has ended, with the workers left alone."""
         group, running_for = self._worker_group, Stopwatch()
         while True:
             self._last_result = result = self._monitor_workers(group)
             if result.state == WorkerState.SUCCEEDED:
-                return Report("succeeded")
-            verdict = verdicts.fatal()
+                return NodeReport("succeeded")
+            verdict = incidents.fatal()
             has_failed = result.state != WorkerState.HEALTHY or bool(
                 verdict and verdict.kind in STUCK_KINDS
             )
-            if has_failed or meeting.is_over():
+            if has_failed or consensus.is_over():
                 break
             if running_for.read() > _STANDBY_DELAY_SECONDS:
                 self._standbys.prepare()
             self._pause(min(group.spec.monitor_interval, 1))  # Being cut off cannot wait.
 
-        progress.note_stop(verdicts.trouble_began())
-        is_first = meeting.raise_alarm()
+        metrics.note_stop(incidents.first_warned_at())
+        is_first = consensus.end_round()
         waited = Stopwatch()
-        while self._workers and self._workers.running() and not verdicts.fatal():
+        while self._workers and self._workers.running() and not incidents.fatal():
             if waited.read() > _VERDICT_SECONDS or (is_first and not has_failed):
                 break
             self._pause(POLL_SECONDS)
-            meeting.is_over()
-        verdicts.look()
+            consensus.is_over()
+        incidents.look()
         self._last_result = result = self._monitor_workers(group)
         if result.state == WorkerState.SUCCEEDED:
-            return Report("succeeded")
+            return NodeReport("succeeded")
         failures = [describe(rank, name, failure) for rank, failure in result.failures.items()]
-        state = "failed" if has_failed or failures else "interrupted"
-        return Report(state, is_first, failures[0] if failures else "", verdicts.fatal())
+        status = "failed" if has_failed or failures else "interrupted"
+        return NodeReport(status, is_first, failures[0] if failures else "", incidents.fatal())
 
     def _stop(
         self,
         death_sig: signal.Signals,
         seconds: int,
         must_hurry: Callable[[], bool] = lambda: False,
-        hopeless: Collection[int] = (),
+        unresponsive: Collection[int] = (),
     ) -> None:
-        """Ends the workers and all that descends from them. `hopeless` are global ranks."""
+        """Ends the workers and all that descends from them. `unresponsive` are global ranks."""
         if self._workers:
             workers = self._worker_group.workers
-            self._workers.hopeless = [w.local_rank for w in workers if w.global_rank in hopeless]
+            self._workers.unresponsive = [
+                w.local_rank for w in workers if w.global_rank in unresponsive
+            ]
             self._workers.must_hurry = must_hurry
         self._shutdown(death_sig, seconds)
         self._pcontext = self._workers = None
@@ -184,7 +197,7 @@ class LocalAgent(LocalElasticAgent):
     def _pause(self, seconds: float) -> None:
         time.sleep(seconds)
         self._signals.check()
-        self._family.reap()
+        self._tree.reap()
 
 
 def device_of(local_rank: int) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from torch_npu_launcher._console import say
-from torch_npu_launcher._policy import Ledger
+from torch_npu_launcher.state._policy import RunState
+from torch_npu_launcher.util._console import say
 from torch_npu_watchdog.metrics import listener as ports
 from torch_npu_watchdog.metrics.server import Server
 from torch_npu_watchdog.text import printable
@@ -22,11 +22,11 @@ _CAUSES = (
 )
 
 
-class Progress:
+class LauncherMetrics:
     """The main thread replaces each field whole, and the endpoint's threads read them."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, state: RunState) -> None:
+        self.state = state
         self.nodes = 0  # While workers run.
         self._lost: tuple[float, float | None] = 0.0, None  # So far, and since when.
 
@@ -44,7 +44,7 @@ class Progress:
         return total if since is None else total + time.monotonic() - since
 
     def collect(self) -> Iterator[Metric]:
-        ledger = self.ledger
+        state = self.state
 
         def family(
             kind: type, name: str, text: str, label: str, values: dict[str, float]
@@ -53,20 +53,20 @@ class Progress:
                 f"torch_npu_launcher_{name}", text, labels=["run_id", label][: 1 + bool(label)]
             )
             for key, value in values.items():
-                metric.add_metric([printable(ledger.run_id), printable(key)], value)
+                metric.add_metric([printable(state.run_id), printable(key)], value)
             return metric  # type: ignore[no-any-return]
 
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
-        restarts: dict[str, float] = {**dict.fromkeys(_CAUSES, 0), **ledger.restarts}
+        restarts: dict[str, float] = {**dict.fromkeys(_CAUSES, 0), **state.restarts}
         lost = {"": self.lost_seconds()}
         yield family(counter, "restarts", "Restarts of the run.", "cause", restarts)
         yield family(counter, "lost_seconds", "Time from faults to new workers.", "", lost)
-        yield family(counter, "blames", "Failures laid to a node.", "node", {**ledger.blames})
-        yield family(gauge, "generation", "The round, from 0.", "", {"": ledger.generation})
+        yield family(counter, "blames", "Failures laid to a node.", "node", {**state.blames})
+        yield family(gauge, "generation", "The round, from 0.", "", {"": state.generation})
         yield family(gauge, "nodes", "Nodes at work, or 0 while this waits.", "", {"": self.nodes})
 
 
-def serve(progress: Progress) -> None:
+def serve(progress: LauncherMetrics) -> None:
     """As with the workers' endpoint, a failure is only a warning."""
     if not (setting := os.environ.get(PORT_VARIABLE, "").strip()):
         return

@@ -18,20 +18,20 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from torch_npu.distributed._own_address import public_host
 from torch_npu.distributed._parallel_store import ParallelStore
-from torch_npu_launcher import _secret
-from torch_npu_launcher._console import LaunchError, first_line
-from torch_npu_launcher._open_store import GivenSecret
-from torch_npu_launcher._waiting import POLL_SECONDS
+from torch_npu_launcher.rendezvous._key_exchange import GivenSecret
+from torch_npu_launcher.util import _secret
+from torch_npu_launcher.util._console import LaunchError, first_line
+from torch_npu_launcher.util._waiting import POLL_SECONDS
 
 
-class StaticRounds(StaticTCPRendezvous):
+class StaticRendezvous(StaticTCPRendezvous):
     """Each node posts a new ticket for each round, and node 0 publishes every full set of them.
 
     So no node counts rounds by itself, and a new process can take the place of any node.
     No ticket ends a round, since anybody may have posted it. The nodes' heartbeats do.
     """
 
-    run_store = None  # It would end with node 0's launcher, which has the ledger anyway.
+    run_store = None  # It would end with node 0's launcher, which has the state anyway.
 
     def __init__(self, parameters: RendezvousParameters) -> None:
         host, port = parse_rendezvous_endpoint(parameters.endpoint, -1)

@@ -15,30 +15,30 @@ from torch.distributed.elastic.multiprocessing import PContext, RunProcsResult
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
 from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
 
-from torch_npu_launcher import _standby
-from torch_npu_launcher._family import Child, Family
-from torch_npu_launcher._waiting import Signals
+from torch_npu_launcher.util._waiting import SignalHandler
+from torch_npu_launcher.workers import _standby
+from torch_npu_launcher.workers._process_tree import Child, ProcessTree
 
 
 class _Process(SubprocessHandler):
-    """PyTorch's way to start a worker, with its NUMA binding, as one of the family."""
+    """PyTorch's way to start a worker, with its NUMA binding, inside the process tree."""
 
-    def __init__(self, family: Family, *arguments: Any, pass_fds: Sequence[int] = ()) -> None:
-        self._family, self._pass_fds = family, pass_fds
+    def __init__(self, tree: ProcessTree, *arguments: Any, pass_fds: Sequence[int] = ()) -> None:
+        self._tree, self._pass_fds = tree, pass_fds
         super().__init__(*arguments)
         for file in filter(None, (self._stdout, self._stderr)):
             file.close()
 
     def _popen(self, args: tuple[str, ...], env: dict[str, str]) -> Child:
         streams = {"stdout": self._stdout, "stderr": self._stderr}
-        return self._family.start(args, env, pass_fds=self._pass_fds, **streams)
+        return self._tree.start(args, env, pass_fds=self._pass_fds, **streams)
 
 
-class Standbys:
+class StandbyPool:
     """Interpreters that have done the script's first imports, which take most of a restart."""
 
-    def __init__(self, family: Family, spec: WorkerSpec, is_wanted: bool) -> None:
-        self._family, self._spec = family, spec
+    def __init__(self, tree: ProcessTree, spec: WorkerSpec, is_wanted: bool) -> None:
+        self._tree, self._spec = tree, spec
         is_script = spec.entrypoint == sys.executable and spec.args[:1] == ("-u",)
         # A virtual local rank changes which devices are visible.
         self._is_wanted = is_wanted and is_script and not spec.virtual_local_rank
@@ -55,16 +55,16 @@ class Standbys:
             reader, writer = os.pipe()
             command = (sys.executable, ("-u", _standby.__file__, reader, *spec.args[1:]))
             rest: tuple[Any, ...] = ({}, None, None, local_rank, spec.numa_options)
-            child = _Process(self._family, *command, *rest, pass_fds=[reader]).proc
+            child = _Process(self._tree, *command, *rest, pass_fds=[reader]).proc
             os.close(reader)
-            self._family.keep(child)
+            self._tree.keep(child)
             self._waiting[local_rank] = child, writer
 
     def take(self, local_rank: int, order: dict[str, Any]) -> Child | None:
         if local_rank not in self._waiting:
             return None
         child, writer = self._waiting.pop(local_rank)
-        self._family.keep(child, False)
+        self._tree.keep(child, False)
         try:
             with open(writer, "w") as pipe:
                 json.dump(order, pipe)
@@ -73,11 +73,16 @@ class Standbys:
         return child
 
 
-class Workers(PContext):
+class WorkerContext(PContext):
     """Unlike PyTorch's context it stops nobody by itself, so the watchdog has time to speak."""
 
     def __init__(
-        self, family: Family, standbys: Standbys, signals: Signals, spec: WorkerSpec, **options: Any
+        self,
+        tree: ProcessTree,
+        standbys: StandbyPool,
+        signals: SignalHandler,
+        spec: WorkerSpec,
+        **options: Any,
     ) -> None:
         super().__init__(
             spec.role,
@@ -86,11 +91,11 @@ class Workers(PContext):
             duplicate_stderr_filters=spec.duplicate_stderr_filters,
             **options,
         )
-        self._family, self._standbys, self._signals = family, standbys, signals
+        self._tree, self._standbys, self._signals = tree, standbys, signals
         self._numa_options = spec.numa_options
         self._children: dict[int, Child] = {}
         self._failures: dict[int, ProcessFailure] = {}  # In the order in which they were seen.
-        self.hopeless: Collection[int] = ()  # Local ranks that would not act on a signal.
+        self.unresponsive: Collection[int] = ()  # Local ranks that would not act on a signal.
         self.must_hurry: Callable[[], bool] = lambda: False
 
     def pids(self) -> dict[int, int]:
@@ -106,7 +111,7 @@ class Workers(PContext):
             order = {"env": env, "stdout": stdout, "stderr": stderr, "arguments": arguments[2:]}
             cold = (self.entrypoint, arguments, env, stdout, stderr, rank, self._numa_options)
             child = self._standbys.take(rank, order)
-            self._children[rank] = child or _Process(self._family, *cold).proc
+            self._children[rank] = child or _Process(self._tree, *cold).proc
 
     def _poll(self) -> RunProcsResult | None:
         running = self.running()
@@ -126,11 +131,11 @@ class Workers(PContext):
         for rank, child in self.running().items():
             with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
                 is_stopped = psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
-                is_hopeless = is_stopped or rank in self.hopeless
-                os.killpg(child.pid, signal.SIGKILL if is_hopeless else death_sig)
+                is_unresponsive = is_stopped or rank in self.unresponsive
+                os.killpg(child.pid, signal.SIGKILL if is_unresponsive else death_sig)
         while self.running() and time.monotonic() < deadline and not self.must_hurry():
             time.sleep(0.02)
-        self._family.sweep(gently=not self.running() and death_sig != signal.SIGKILL)
+        self._tree.kill_all(gently=not self.running() and death_sig != signal.SIGKILL)
 
 
 def describe(rank: int, node: str, failure: ProcessFailure) -> str:

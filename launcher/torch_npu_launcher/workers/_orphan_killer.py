@@ -1,4 +1,4 @@
-"""Kills what a launcher has started, if that launcher is killed: ``_sentinel.py NAME VALUE``.
+"""Kills what a launcher has started, if that launcher is killed: ``_orphan_killer.py NAME VALUE``.
 
 It waits for the end of its input, then looks for that variable in the processes' environments.
 """

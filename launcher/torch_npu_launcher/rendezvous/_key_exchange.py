@@ -7,9 +7,9 @@ from typing import Any
 from torch.distributed.elastic.rendezvous import RendezvousTimeoutError
 
 from torch_npu._C._distributed_c10d import AuthenticatedStore
-from torch_npu_launcher import _secret
-from torch_npu_launcher._console import say
-from torch_npu_launcher._waiting import POLL_SECONDS
+from torch_npu_launcher.util import _secret
+from torch_npu_launcher.util._console import say
+from torch_npu_launcher.util._waiting import POLL_SECONDS
 
 _FINGERPRINT = "launcher/fingerprint"
 

@@ -1,0 +1,1 @@
+"""One node's elastic agent: the loop over rounds, and what it learns and reports."""

@@ -1,0 +1,1 @@
+"""The records that launchers share, and the decisions that follow from them."""

@@ -1,0 +1,1 @@
+"""A node's worker processes, and the store at which they find each other."""
