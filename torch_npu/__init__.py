@@ -11,7 +11,7 @@ def _autoload() -> None:
 
 # isort: off
 from torch_npu import _compatibility  # noqa: E402, F401  (must run before the extension loads)
-from torch_npu import _on_demand, _registration, distributed, multiprocessing, npu  # noqa: E402
+from torch_npu import _on_demand, _registration, distributed, health, multiprocessing, npu  # noqa: E402
 from torch_npu._driver import driver_name  # noqa: E402
 from torch_npu._formats import Format, get_npu_format, npu_format_cast, npu_format_cast_  # noqa: E402
 from torch_npu.npu.memory import erase_stream  # noqa: E402
@@ -32,5 +32,6 @@ __all__ = [
 
 __getattr__ = _on_demand.attribute
 
+health._install()
 _registration.register()
 _registration.transfer_if_asked()

@@ -35,7 +35,7 @@ def attribute(name: str) -> Any:
     if name in ("ops", "optim", "profiler", "_inductor"):
         return importlib.import_module(f"torch_npu.{name}")
     if name == "matmul_checksum":
-        return importlib.import_module("torch_npu._corruption._checksum").matmul_checksum
+        return importlib.import_module("torch_npu.health.corruption._checksum").matmul_checksum
     if name.startswith("npu_"):
         importlib.import_module("torch_npu.ops")
         if hasattr(torch.ops.npu, name):

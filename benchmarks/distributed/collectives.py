@@ -26,10 +26,11 @@ import torch
 import torch_npu
 from benchmarks.outcome import against, run_benchmark
 from benchmarks.turns import in_turn
-from torch_npu.cli import _launch, _options
-from torch_npu.cli._cases import Case
-from torch_npu.cli._measure import Communicator, Result, measure
-from torch_npu.cli._process_group import process_group
+from torch_npu.cli import _launch
+from torch_npu.cli import _options
+from torch_npu.cli._bench.cases import Case
+from torch_npu.cli._bench.measure import Communicator, Result, measure
+from torch_npu.cli._bench.process_group import process_group
 from torch_npu_watchdog.cli.errors import CommandError
 
 TWO_NODES = "hccl-2-nodes"

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from torch_npu import _C
-from torch_npu.cli import _selftest_operators
-from torch_npu.cli._selftest_samples import SAMPLES
+from torch_npu.health.selftest import _operators
+from torch_npu.health.selftest._samples import SAMPLES
 
 
 @pytest.mark.both_drivers
 def test_each_native_operator_has_a_case_and_agrees_with_the_cpu(capfd):
-    results = _selftest_operators.check_operators()
+    results = _operators.check_operators()
     assert [name for name, _ in results] == _C.native_operators()
     assert {name: problem for name, problem in results if problem} == {}
     assert "cann double refused" not in capfd.readouterr().err
@@ -24,7 +24,7 @@ def test_the_selftest_reports_a_missing_case_a_wrong_result_and_a_fallback(monke
     monkeypatch.setitem(SAMPLES, "mm", ((torch.float64,), SAMPLES["mm"][1]))
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("neg", torch.clone, "AutogradPrivateUse1")
-        problems = dict(_selftest_operators.check_operators())
+        problems = dict(_operators.check_operators())
     assert problems["aten::abs"] == "no sample fits it"
     assert problems["aten::mm"] == "aten::mm ran on the CPU"
     assert "differs from the CPU for ('float32[3, 4, 5]',)" in problems["aten::neg"]

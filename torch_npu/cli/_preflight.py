@@ -10,7 +10,8 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from torch_npu.cli import _info, _options
+from torch_npu.cli import _info
+from torch_npu.cli import _options
 from torch_npu_watchdog.cli.errors import CommandError
 from torch_npu_watchdog.cli.output import show
 
@@ -76,11 +77,11 @@ def _metrics_file(text: str) -> Path:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from torch_npu.cli import _preflight_output
-    from torch_npu.health._baseline import read_baseline
-    from torch_npu.health._crew import Plan
-    from torch_npu.health._preflight import run_preflight
-    from torch_npu.health._report import VERDICTS
+    from torch_npu.health.preflight import _output
+    from torch_npu.health.preflight._baseline import read_baseline
+    from torch_npu.health.preflight._device_workers import Options
+    from torch_npu.health.preflight._runner import run_preflight
+    from torch_npu.health.preflight._report import VERDICTS
 
     try:
         baseline = read_baseline(args.baseline) if args.baseline else None
@@ -92,7 +93,7 @@ def _run(args: argparse.Namespace) -> int:
         problem = f"device {missing[0]} is not among the visible ones, {visible}. {problem}".strip()
     indices = {each: visible.index(each) for each in chosen if each in visible}
     progress = (lambda _: None) if args.json else _Progress()
-    report = run_preflight(Plan(indices, args.duration, args.timeout, baseline, progress))
+    report = run_preflight(Options(indices, args.duration, args.timeout, baseline, progress))
     if problem and (missing or not args.devices):
         report.node.mark("not_run", problem)
     show(json.dumps(report.as_json(), indent=2) if args.json else _preflight_output.tables(report))

@@ -14,9 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from torch_npu import npu
-from torch_npu.cli import _info, _options, _selftest_collectives, _selftest_runtime
+from torch_npu.cli import _info
+from torch_npu.cli import _options
+from torch_npu.health.selftest import _collectives
+from torch_npu.health.selftest import _runtime
 from torch_npu.cli._launch import Member, run_ranks
-from torch_npu.cli._process_group import process_group
+from torch_npu.cli._bench.process_group import process_group
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show
 from torch_npu_watchdog.text import printable
@@ -95,7 +98,7 @@ def _runtime(journal: _Journal, timeout: timedelta, member: Member) -> None:
 
 
 def _operators(journal: _Journal, timeout: timedelta, member: Member) -> None:
-    from torch_npu.cli._selftest_operators import check_operators
+    from torch_npu.health.selftest._operators import check_operators
 
     for name, problem in check_operators():
         journal.note(name, problem)

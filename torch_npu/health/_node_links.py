@@ -17,12 +17,12 @@ from torch._C._distributed_c10d import PrefixStore
 
 from torch_npu._C._distributed_c10d import AuthenticatedStore, ProcessGroupHCCL, _fresh_store
 from torch_npu.distributed.hccl._groups import hccl_backend
-from torch_npu.health import _speeds
-from torch_npu.health._links import Pair, Tally, Traffic, payload_bytes
-from torch_npu.health._timing import YARDSTICKS
+from torch_npu.health.checks import _speeds
+from torch_npu.health.checks._links import Pair, TransferStats, LinkTester, payload_bytes
+from torch_npu.health.checks._timing import REFERENCE_SPEEDS
 
-_PATIENCE = 300.0  # Seconds, for a transfer or another rank's note.
-_NO_ANSWER = f"another rank of the node did not answer in {_PATIENCE:g} s"
+_TIMEOUT_SECONDS = 300.0  # Seconds, for a transfer or another rank's note.
+_NO_ANSWER = f"another rank of the node did not answer in {_TIMEOUT_SECONDS:g} s"
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 _T = TypeVar("_T")
@@ -47,7 +47,7 @@ class NodeLinks:
             raise RuntimeError("'hccs' needs torch.distributed.init_process_group() first")
         world = cast(dist.ProcessGroup, dist.group.WORLD)
         if world not in _joined:
-            timeout = timedelta(seconds=_PATIENCE)
+            timeout = timedelta(seconds=_TIMEOUT_SECONDS)
             group, _ = dist.new_subgroups(_ranks_per_node(), timeout=timeout, backend="hccl")
             _joined[world] = cls(group)
         return _joined[world]
@@ -62,23 +62,23 @@ class NodeLinks:
     def test(self) -> tuple[list[str], list[str]]:
         """Describes the links that corrupt data and those that are slow, alike on all ranks."""
         self._renew_store()
-        traffic = self._prepare()
-        ends: dict[Pair, list[Tally]] = defaultdict(lambda: [Tally(), Tally()])
+        tester = self._prepare()
+        ends: dict[Pair, list[TransferStats]] = defaultdict(lambda: [TransferStats(), TransferStats()])
 
         def visit_pairs(transfer: Any) -> None:
             me = self.group.rank()
             for pair in itertools.combinations(range(self.group.size()), 2):
                 mine = astuple(transfer(self.group, sum(pair) - me)) if me in pair else None
                 for end, numbers in zip(ends[pair], self._share(pair, mine), strict=True):
-                    end.add(Tally(int(numbers[0]), int(numbers[1]), float(numbers[2])))
+                    end.add(TransferStats(int(numbers[0]), int(numbers[1]), float(numbers[2])))
 
         def speeds() -> dict[Pair, float]:
             return {pair: min(end.bandwidth for end in both) for pair, both in ends.items()}
 
-        visit_pairs(traffic.check)
+        visit_pairs(tester.check)
         # No limit in seconds, which the ranks would reach at different passes.
         _speeds.LINKS.sample(
-            lambda: visit_pairs(traffic.measure),
+            lambda: visit_pairs(tester.measure),
             lambda limit: _speeds.LINKS.slow(speeds(), limit=limit),
             math.inf,
         )
@@ -96,21 +96,21 @@ class NodeLinks:
 
     def _renew_store(self) -> None:
         """No note of an earlier test or attempt can pass for one of this."""
-        group, patience = self.group, timedelta(seconds=_PATIENCE)
+        group, timeout = self.group, timedelta(seconds=_TIMEOUT_SECONDS)
         shared = PrefixStore("stress_detect", group.get_group_store())
         ranks = dist.get_process_group_ranks(group)
         try:
-            fresh = _fresh_store(shared, "stress_detect", group.rank(), ranks, patience)
+            fresh = _fresh_store(shared, "stress_detect", group.rank(), ranks, timeout)
         except dist.DistBackendError as error:
             raise TimeoutError(_NO_ANSWER) from error
         for key in self._posted:  # Everybody has left the test before.
             self._store.delete_key(key)
         self._store, self._notes, self._posted = fresh, 0, []
 
-    def _prepare(self) -> Traffic:
+    def _prepare(self) -> LinkTester:
         """No rank may start a transfer that another will not, since that would end the job."""
-        _, sizes = self._on_all_ranks(YARDSTICKS["vector"].fit, int)
-        return self._on_all_ranks(lambda: Traffic(payload_bytes(max(sizes))), bool)[0]
+        _, sizes = self._on_all_ranks(REFERENCE_SPEEDS["vector"].fit, int)
+        return self._on_all_ranks(lambda: LinkTester(payload_bytes(max(sizes))), bool)[0]
 
     def _on_all_ranks(
         self, step: Callable[[], _T], summarize: Callable[[_T], int]
@@ -126,14 +126,14 @@ class NodeLinks:
                 raise RuntimeError(f"on rank {dist.get_global_rank(self.group, rank)}: {each}")
         return result, notes
 
-    def _share(self, speakers: tuple[int, ...], mine: object) -> list[Any]:
+    def _share(self, senders: tuple[int, ...], mine: object) -> list[Any]:
         self._notes += 1
         store, prefix = self._store, f"{self._notes}/"
-        if self.group.rank() in speakers:
+        if self.group.rank() in senders:
             self._posted.append(f"{prefix}{self.group.rank()}")
             store.set(self._posted[-1], json.dumps(mine))
-        keys = [f"{prefix}{rank}" for rank in speakers]
-        deadline, pause = time.monotonic() + _PATIENCE, 0.001
+        keys = [f"{prefix}{rank}" for rank in senders]
+        deadline, pause = time.monotonic() + _TIMEOUT_SECONDS, 0.001
         while not store.check(keys):
             if time.monotonic() > deadline:
                 raise TimeoutError(_NO_ANSWER)

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
-from torch_npu.health._failures import Failure, explain
+from torch_npu.health.checks._failures import Failure, explain
 
 Call = tuple[Any, ...]  # A method's name, and its arguments.
 

@@ -1,7 +1,6 @@
 """Counting devices, starting the runtime, and reading a `device` argument."""
 
 import operator
-import os
 from collections.abc import Callable
 from typing import Protocol, SupportsIndex, TypeAlias, runtime_checkable
 
@@ -20,6 +19,10 @@ class _DeviceContext(Protocol):
 Device: TypeAlias = torch.device | str | SupportsIndex | _DeviceContext | None
 
 device_types = {"npu"}  # transfer_to_npu adds "cuda".
+
+# torch_npu.health, which lies above this package, sets these on import.
+start_corruption_checks: Callable[[], None]
+run_stress_detect: Callable[[str], int]
 
 
 def device_count() -> int:
@@ -42,10 +45,7 @@ def is_available() -> bool:
 def init() -> None:
     """Starts the runtime. The first use of a device does it otherwise."""
     _driver.driver_name()
-    if os.environ.get("NPU_ASD_CONFIG") or os.environ.get("NPU_ASD_ENABLE"):
-        from torch_npu import _corruption
-
-        _corruption.start()
+    start_corruption_checks()  # noqa: F821
     _C.initialize()
     if _C.saturates():
         from torch_npu.npu.amp import grad_scaler

@@ -3,6 +3,7 @@
 import torch
 
 from torch_npu import _C, _driver
+from torch_npu.npu import _runtime
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,
@@ -163,6 +164,4 @@ def stress_detect(detect_type: str = "aic") -> int:
     Returns 0 if the test passed, 1 if it could not run or finish, and 2 if hardware is faulty. A
     warning gives the reason.
     """
-    from torch_npu.health import _stress
-
-    return _stress.stress_detect(detect_type)
+    return _runtime.run_stress_detect(detect_type)

@@ -19,13 +19,13 @@ def get_cann_version(module: str = "CANN") -> str:
 
 def set_asd_loss_scale(loss_scale: float = 1.0) -> None:
     """Tells the checks for silent corruption by what the loss is multiplied."""
-    from torch_npu import _corruption
+    from torch_npu.health import corruption
 
-    _corruption.set_loss_scale(loss_scale)
+    corruption.set_loss_scale(loss_scale)
 
 
 def register_asd_hook(x: _Tensor, weight: _Tensor) -> None:
     """Has NPU_ASD_ENABLE's check watch the gradient of `x`. `weight` identifies its layer."""
-    from torch_npu import _corruption
+    from torch_npu.health import corruption
 
-    _corruption.watch_activation(x, weight)
+    corruption.watch_activation(x, weight)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
-from torch_npu.health._links import exchange
+from torch_npu.health.checks._links import exchange
 from torch_npu_launcher.preflight._runner import LINK_SECONDS
 from torch_npu_launcher.util._console import first_line
 

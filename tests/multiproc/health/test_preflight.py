@@ -20,8 +20,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import torch_npu
 from torch_npu import cli
-from torch_npu.health import _holders, _host, _links, _memory, _speeds, _tester
-from torch_npu.health._baseline import read_baseline
+from torch_npu.health.preflight import _holders
+from torch_npu.health.preflight import _host
+from torch_npu.health.checks import _links
+from torch_npu.health.checks import _memory
+from torch_npu.health.checks import _speeds
+from torch_npu.health.preflight import _tester
+from torch_npu.health.preflight._baseline import read_baseline
 from torch_npu.testing import run_ranks
 
 SAMPLE = SAMPLES / "preflight-v1.json"
@@ -154,14 +159,14 @@ def test_the_rest_is_tested_after_a_device_or_a_link_has_hung():
 )
 def test_a_process_that_stops_among_the_link_tests_does_not_discredit_a_link(number, verdict):
     def sabotage():
-        measure = _tester.Tester.measure_link
+        measure = _tester.DeviceTester.measure_link
 
         def stop_or_measure(self, *arguments):
             if self._device == 1:
                 os.kill(os.getpid(), number)
             return measure(self, *arguments)
 
-        _tester.Tester.measure_link = stop_or_measure
+        _tester.DeviceTester.measure_link = stop_or_measure
 
     report = preflight("0,1,2", "--timeout=10", before=sabotage)
     assert placed(report) == verdict, report["summary"]
@@ -234,7 +239,7 @@ def test_interrupted_or_killed_it_leaves_no_process():
         assert running.wait().status == -signal.SIGKILL
 
     def interrupted():
-        _tester.Tester.stress = lambda *_: (os.kill(os.getppid(), signal.SIGINT), time.sleep(600))
+        _tester.DeviceTester.stress = lambda *_: (os.kill(os.getppid(), signal.SIGINT), time.sleep(600))
         return command("--devices=0")
 
     assert in_fresh_process(interrupted) == (130, "")
@@ -338,7 +343,7 @@ def test_a_starved_device_is_sampled_until_it_is_cleared():
 def test_a_lucky_sample_of_one_device_condemns_no_other():
     def give_speeds():
         speeds = [itertools.chain([100], itertools.repeat(45)), *map(itertools.repeat, (40, 15))]
-        _tester.Tester.measure = lambda self, sizes: dict.fromkeys(
+        _tester.DeviceTester.measure = lambda self, sizes: dict.fromkeys(
             sizes, next(speeds[self._device])
         )
 

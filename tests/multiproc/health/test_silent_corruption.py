@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_npu
 from multiproc.harness import run_ranks
-from torch_npu._corruption import _rules, _settings
+from torch_npu.health.corruption import _rules, _settings
 
 STEPS = 16
 # The model's step has five matrix products.
@@ -177,7 +177,7 @@ def test_matmul_checksum_catches_a_flipped_bit():
 
 def test_the_rule_for_spikes_and_the_counting_of_strikes(caplog):
     config = _settings.Config(cooldown=1, strikes_num=2, strikes_window=10)
-    rule = _rules.SpikeRule(config, _rules.Strikes(config, escalate := mock.Mock()))
+    rule = _rules.SpikeRule(config, _rules.StrikeCounter(config, escalate := mock.Mock()))
 
     def says(peak, minute=0):
         caplog.clear()

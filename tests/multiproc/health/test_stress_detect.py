@@ -10,13 +10,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_npu.health import _compute, _problems, _stress
+from torch_npu.health.checks import _compute
+from torch_npu.health.checks import _workloads
+from torch_npu.health import _stress_detect
 from torch_npu.testing import run_ranks
 
 
 def detect(*arguments, **options):
     """The result, and the text of the warnings."""
-    _stress._SECONDS = 0
+    _stress_detect._SECONDS = 0
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = torch.npu.stress_detect(*arguments, **options)
@@ -103,7 +105,7 @@ def test_what_cannot_run_gives_1_and_the_reason():
         results["LOCAL_WORLD_SIZE, as torchrun"] = detect("hccs")
         os.environ["LOCAL_WORLD_SIZE"] = "2"
         results["does not divide"] = detect("hccs")
-        _stress._DEADLINE = 0.2
+        _stress_detect._DEADLINE = 0.2
         _compute.ComputeCheck.run = lambda *_: threading.Event().wait()
         results["did not finish within 0.2 s"] = detect("aic")
         return results
@@ -127,9 +129,9 @@ def test_the_vendors_codes_give_upstreams_results():
     assert job(body, 2, CANN_DOUBLE_INJECT=injected) == [[2, 1, 2, 1]] * 2
 
 
-@pytest.mark.parametrize("dtype", _problems.MATRIX_DTYPES)
+@pytest.mark.parametrize("dtype", _workloads.MATRIX_DTYPES)
 def test_the_answers_are_exact_in_the_worst_order_of_summation(dtype):
-    left, right = _problems._operands(np.random.default_rng(1), dtype)
+    left, right = _workloads._operands(np.random.default_rng(1), dtype)
     largest_partial_sum = (abs(left) @ abs(right).T).max()
     assert largest_partial_sum <= 2 / torch.finfo(dtype).eps
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from programs import Program, run, torchrun
 
-from torch_npu.cli._cases import Case
-from torch_npu.cli._measure import measure
+from torch_npu.cli._bench.cases import Case
+from torch_npu.cli._bench.measure import measure
 
 pytestmark = pytest.mark.slow
 

@@ -10,21 +10,23 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from torch_npu import npu
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-from torch_npu.health import _links, _memory, _vendor
-from torch_npu.health._compute import ComputeCheck
-from torch_npu.health._timing import YARDSTICKS, best_time
+from torch_npu.health.checks import _links
+from torch_npu.health.checks import _memory
+from torch_npu.health.checks import _vendor
+from torch_npu.health.checks._compute import ComputeCheck
+from torch_npu.health.checks._timing import REFERENCE_SPEEDS, best_time
 
 _LOOPBACK = "127.0.0.1"
 
 
-class Tester:
+class DeviceTester:
     def __init__(self, device: int, index: int, sharers: int, timeout: float, secret: str) -> None:
         self._secret = secret
         self._device, self._index, self._sharers = device, index, sharers
         self._timeout = timedelta(seconds=timeout)
         self._compute: ComputeCheck | None = None
         self._kernels: dict[str, Callable[[], object]] = {}
-        self._traffic: _links.Traffic | None = None
+        self._link_tester: _links.LinkTester | None = None
         self._groups: dict[tuple[int, ...], ProcessGroupHCCL] = {}
 
     def open(self) -> tuple[str, float, int]:
@@ -57,13 +59,13 @@ class Tester:
         return result
 
     def fit(self) -> dict[str, int]:
-        return {name: yardstick.fit() for name, yardstick in YARDSTICKS.items()}
+        return {name: each.fit() for name, each in REFERENCE_SPEEDS.items()}
 
     def measure(self, sizes: dict[str, int]) -> dict[str, float]:
         if not self._kernels:
-            self._kernels = {name: each.prepare(sizes[name]) for name, each in YARDSTICKS.items()}
+            self._kernels = {name: each.prepare(sizes[name]) for name, each in REFERENCE_SPEEDS.items()}
         return {
-            name: YARDSTICKS[name].amount(sizes[name]) / best_time(kernel)
+            name: REFERENCE_SPEEDS[name].amount(sizes[name]) / best_time(kernel)
             for name, kernel in self._kernels.items()
         }
 
@@ -71,11 +73,11 @@ class Tester:
         """Needs no link to work."""
         self._group(members, port).eager_connect_single_device(torch.device("npu", self._index))
 
-    def check_link(self, pair: _links.Pair, port: int, size: int) -> _links.Tally:
-        return self._buffers(size).check(self._group(pair, port), 1 - pair.index(self._device))
+    def check_link(self, pair: _links.Pair, port: int, size: int) -> _links.TransferStats:
+        return self._tester_for(size).check(self._group(pair, port), 1 - pair.index(self._device))
 
-    def measure_link(self, pair: _links.Pair, port: int, size: int) -> _links.Tally:
-        return self._buffers(size).measure(self._group(pair, port), 1 - pair.index(self._device))
+    def measure_link(self, pair: _links.Pair, port: int, size: int) -> _links.TransferStats:
+        return self._tester_for(size).measure(self._group(pair, port), 1 - pair.index(self._device))
 
     def vendor_cores(self) -> str:
         self._kernels.clear()
@@ -87,9 +89,9 @@ class Tester:
     def vendor_links(self, members: tuple[int, ...], port: int) -> str:
         return _vendor.check_links(self._group(members, port))
 
-    def _buffers(self, size: int) -> _links.Traffic:
-        self._traffic = self._traffic or _links.Traffic(size)
-        return self._traffic
+    def _tester_for(self, size: int) -> _links.LinkTester:
+        self._link_tester = self._link_tester or _links.LinkTester(size)
+        return self._link_tester
 
     def _group(self, members: tuple[int, ...], port: int) -> ProcessGroupHCCL:
         """Each pair has a group of its own, which needs no other device to be well."""

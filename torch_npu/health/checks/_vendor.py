@@ -9,7 +9,7 @@ import torch
 from torch_npu import npu
 from torch_npu._C import _health
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-from torch_npu.health._memory import free_bytes, shrink_to_fit
+from torch_npu.health.checks._memory import free_bytes, shrink_to_fit
 
 _WORKSPACE_BYTES = 10 << 30
 

@@ -7,16 +7,17 @@ from typing import TypeVar
 
 from torch_npu import npu
 from torch_npu._warnings import warn
-from torch_npu.health import _failures, _vendor
-from torch_npu.health._compute import ComputeCheck
-from torch_npu.health._memory import check_memory
+from torch_npu.health.checks import _failures
+from torch_npu.health.checks import _vendor
+from torch_npu.health.checks._compute import ComputeCheck
+from torch_npu.health.checks._memory import check_memory
 from torch_npu.health._node_links import NodeLinks
 
 PASSED, NOT_RUN, FAULTY = 0, 1, 2
 
 _SECONDS = 1.0
 _DEADLINE = 600.0
-_FAREWELL = 5.0
+_EXIT_GRACE_SECONDS = 5.0
 
 _T = TypeVar("_T")
 
@@ -25,27 +26,27 @@ def stress_detect(detect_type: object) -> int:
     checks = {"aic": _check_device, "hccs": _check_links}
     check = checks.get(detect_type.strip().lower()) if isinstance(detect_type, str) else None
     if check is None:
-        return _say(NOT_RUN, f"the type must be 'aic' or 'hccs', but is {detect_type!r}")
+        return _report(NOT_RUN, f"the type must be 'aic' or 'hccs', but is {detect_type!r}")
     try:
         npu.synchronize()
     except Exception as error:  # The job's own failure says nothing about the hardware.
-        return _say(NOT_RUN, str(error))
+        return _report(NOT_RUN, str(error))
     try:
         problems = check()
     except TimeoutError as error:
-        return _say(NOT_RUN, str(error))
+        return _report(NOT_RUN, str(error))
     except Exception as error:
         if _failures.is_unsafe(error):
             raise
         failure = _failures.explain(error)
-        return _say(FAULTY if failure.status == "error" else NOT_RUN, failure.reason)
+        return _report(FAULTY if failure.status == "error" else NOT_RUN, failure.reason)
     npu.empty_cache()
-    return _say(FAULTY, "; ".join(problems)) if problems else PASSED
+    return _report(FAULTY, "; ".join(problems)) if problems else PASSED
 
 
-def _say(result: int, reason: str) -> int:
+def _report(result: int, reason: str) -> int:
     outcome = "found faulty hardware" if result == FAULTY else "could not be completed"
-    warn(f"stress_detect {outcome}: {reason}", stacklevel=4)
+    warn(f"stress_detect {outcome}: {reason}", stacklevel=5)
     return result
 
 
@@ -67,7 +68,7 @@ def _check_links() -> list[str]:
     node = NodeLinks.join()
     problems, slow = node.test()
     if slow:
-        warn(f"stress_detect: {'; '.join(slow)}", stacklevel=4)
+        warn(f"stress_detect: {'; '.join(slow)}", stacklevel=5)
     if problems or node.group.size() == 1:
         return problems
     if _on_own_thread(lambda: _vendor.check_links(node.backend())) == "faulty":
@@ -93,7 +94,7 @@ def _on_own_thread(check: Callable[[], _T]) -> _T:
         thread.join(_DEADLINE)
     except BaseException:
         # A thread that leaves a kernel while Python shuts down would abort the process.
-        wait([outcome], _FAREWELL)
+        wait([outcome], _EXIT_GRACE_SECONDS)
         raise
     if not outcome.done():
         raise TimeoutError(f"npu:{device} did not finish within {_DEADLINE:g} s")

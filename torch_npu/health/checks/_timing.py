@@ -11,14 +11,14 @@ from functools import partial
 import torch
 
 from torch_npu import npu
-from torch_npu.health._problems import TERMS, ladder
+from torch_npu.health.checks._workloads import TERMS, size_steps
 
 _LONG_ENOUGH = 200e-6  # Seconds. Launching takes a small part of this.
 _SAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Yardstick:
+class ReferenceSpeed:
     sizes: list[int]
     prepare: Callable[[int], Callable[[], object]]
     amount: Callable[[int], int]
@@ -30,7 +30,7 @@ class Yardstick:
         for size, larger in zip(self.sizes, self.sizes[1:], strict=False):
             before = npu.memory_allocated()
             kernel = self.prepare(size)
-            # The stress test holds many problems, each of several such tensors.
+            # The stress test holds many workloads, each of several such tensors.
             is_tight = (npu.memory_allocated() - before) * (larger / size) ** 2 > room / 64
             if is_tight or best_time(kernel) >= _LONG_ENOUGH:
                 return size
@@ -42,12 +42,12 @@ def _ones(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.ones(rows, columns, dtype=dtype, device="npu")
 
 
-def matrix_yardstick(dtype: torch.dtype) -> Yardstick:
+def matrix_reference(dtype: torch.dtype) -> ReferenceSpeed:
     def prepare(side: int) -> Callable[[], object]:
         a, b = _ones(side, TERMS, dtype), _ones(side, TERMS, dtype)
         return partial(torch.mm, a, b.t(), out=_ones(side, side, dtype))
 
-    return Yardstick(ladder(16, 16384), prepare, lambda side: 2 * side * side * TERMS)
+    return ReferenceSpeed(size_steps(16, 16384), prepare, lambda side: 2 * side * side * TERMS)
 
 
 def _prepare_sum(rows: int) -> Callable[[], object]:
@@ -55,9 +55,9 @@ def _prepare_sum(rows: int) -> Callable[[], object]:
     return partial(torch.add, a, b, out=total)
 
 
-YARDSTICKS = {
-    "matrix": matrix_yardstick(torch.bfloat16),
-    "vector": Yardstick(ladder(16, 1 << 18), _prepare_sum, lambda rows: 3 * 4 * rows * TERMS),
+REFERENCE_SPEEDS = {
+    "matrix": matrix_reference(torch.bfloat16),
+    "vector": ReferenceSpeed(size_steps(16, 1 << 18), _prepare_sum, lambda rows: 3 * 4 * rows * TERMS),
 }
 
 

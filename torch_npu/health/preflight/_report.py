@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from torch_npu.health._links import Pair
+from torch_npu.health.checks._links import Pair
 
 SCHEMA = 1
 VERDICTS = ("healthy", "incomplete", "faulty")  # By exit status.

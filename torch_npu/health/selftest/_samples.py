@@ -25,7 +25,7 @@ class OnHost(NamedTuple):
     tensor: Tensor
 
 
-class Maker:
+class TensorMaker:
     """Random tensors on the CPU, the same in each run."""
 
     def __init__(self, dtype: torch.dtype) -> None:
@@ -63,20 +63,20 @@ class Maker:
         return [*zip(self.layouts(), others, strict=True), (self(5), self(2, 5))]
 
 
-def _unary(r: Maker) -> list[Sample]:
+def _unary(r: TensorMaker) -> list[Sample]:
     return [(x,) for x in r.shapes()]
 
 
-def _special(r: Maker) -> list[Sample]:
+def _special(r: TensorMaker) -> list[Sample]:
     values = [torch.nan, torch.inf, -torch.inf, 0.0, -2.0]
     return [*_unary(r), (torch.tensor(values, dtype=r.dtype),)]
 
 
-def _arithmetic(r: Maker) -> list[Sample]:
+def _arithmetic(r: TensorMaker) -> list[Sample]:
     return [*r.pairs(), (r(3, 4), OnHost(torch.tensor(3))), (r(3, 4), r.index(5, 4))]
 
 
-def _scalings(r: Maker, power: int) -> list[Sample]:
+def _scalings(r: TensorMaker, power: int) -> list[Sample]:
     """Numbers that fp16 cannot hold, with tensors that bring `x * number**power` near 1."""
     if not r.dtype.is_floating_point:
         return []
@@ -85,101 +85,101 @@ def _scalings(r: Maker, power: int) -> list[Sample]:
     return [(x, place(each)) for each in numbers for place in (OnHost, Tensor.clone)]
 
 
-def _fused_products(r: Maker) -> list[Sample]:
+def _fused_products(r: TensorMaker) -> list[Sample]:
     usual = [(*each, r.positive(5), 0.5) for each in r.pairs()]
     large, small = r.positive(5) * 1e4, r.positive(5) * 1e-4
     # A number that fp16 cannot hold. Each suits one of addcmul and addcdiv.
     return [*usual, (r(5), large, large, 1e-8), (r(5), large, small, 1e-8)]
 
 
-def _interpolations(r: Maker) -> list[Sample]:
+def _interpolations(r: TensorMaker) -> list[Sample]:
     usual = [(*each, w) for each in r.pairs() for w in (0.25, r(5))]
     return [*usual, (r.positive(5) * 1000, r(5), 0.9999)]  # Half precision rounds this to 1.
 
 
-def _scaled_products(r: Maker, bias: tuple[int, ...], *sizes: tuple[int, ...]) -> list[Sample]:
+def _scaled_products(r: TensorMaker, bias: tuple[int, ...], *sizes: tuple[int, ...]) -> list[Sample]:
     """In the second, the product overflows fp16 unless it is scaled first."""
     factors = [r(*each) for each in sizes]
     return [(r(*bias), *factors, 0.5, 2), (r(*bias), *(x * 4096 for x in factors), 1, 2**-24)]
 
 
-def _division(r: Maker) -> list[Sample]:
+def _division(r: TensorMaker) -> list[Sample]:
     pairs = [(x, r.positive(4, 1)) for x in r.layouts()] + [(r(3), OnHost(torch.tensor(0.3)))]
     pairs += _scalings(r, -1)
     return [*pairs, *((*pair, None) for pair in pairs)]
 
 
-def _powers(r: Maker) -> list[Sample]:
+def _powers(r: TensorMaker) -> list[Sample]:
     whole: list[Sample] = [(r(3, 4), 2), (r(3, 4).T, 3)]
     if not r.dtype.is_floating_point:
         return whole
     return [*whole, (r.positive(3, 4), -0.5), (r.positive(3, 4), r(4)), (2.0, r(3, 4))]
 
 
-def _clamps(r: Maker) -> list[Sample]:
+def _clamps(r: TensorMaker) -> list[Sample]:
     bounds = (-1, 1), (None, 1), (0, None), (r(4), r(3, 1)), (None, r(4)), (r(4), None)
     return [(r(3, 4), *each) for each in bounds]
 
 
-def _reductions(r: Maker) -> list[Sample]:
+def _reductions(r: TensorMaker) -> list[Sample]:
     samples: list[Sample] = [(x, [0, -1], keep) for x in r.layouts() for keep in (False, True)]
     return [*samples, (r(3, 4), []), (r(), [0])]
 
 
-def _sums(r: Maker) -> list[Sample]:
+def _sums(r: TensorMaker) -> list[Sample]:
     return [*_reductions(r), (r(2, 0), [1]), (r(3, 4), None, False, torch.float32)]
 
 
-def _positions(r: Maker) -> list[Sample]:
+def _positions(r: TensorMaker) -> list[Sample]:
     x = r.distinct(3, 4, 5)
     return [(x,), (x, 1), (x.mT, -1, True)]
 
 
-def _truths(r: Maker) -> list[Sample]:
+def _truths(r: TensorMaker) -> list[Sample]:
     return [*_unary(r), *((r(6, 2, 2), dim, True) for dim in (1, [1, 2])), (r(2, 0), 1)]
 
 
-def _scatters(r: Maker) -> list[Sample]:
+def _scatters(r: TensorMaker) -> list[Sample]:
     index = r.distinct(3, 5).argsort(1)[:, :2]
     return [(r(4, 5), 1, index, r(4, 3)), (r(5, 3), 0, index.T, r(2, 3)), (r(3, 5), -1, index, 1)]
 
 
-def _lookups(r: Maker) -> list[Sample]:
+def _lookups(r: TensorMaker) -> list[Sample]:
     x, rows, columns = r(3, 4, 5), torch.tensor([[2], [-3]]), torch.tensor([3, 0, 1])
     choices = [rows], [None, columns], [rows, columns], [rows, None, columns], [None, rows, columns]
     return [(x, each) for each in (*choices, [torch.tensor(1)])]
 
 
-def _stores(r: Maker) -> Iterator[Sample]:
+def _stores(r: TensorMaker) -> Iterator[Sample]:
     for x, indices in _lookups(r):
         yield x, indices, r(*torch.ops.aten.index(x, indices).shape)
     yield r(3, 4), [torch.tensor([1, 1, 0])], r(4), True
 
 
-def _losses(r: Maker) -> list[Sample]:
+def _losses(r: TensorMaker) -> list[Sample]:
     x, target = r(6, 5).log_softmax(1), torch.tensor([0, 4, -100, 2, 2, 1])
     usual = [(x, target, w, mode, -100) for w in (None, r.positive(5)) for mode in range(3)]
     return [*usual, (x, torch.full((6,), -100), None, 1, -100)]  # The mean of no rows.
 
 
-def _loss_gradients(r: Maker) -> Iterator[Sample]:
+def _loss_gradients(r: TensorMaker) -> Iterator[Sample]:
     for sample in _losses(r):
         loss, total_weight = torch.ops.aten.nll_loss_forward(*sample)
         yield r(*loss.shape), *sample, total_weight
 
 
-def _layer_norms(r: Maker) -> list[Sample]:
+def _layer_norms(r: TensorMaker) -> list[Sample]:
     return [(r(2, 3, 16), [16], r(16), r(16), 1e-5), (r(2, 8, 3).mT, [3, 8], None, None, 1e-5)]
 
 
-def _layer_norm_gradients(r: Maker) -> Iterator[Sample]:
+def _layer_norm_gradients(r: TensorMaker) -> Iterator[Sample]:
     for x, shape, weight, bias, eps in _layer_norms(r):
         _, mean, rstd = torch.ops.aten.native_layer_norm(x, shape, weight, bias, eps)
         wanted = [True, weight is not None, bias is not None]
         yield r(*x.shape), x, shape, mean, rstd, weight, bias, wanted
 
 
-def _adamw_steps(r: Maker) -> Iterator[Sample]:
+def _adamw_steps(r: TensorMaker) -> Iterator[Sample]:
     plain, tensor = 0.1, OnHost(torch.tensor(0.1))
     for rate, unusual, found_inf in (plain, False, None), (tensor, True, 0.0), (plain, False, 1.0):
         values = [[r(4, 5), r(7)] for _ in range(3)]
@@ -190,12 +190,12 @@ def _adamw_steps(r: Maker) -> Iterator[Sample]:
         yield *state, rate, 0.9, 0.99, 0.1, 1e-8, unusual, unusual, *scaling
 
 
-def _unscalings(r: Maker) -> list[Sample]:
+def _unscalings(r: TensorMaker) -> list[Sample]:
     lasts = r(2), torch.tensor([1, torch.inf], dtype=r.dtype), r(2) * torch.nan
     return [([r(3, 4), last], torch.zeros(1), torch.tensor([0.25])) for last in lasts]
 
 
-def _scale_updates(_: Maker) -> list[Sample]:
+def _scale_updates(_: TensorMaker) -> list[Sample]:
     states = (8.0, 0, 0.0), (8.0, 2, 0.0), (8.0, 2, 1.0), (3e38, 2, 0.0)
     return [
         (torch.tensor(scale), torch.tensor(count).int(), torch.tensor([found]), 2.0, 0.5, 3)
@@ -203,23 +203,23 @@ def _scale_updates(_: Maker) -> list[Sample]:
     ]
 
 
-def _rms_norms(r: Maker) -> list[Sample]:
+def _rms_norms(r: TensorMaker) -> list[Sample]:
     return [(r(2, 3, 32), r(32)), (r(32, 3).T, r(3, 32)), (r(3, 32), r(32).float())]
 
 
-def _rms_norm_gradients(r: Maker) -> list[Sample]:
+def _rms_norm_gradients(r: TensorMaker) -> list[Sample]:
     norm = torch.ops.npu.npu_rms_norm
     return [(r(*x.shape), x, gamma, norm(x, gamma)[1]) for x, gamma in _rms_norms(r)]
 
 
-def _rotations(r: Maker) -> list[Sample]:
+def _rotations(r: TensorMaker) -> list[Sample]:
     angles = (1, 5, 1, 32), (1, 1, 3, 32), (2, 1, 3, 32), (2, 1, 1, 32), (32,)
     samples = [(r(2, 5, 3, 32), r(*each), r(*each)) for each in angles]
     samples += [(r(5, 3, 32), r(5, 1, 32), r(5, 1, 32))]
     return [(*each, mode, None) for each in samples for mode in ("half", "interleave")]
 
 
-def _attentions(r: Maker) -> Iterator[Sample]:
+def _attentions(r: TensorMaker) -> Iterator[Sample]:
     triangle = torch.ones(2048, 2048, dtype=torch.bool).triu_(1)
     some = r.mask(2, 1, 5, 7).index_fill_(-1, torch.tensor(0), False)
     for layout, query, key, mask, mode in (
@@ -234,12 +234,12 @@ def _attentions(r: Maker) -> Iterator[Sample]:
         yield *tensors, ends, layout, 16, 0.25, 1.0, mode, 2**31 - 1, 2**31 - 1, False
 
 
-def _attention_gradients(r: Maker) -> list[Sample]:
+def _attention_gradients(r: TensorMaker) -> list[Sample]:
     attend = torch.ops.npu._attention
     return [(*each, r(*each[0].shape), *attend(*each)) for each in _attentions(r)]
 
 
-Samples = Callable[[Maker], Any]
+Samples = Callable[[TensorMaker], Any]
 
 # Operators by their names without a trailing underscore, their dtypes, and their samples.
 _TABLE: list[tuple[str, tuple[torch.dtype, ...], Samples]] = [
@@ -258,12 +258,12 @@ _TABLE: list[tuple[str, tuple[torch.dtype, ...], Samples]] = [
     ("isnan isneginf", FLOATS, _special),
     ("gelu", FLOATS, lambda r: [*_unary(r), (r(3, 4), "tanh")]),
     ("gelu_backward", FLOATS, lambda r: [(r(3, 4), r(3, 4), form) for form in ("none", "tanh")]),
-    ("tanh_backward sigmoid_backward silu_backward", FLOATS, Maker.pairs),
+    ("tanh_backward sigmoid_backward silu_backward", FLOATS, TensorMaker.pairs),
     ("threshold_backward", FLOATS, lambda r: [(*each, 0.5) for each in r.pairs()]),
     ("eq ne lt le gt ge", USUAL, lambda r: [*_arithmetic(r), (r(3, 4), 1), (r(3, 4), 0.5)]),
-    ("bitwise_and bitwise_or bitwise_xor", BITS, Maker.pairs),
+    ("bitwise_and bitwise_or bitwise_xor", BITS, TensorMaker.pairs),
     ("bitwise_not", BITS, _unary),
-    ("logical_and logical_or logical_xor", USUAL, Maker.pairs),
+    ("logical_and logical_or logical_xor", USUAL, TensorMaker.pairs),
     ("logical_not zero", USUAL, _unary),
     ("where", USUAL, lambda r: [(r.mask(5), *each) for each in r.pairs()]),
     ("masked_fill", USUAL, lambda r: [(x, r.mask(4, 1), v) for x in r.layouts() for v in (1, r())]),

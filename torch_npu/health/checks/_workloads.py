@@ -1,7 +1,7 @@
 """Matrix and vector work whose answers are exact in any order of summation.
 
 Operands are whole numbers, so small that the magnitudes of all terms of a sum add up to a number
-that the dtype holds exactly. The answers come from integer arithmetic on the host. A large problem
+that the dtype holds exactly. The answers come from integer arithmetic on the host. A large workload
 repeats the rows and columns of a small one in random order, so its answer costs little.
 """
 
@@ -25,8 +25,8 @@ _Integers = npt.NDArray[np.int64]
 
 
 @dataclass
-class Problem:
-    solve: Callable[[], tuple[torch.Tensor, ...]]
+class Workload:
+    run: Callable[[], tuple[torch.Tensor, ...]]
     answers: tuple[torch.Tensor, ...]
 
 
@@ -47,24 +47,24 @@ def _picks(random: np.random.Generator, count: int) -> torch.Tensor:
     return torch.from_numpy(random.integers(_DISTINCT_ROWS, size=count)).to("npu")
 
 
-def matrix_problem(random: np.random.Generator, dtype: torch.dtype, side: int) -> Problem:
+def matrix_workload(random: np.random.Generator, dtype: torch.dtype, side: int) -> Workload:
     left, right = _operands(random, dtype)
     rows, columns = _picks(random, side), _picks(random, side)
     a, b = _upload(left, dtype, rows), _upload(right, dtype, columns).t()
-    return Problem(lambda: (torch.mm(a, b),), (_upload(left @ right.T, dtype, rows, columns),))
+    return Workload(lambda: (torch.mm(a, b),), (_upload(left @ right.T, dtype, rows, columns),))
 
 
-def vector_problem(random: np.random.Generator, dtype: torch.dtype, rows: int) -> Problem:
+def vector_workload(random: np.random.Generator, dtype: torch.dtype, rows: int) -> Workload:
     left, right = _operands(random, dtype)
     picks = _picks(random, rows)
     a, b = _upload(left, dtype, picks), _upload(right, dtype, picks)
-    return Problem(
+    return Workload(
         lambda: ((a * b).add_(a), a.sum(1, dtype=dtype)),
         (_upload(left * right + left, dtype, picks), _upload(left.sum(1), dtype, picks)),
     )
 
 
-def ladder(lowest: int, highest: int) -> list[int]:
+def size_steps(lowest: int, highest: int) -> list[int]:
     """Multiples of 16, each about 1.4 times the one before."""
     steps = range(2 * int(math.log2(lowest)), 2 * int(math.log2(highest)) + 1)
     return sorted({16 * round(2 ** (step / 2) / 16) for step in steps})

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_npu._C._distributed_c10d import _with_job_secret
-from torch_npu._corruption._checksum import DTYPES, repair_product
-from torch_npu._corruption._report import logger, this_rank
+from torch_npu.health.corruption._checksum import DTYPES, repair_product
+from torch_npu.health.corruption._report import logger, this_rank
 from torch_npu.npu import is_current_stream_capturing
 
 _KEY = "torch_npu/silent_check/request"
@@ -61,7 +61,7 @@ class _CheckProducts(TorchDispatchMode):
         return result
 
 
-class Checksums:
+class MatmulChecker:
     def __init__(self, seconds: float, pause: float) -> None:
         """A round lasts `seconds`, and no other starts within `pause` of its start."""
         self._seconds = seconds

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from torch_npu._corruption._report import logger, this_rank
-from torch_npu._corruption._settings import Config, Limits
+from torch_npu.health.corruption._report import logger, this_rank
+from torch_npu.health.corruption._settings import Config, Limits
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 _WARM_UP_SAMPLES = 10
@@ -33,7 +33,7 @@ class Rule(Protocol):
     def judge(self, sample: Sample) -> None: ...
 
 
-class Strikes:
+class StrikeCounter:
     """Counts a process's anomalies. Those within the cooldown of the last strike are part of it."""
 
     def __init__(self, config: Config, escalate: Callable[[], None] | None) -> None:
@@ -73,7 +73,7 @@ class Strikes:
 class SpikeRule:
     """Compares the square of the peak with its moving average."""
 
-    def __init__(self, config: Config, strikes: Strikes) -> None:
+    def __init__(self, config: Config, strikes: StrikeCounter) -> None:
         self._config = config
         self._strikes = strikes
         self._accepted = 0

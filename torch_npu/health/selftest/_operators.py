@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_npu import _C
-from torch_npu.cli._selftest_samples import FLOATS, SAMPLES, Maker, OnHost, Sample
+from torch_npu.health.selftest._samples import FLOATS, SAMPLES, TensorMaker, OnHost, Sample
 
 # Of the largest element. The CPU and a card round at different places.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -55,7 +55,7 @@ def _check_samples(name: str, family: str) -> None:
     checked = 0
     for dtype in dtypes:
         assert make is not None
-        for sample in make(Maker(dtype)):
+        for sample in make(TensorMaker(dtype)):
             if not _fits(op._schema, sample):
                 continue
             try:
@@ -148,7 +148,7 @@ def _outline(value: Any) -> Any:
 
 
 def _check_attention(dtype: torch.dtype, backward: bool) -> None:
-    r = Maker(dtype)
+    r = TensorMaker(dtype)
     blind = r.mask(2, 1, 5, 7).index_fill_(2, torch.tensor(3), False)
     for query, options in (
         (r(2, 4, 5, 16), {}),

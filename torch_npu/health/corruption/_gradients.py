@@ -15,14 +15,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_npu._corruption._rules import Rule, Sample
+from torch_npu.health.corruption._rules import Rule, Sample
 from torch_npu.npu import is_current_stream_capturing
 
 loss_scale = 1.0
 
 
 @dataclasses.dataclass
-class _Probe:
+class _WatchedTensor:
     name: str
     rule: Rule
     samples: int = 0
@@ -31,7 +31,7 @@ class _Probe:
 
 @dataclasses.dataclass
 class _Reading:
-    probe: _Probe
+    watched: _WatchedTensor
     number: int
     device: torch.device
     scale: float
@@ -39,7 +39,7 @@ class _Reading:
     copied: torch.Event
 
 
-class GradientWatch:
+class GradientMonitor:
     """Applies a rule to every `interval`-th parameter.
 
     A reading is judged at the end of the first backward pass by which the device has delivered it,
@@ -58,8 +58,8 @@ class GradientWatch:
         self._waits = waits
         self._takes_scaled_half = takes_scaled_half
         # By module and name, since FSDP swaps the tensors.
-        self._probes: weakref.WeakKeyDictionary[nn.Module, dict[str, _Probe]]
-        self._probes = weakref.WeakKeyDictionary()
+        self._watched: weakref.WeakKeyDictionary[nn.Module, dict[str, _WatchedTensor]]
+        self._watched = weakref.WeakKeyDictionary()
         self._parameters_seen = 0
         self._activations = WeakIdKeyDictionary()
         self._hooked = WeakIdKeyDictionary()
@@ -76,19 +76,19 @@ class GradientWatch:
         """The weight stands for the layer, whose history goes on from step to step."""
         if weight not in self._activations:
             name = f"hooked activation {len(self._activations) + 1}"
-            self._activations[weight] = _Probe(name, self._make_rule())
+            self._activations[weight] = _WatchedTensor(name, self._make_rule())
         self._attach(activation, self._activations[weight])
 
     def _discover(self, root: nn.Module, _: object) -> None:
-        if torch.compiler.is_compiling() or root in self._probes:
+        if torch.compiler.is_compiling() or root in self._watched:
             return
         for path, module in root.named_modules(prefix=type(root).__name__):
-            if module in self._probes:
+            if module in self._watched:
                 continue
-            probes = self._probes[module] = {}
+            by_name = self._watched[module] = {}
             for name, parameter in module.named_parameters(recurse=False):
                 if self._parameters_seen % self._interval == 0:
-                    probes[name] = _Probe(f"{path}.{name}", self._make_rule())
+                    by_name[name] = _WatchedTensor(f"{path}.{name}", self._make_rule())
                 self._parameters_seen += parameter.requires_grad
             # Compiled code runs no hook of the modules inside it.
             self._after_forward(module)
@@ -96,41 +96,41 @@ class GradientWatch:
     def _after_forward(self, module: nn.Module, *_: object) -> None:
         if torch.compiler.is_compiling():
             return
-        for name, probe in self._probes.get(module, {}).items():
-            self._attach(getattr(module, name, None), probe)
+        for name, watched in self._watched.get(module, {}).items():
+            self._attach(getattr(module, name, None), watched)
 
-    def _attach(self, tensor: Tensor | None, probe: _Probe) -> None:
+    def _attach(self, tensor: Tensor | None, watched: _WatchedTensor) -> None:
         if tensor is None or nn.parameter.is_lazy(tensor) or not tensor.requires_grad:
             return
-        probe.is_half = (
+        watched.is_half = (
             torch.is_autocast_enabled("npu") and torch.get_autocast_dtype("npu") == torch.float16
         )
         if tensor not in self._hooked:
-            self._hooked[tensor] = tensor.register_hook(functools.partial(self._read, probe))
+            self._hooked[tensor] = tensor.register_hook(functools.partial(self._read, watched))
 
     @torch.no_grad()
-    def _read(self, probe: _Probe, gradient: Any) -> None:
+    def _read(self, watched: _WatchedTensor, gradient: Any) -> None:
         if hasattr(gradient, "to_local"):
             gradient = gradient.to_local()
-        if type(gradient) is not Tensor or not self._can_judge(probe, gradient):
+        if type(gradient) is not Tensor or not self._can_judge(watched, gradient):
             return
         # It stays zero, which counts as no sample, if a recovery drops the copy.
         peak = torch.zeros((), dtype=gradient.dtype, device="cpu", pin_memory=True)
         peak.copy_(torch.linalg.vector_norm(gradient, math.inf), non_blocking=True)
         copied = torch.accelerator.current_stream(gradient.device).record_event()
-        probe.samples += 1
+        watched.samples += 1
         self._readings.append(
-            _Reading(probe, probe.samples, gradient.device, loss_scale, peak, copied)
+            _Reading(watched, watched.samples, gradient.device, loss_scale, peak, copied)
         )
         torch.autograd.Variable._execution_engine.queue_callback(self._after_backward)
 
-    def _can_judge(self, probe: _Probe, gradient: Tensor) -> bool:
+    def _can_judge(self, watched: _WatchedTensor, gradient: Tensor) -> bool:
         if gradient.device.type != "npu" or gradient.layout != torch.strided:
             return False
         if gradient.numel() == 0 or is_current_stream_capturing():
             return False
         # Loss scaling makes these large, and infinite now and then.
-        if probe.is_half or gradient.dtype == torch.float16:
+        if watched.is_half or gradient.dtype == torch.float16:
             return self._takes_scaled_half and loss_scale != 1
         return gradient.dtype in (torch.float32, torch.bfloat16)
 
@@ -145,9 +145,9 @@ class GradientWatch:
                 peak = reading.peak.item() / reading.scale
                 if reading.scale != 1 and not math.isfinite(peak):
                     continue
-                sample = Sample(reading.probe.name, reading.number, reading.device, peak)
+                sample = Sample(reading.watched.name, reading.number, reading.device, peak)
                 try:
-                    reading.probe.rule.judge(sample)
+                    reading.watched.rule.judge(sample)
                 except RuntimeError as error:
                     first_error = first_error or error
         if first_error:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch_npu.health._links import Pair
-from torch_npu.health._report import SCHEMA
-from torch_npu.health._timing import YARDSTICKS
+from torch_npu.health.checks._links import Pair
+from torch_npu.health.preflight._report import SCHEMA
+from torch_npu.health.checks._timing import REFERENCE_SPEEDS
 from torch_npu_watchdog.files import read_bounded
 
 _LARGEST_FILE = 4 << 20
@@ -53,15 +53,15 @@ def read_baseline(path: Path) -> Baseline:
 
 def _parse(report: dict[str, Any]) -> Baseline:
     sizes, devices = report["sizes"], report["devices"]
-    for name, yardstick in YARDSTICKS.items():
+    for name, yardstick in REFERENCE_SPEEDS.items():
         if sizes[name] not in yardstick.sizes:
             raise ValueError(f"{sizes[name]!r} is no size of the {name} test")
     return Baseline(
         {str(device["name"]) for device in devices},
-        {name: int(sizes[name]) for name in YARDSTICKS},
+        {name: int(sizes[name]) for name in REFERENCE_SPEEDS},
         {
             name: statistics.median_low([_speed(device["speeds"][name]) for device in devices])
-            for name in YARDSTICKS
+            for name in REFERENCE_SPEEDS
         },
         {_pair(*link["devices"]): _speed(link["bandwidth"]) for link in report["links"]},
     )

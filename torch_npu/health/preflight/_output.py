@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from torch_npu.health._report import VERDICTS, Link, Report
+from torch_npu.health.preflight._report import VERDICTS, Link, Report
 from torch_npu_watchdog.cli.output import aligned
 from torch_npu_watchdog.text import printable
 

@@ -3,80 +3,80 @@
 import itertools
 import time
 
-from torch_npu.health import _speeds
-from torch_npu.health._crew import SAMPLING_SECONDS, VENDOR_TIMEOUTS, Crew
-from torch_npu.health._failures import Failure
-from torch_npu.health._links import Pair, Tally, rounds
-from torch_npu.health._report import Link, Report
+from torch_npu.health.checks import _speeds
+from torch_npu.health.preflight._device_workers import SAMPLING_SECONDS, VENDOR_TIMEOUTS, DeviceWorkers
+from torch_npu.health.checks._failures import Failure
+from torch_npu.health.checks._links import Pair, TransferStats, rounds
+from torch_npu.health.preflight._report import Link, Report
 
 _TIME_TO_COMPLAIN = 3.0  # For a transfer's own timeout to reach us.
 
 
-class LinkSurvey:
-    def __init__(self, crew: Crew, report: Report) -> None:
-        self._crew, self._report = crew, report
-        self._links = {pair: Link(pair) for pair in itertools.combinations(crew.devices, 2)}
-        self._ends = {pair: (Tally(), Tally()) for pair in self._links}
+class LinkTests:
+    def __init__(self, workers: DeviceWorkers, report: Report) -> None:
+        self._workers, self._report = workers, report
+        self._links = {pair: Link(pair) for pair in itertools.combinations(workers.devices, 2)}
+        self._ends = {pair: (TransferStats(), TransferStats()) for pair in self._links}
         self._failed: set[Pair] = set()
 
     def run(self, seconds: float) -> None:
         self._report.links = list(self._links.values())
-        self._gather()
+        self._join_node_group()
         deadline = time.monotonic() + seconds
-        schedule = list(rounds(self._crew.present))
+        schedule = list(rounds(self._workers.present))
         while any(map(self._is_usable, self._links)):
             for number, pairs in enumerate(schedule, 1):
-                self._crew.plan.progress(f"link patterns, round {number} of {len(schedule)}")
+                self._workers.options.progress(f"link patterns, round {number} of {len(schedule)}")
                 self._exchange(pairs, "check_link")
             if time.monotonic() >= deadline:
                 break
-        self._crew.plan.progress("link speeds")
+        self._workers.options.progress("link speeds")
         _speeds.LINKS.sample(self._take_pass, self._find_slow, SAMPLING_SECONDS)
         self._judge_links()
         self._blame_devices()
-        if self._report.verdict != "faulty" and not self._failed and len(self._crew.present) > 1:
+        if self._report.verdict != "faulty" and not self._failed and len(self._workers.present) > 1:
             self._run_vendors_test()
 
-    def _gather(self) -> None:
+    def _join_node_group(self) -> None:
         """Groups the whole node. That tells a driver if the ranks outnumber the cores."""
-        crew, members = self._crew, tuple(self._crew.present)
+        workers, members = self._workers, tuple(self._workers.present)
         if len(members) < 2:
             return
-        calls = dict.fromkeys(members, ("join", members, crew.ports[members[0]]))
-        for each, answer in crew.workers.ask(calls, crew.plan.timeout + _TIME_TO_COMPLAIN).items():
-            if each not in crew.workers:  # Any other failure may be the echo of this one.
-                crew.dismiss(each, answer.status, answer.reason)
+        calls = dict.fromkeys(members, ("join", members, workers.ports[members[0]]))
+        for each, answer in workers.call(calls, workers.options.timeout + _TIME_TO_COMPLAIN).items():
+            if each not in workers:  # Any other failure may be the echo of this one.
+                workers.exclude(each, answer.status, answer.reason)
 
     def _is_usable(self, pair: Pair) -> bool:
-        return pair not in self._failed and all(each in self._crew.workers for each in pair)
+        return pair not in self._failed and all(each in self._workers for each in pair)
 
     def _take_pass(self) -> None:
         for pair in self._links:  # One at a time, since links may share a bus.
             self._exchange([pair], "measure_link")
 
     def _exchange(self, pairs: list[Pair], step: str) -> None:
-        crew = self._crew
+        workers = self._workers
         pairs = list(filter(self._is_usable, pairs))
-        present, dismissed = crew.present, []
+        present, excluded = workers.present, []
         calls = {
-            each: (step, pair, crew.ports[pair[0]], self._report.sizes["link"])
+            each: (step, pair, workers.ports[pair[0]], self._report.sizes["link"])
             for pair in pairs
             for each in pair
         }
-        answers = crew.workers.ask(calls, crew.plan.timeout + _TIME_TO_COMPLAIN)
+        answers = workers.call(calls, workers.options.timeout + _TIME_TO_COMPLAIN)
         for pair in pairs:
             failures = {each: answers[each] for each in pair if isinstance(answers[each], Failure)}
             if failures:
-                dismissed.append(self._place(pair, failures))
+                excluded.append(self._mark_failure(pair, failures))
                 continue
             for end, each in zip(self._ends[pair], pair, strict=True):
                 end.add(answers[each])
         if any(isinstance(answer, Failure) for answer in answers.values()):
             # A failed transfer leaves its device unusable for the process.
-            crew.start([each for each in present if each not in dismissed])
-            self._gather()
+            workers.start([each for each in present if each not in excluded])
+            self._join_node_group()
 
-    def _place(self, pair: Pair, failures: dict[int, Failure]) -> int | None:
+    def _mark_failure(self, pair: Pair, failures: dict[int, Failure]) -> int | None:
         """Marks the link, or marks and returns the device that is at fault.
 
         A live device reports a dead link, so one that alone stays silent has hung itself.
@@ -89,8 +89,8 @@ class LinkSurvey:
             self._links[pair].mark(failure.status, failure.reason)
             return None
         # The other end may only have been left waiting.
-        each = min(own, key=lambda each: (own[each].status != "error", each in self._crew.workers))
-        self._crew.dismiss(each, own[each].status, own[each].reason)
+        each = min(own, key=lambda each: (own[each].status != "error", each in self._workers))
+        self._workers.exclude(each, own[each].status, own[each].reason)
         return each
 
     def _bandwidths(self) -> dict[Pair, float]:
@@ -98,7 +98,7 @@ class LinkSurvey:
         return {pair: speed for pair, speed in slower.items() if self._is_usable(pair)}
 
     def _find_slow(self, limit: float = _speeds.SLOW) -> dict[Pair, float]:
-        speeds, baseline = self._bandwidths(), self._crew.plan.baseline
+        speeds, baseline = self._bandwidths(), self._workers.options.baseline
         standard = baseline.bandwidths_for(list(speeds)) if baseline else None
         return _speeds.LINKS.slow(speeds, standard, limit)
 
@@ -124,7 +124,7 @@ class LinkSurvey:
         if not any(link.status == "healthy" for link in tested):
             return
         faulty = {link.devices: link.status for link in tested if link.verdict == "faulty"}
-        for each, device in self._crew.devices.items():
+        for each, device in self._workers.devices.items():
             own = [link for link in tested if each in link.devices]
             if len(own) > 1 and all(link.devices in faulty for link in own):
                 device.mark(faulty[own[0].devices], f"all its {len(own)} links are faulty")
@@ -132,14 +132,14 @@ class LinkSurvey:
                     link.status = "skipped"
 
     def _run_vendors_test(self) -> None:
-        crew, report = self._crew, self._report
-        members = tuple(crew.present)
-        calls = dict.fromkeys(members, ("vendor_links", members, crew.ports[members[0]]))
-        answers = crew.workers.ask(calls, VENDOR_TIMEOUTS * crew.plan.timeout)
+        workers, report = self._workers, self._report
+        members = tuple(workers.present)
+        calls = dict.fromkeys(members, ("vendor_links", members, workers.ports[members[0]]))
+        answers = workers.call(calls, VENDOR_TIMEOUTS * workers.options.timeout)
         report.vendor_link_test = "not_run"
         for each, answer in answers.items():
             if isinstance(answer, Failure):
-                part = crew.devices[each] if answer.status == "error" else report.node
+                part = workers.devices[each] if answer.status == "error" else report.node
                 status = "error" if answer.status == "error" else "not_run"
                 part.mark(status, f"the vendor's link test: {answer.reason}")
         if ends := [str(each) for each, answer in answers.items() if answer == "faulty"]:

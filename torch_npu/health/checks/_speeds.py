@@ -25,7 +25,7 @@ def usual_speed(samples: Collection[float]) -> float:
 
 
 @dataclass(frozen=True)
-class Rule:
+class SlownessRule:
     reference: Callable[[Iterable[float]], float]
     fewest_passes: int
     most_passes: int
@@ -67,5 +67,5 @@ class Rule:
 
 
 # A node's devices are alike. Its links may be of several kinds, so the fastest sets no standard.
-DEVICES = Rule(max, fewest_passes=6, most_passes=40)
-LINKS = Rule(statistics.median_high, fewest_passes=2, most_passes=10)
+DEVICES = SlownessRule(max, fewest_passes=6, most_passes=40)
+LINKS = SlownessRule(statistics.median_high, fewest_passes=2, most_passes=10)

@@ -5,35 +5,35 @@ import math
 
 import torch
 
-from torch_npu._corruption import _gradients, _settings
-from torch_npu._corruption._gradients import GradientWatch
-from torch_npu._corruption._rules import SpikeRule, Strikes, ThresholdRule
+from torch_npu.health.corruption import _gradients, _settings
+from torch_npu.health.corruption._gradients import GradientMonitor
+from torch_npu.health.corruption._rules import SpikeRule, StrikeCounter, ThresholdRule
 from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 @functools.cache
 def start() -> None:
     """Turns on what the environment asks for."""
-    config, older = _settings.read_config(), _older_watch()
+    config, older = _settings.read_config(), _threshold_monitor()
     if older:
         older.follow_modules()
     if not config.enable:
         return
     checksums = None
     if config.with_checksum:
-        from torch_npu._corruption._products import Checksums
+        from torch_npu.health.corruption._products import MatmulChecker
 
-        checksums = Checksums(config.cooldown * 60, config.checksum_cooldown * 60)
-    strikes = Strikes(config, checksums.request if checksums else None)
-    GradientWatch(lambda: SpikeRule(config, strikes), config.grad_sample_interval).follow_modules()
+        checksums = MatmulChecker(config.cooldown * 60, config.checksum_cooldown * 60)
+    strikes = StrikeCounter(config, checksums.request if checksums else None)
+    GradientMonitor(lambda: SpikeRule(config, strikes), config.grad_sample_interval).follow_modules()
 
 
 @functools.cache
-def _older_watch() -> GradientWatch | None:
+def _threshold_monitor() -> GradientMonitor | None:
     limits = _settings.read_limits()
     if limits is None:
         return None
-    return GradientWatch(
+    return GradientMonitor(
         lambda: ThresholdRule(limits), interval=3, waits=limits.raises, takes_scaled_half=True
     )
 
@@ -53,5 +53,5 @@ def watch_activation(activation: torch.Tensor, weight: torch.Tensor) -> None:
             f"Expected two tensors, but got {type(activation)} and {type(weight)}."
             + pta_error(ErrCode.TYPE)
         )
-    if watch := _older_watch():
-        watch.watch_activation(activation, weight)
+    if monitor := _threshold_monitor():
+        monitor.watch_activation(activation, weight)

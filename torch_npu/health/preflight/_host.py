@@ -8,7 +8,7 @@ from functools import partial
 import psutil
 
 from torch_npu._C import _health
-from torch_npu.health._report import HostCheck
+from torch_npu.health.preflight._report import HostCheck
 
 _GIB = 1 << 30
 _FEWEST_FILES = 4096

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from torch_npu.cli._cases import UNWRITTEN, Case
+from torch_npu.cli._bench.cases import UNWRITTEN, Case
 
 _MIN_ITERATIONS = 3
 

@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import torch
 
-from torch_npu.health import _problems
-from torch_npu.health._timing import YARDSTICKS, matrix_yardstick
+from torch_npu.health.checks import _workloads
+from torch_npu.health.checks._timing import REFERENCE_SPEEDS, matrix_reference
 
 # These make 192 products. One wrong in twenty then escapes once in 19,000 runs.
 _FEWEST_ROUNDS = 16
@@ -19,23 +19,23 @@ class ComputeCheck:
         self.operations = 0
         self._wrong: Counter[str] = Counter()
         self._rounds = 0
-        self._round: list[tuple[str, _problems.Problem]] = []
+        self._round: list[tuple[str, _workloads.Workload]] = []
         random = np.random.default_rng(0)
-        for dtype in _problems.MATRIX_DTYPES:
-            side = matrix_yardstick(dtype).fit()
+        for dtype in _workloads.MATRIX_DTYPES:
+            side = matrix_reference(dtype).fit()
             # Two in turn, or a product that wrote nothing would find the right answer in place.
-            pair = [_problems.matrix_problem(random, dtype, side) for _ in range(2)]
+            pair = [_workloads.matrix_workload(random, dtype, side) for _ in range(2)]
             name = f"{_name(dtype)} matrix products"
             self._round += [(name, pair[turn % 2]) for turn in range(_PRODUCTS_PER_ROUND)]
-        rows = max(16, YARDSTICKS["vector"].fit() // 8)  # A problem takes several passes.
-        for dtype in _problems.VECTOR_DTYPES:
+        rows = max(16, REFERENCE_SPEEDS["vector"].fit() // 8)  # A workload takes several passes.
+        for dtype in _workloads.VECTOR_DTYPES:
             name = f"{_name(dtype)} vector operations"
-            self._round.append((name, _problems.vector_problem(random, dtype, rows)))
-        for name, problem in self._round:
+            self._round.append((name, _workloads.vector_workload(random, dtype, rows)))
+        for name, workload in self._round:
             # The device marks its own work, so it must be seen to notice a wrong answer.
-            spoiled = problem.answers[0].clone()
+            spoiled = workload.answers[0].clone()
             spoiled[-1, -1:].neg_().sub_(1)
-            if not _differs(spoiled, problem.answers[0]).item():
+            if not _differs(spoiled, workload.answers[0]).item():
                 self._wrong[f"comparisons of {name}"] += 1
 
     def run(self, seconds: float) -> None:
@@ -44,8 +44,8 @@ class ComputeCheck:
         while self._rounds < _FEWEST_ROUNDS or time.monotonic() < deadline:
             marks = [
                 (name, _differs(result, answer))
-                for name, problem in self._round
-                for result, answer in zip(problem.solve(), problem.answers, strict=True)
+                for name, workload in self._round
+                for result, answer in zip(workload.run(), workload.answers, strict=True)
             ]
             # One wait for the whole round keeps a card's queue full.
             flags = torch.stack([flag for _, flag in marks]).tolist()

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch_npu.health._baseline import Baseline
-from torch_npu.health._failures import Failure
-from torch_npu.health._report import Device
-from torch_npu.health._tester import Tester
+from torch_npu.health.preflight._baseline import Baseline
+from torch_npu.health.checks._failures import Failure
+from torch_npu.health.preflight._report import Device
+from torch_npu.health.preflight._tester import DeviceTester
 from torch_npu.health._workers import Workers
 
 SAMPLING_SECONDS = 10.0  # After which no further pass of speed samples starts.
@@ -16,7 +16,7 @@ VENDOR_TIMEOUTS = 20  # The vendor's tests may take this many times as long as a
 
 
 @dataclass
-class Plan:
+class Options:
     indices: Mapping[int, int]
     """This process's index of each physical device to test."""
     duration: float
@@ -25,9 +25,9 @@ class Plan:
     progress: Callable[[str], None]
 
 
-class Crew:
-    def __init__(self, plan: Plan, devices: Iterable[Device]) -> None:
-        self.plan = plan
+class DeviceWorkers:
+    def __init__(self, options: Options, devices: Iterable[Device]) -> None:
+        self.options = options
         self.devices = {device.id: device for device in devices}
         self.workers = Workers()
         self.ports: dict[int, int] = {}
@@ -41,24 +41,24 @@ class Crew:
         """Gives these devices new processes, and returns the share of their memory in use."""
         self.workers.stop(*ids)
         for each in ids:
-            tester = Tester(
-                each, self.plan.indices[each], len(ids), self.plan.timeout, self._secret
+            tester = DeviceTester(
+                each, self.options.indices[each], len(ids), self.options.timeout, self._secret
             )
             self.workers.start(each, tester)
         used = {}
-        for each, answer in self.ask(ids, "open", extra=self.plan.timeout).items():
+        for each, answer in self.ask(ids, "open", extra=self.options.timeout).items():
             self.devices[each].name, used[each], self.ports[each] = answer
         return used
 
     def ask(self, ids: list[int], *call: Any, extra: float = 0) -> dict[int, Any]:
-        """The answers of the devices that took the step. The others are marked and dismissed."""
-        answers = self.workers.ask(dict.fromkeys(ids, call), self.plan.timeout + extra)
+        """The answers of the devices that took the step. The others are marked and excluded."""
+        answers = self.workers.ask(dict.fromkeys(ids, call), self.options.timeout + extra)
         for each in ids:
             if isinstance(answers[each], Failure):
                 failure = answers.pop(each)
-                self.dismiss(each, failure.status, failure.reason)
+                self.exclude(each, failure.status, failure.reason)
         return answers
 
-    def dismiss(self, device: int, status: str, reason: str) -> None:
+    def exclude(self, device: int, status: str, reason: str) -> None:
         self.devices[device].mark(status, reason)
         self.workers.stop(device)

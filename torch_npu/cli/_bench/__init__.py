@@ -1,0 +1,1 @@
+"""``torch-npu bench``: latency and bandwidth of collectives, as nccl-tests reports them."""

@@ -1,0 +1,1 @@
+"""`torch-npu preflight`: tests a whole node, with a process for each device."""
