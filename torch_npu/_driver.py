@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from torch_npu import _C
-from torch_npu.utils._error_code import ErrCode, pta_error
+from torch_npu._errors import ErrCode, pta_error
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import enum
 
 import torch
 
-from torch_npu.utils._error_code import ErrCode, ops_error
+from torch_npu._errors import ErrCode, ops_error
 
 
 class Format(enum.IntEnum):

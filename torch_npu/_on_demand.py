@@ -15,6 +15,7 @@ import torch
 # A module of PyTorch's, and ours that is imported right after it.
 _EXTENSIONS = {
     "torch.distributed.tensor": "torch_npu.distributed.dtensor",
+    "torch.distributed.tensor.experimental": "torch_npu.distributed.dtensor._context_parallel",
     "torch._inductor.config": "torch_npu._inductor._options",
     "torch._dynamo": "torch_npu._inductor._dynamo",
     "torch._inductor.compile_fx": "torch_npu._inductor._backend",
@@ -32,7 +33,7 @@ def install() -> None:
 
 def attribute(name: str) -> Any:
     """The names of `torch_npu` that it does not import."""
-    if name in ("ops", "optim", "profiler", "_inductor"):
+    if name in ("ops", "optim", "profiler", "utils", "_inductor"):
         return importlib.import_module(f"torch_npu.{name}")
     if name == "matmul_checksum":
         return importlib.import_module("torch_npu.health.corruption._checksum").matmul_checksum

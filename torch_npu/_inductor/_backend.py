@@ -12,9 +12,9 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.scheduler import BaseScheduling, Scheduler
 from torch._inductor.virtualized import V
 
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._inductor import _kernels, _operators, _passes
 from torch_npu._inductor._options import check_backend, generates_kernels
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 class _Scheduling(BaseScheduling):

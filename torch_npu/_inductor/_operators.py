@@ -21,9 +21,9 @@ from torch.fx.graph_module import _format_import_block
 from torch.package.importer import sys_importer
 from torch.utils._pytree import tree_leaves
 
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._inductor import _launch
 from torch_npu._inductor._replay_code import replay_code
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _HEADER = """\
 from torch_npu._inductor import _launch as npu_launch

@@ -7,8 +7,8 @@ from torch.utils._config_module import Config, _ConfigEntry
 
 from torch_npu import _C
 from torch_npu._driver import chosen
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _VARIABLE = "TORCHINDUCTOR_NPU_BACKEND"
 _VENDOR_GENERATORS = {

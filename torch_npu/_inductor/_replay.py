@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from torch_npu import _C, npu
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._inductor._launch import Call
 from torch_npu._inductor._recording import Recording, Signature
 from torch_npu._warnings import warn
 from torch_npu.npu._recovery import restarts
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__ = ["Replayer", "Signature"]
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch_npu import npu
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _CUDA, _ASCEND = "CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES"
 _ORDER = "TORCH_NPU_DEVICE_ORDER"  # CANN's list must ascend.

@@ -8,8 +8,8 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import TCPStore
 
+from torch_npu._errors import ErrCode, dist_error
 from torch_npu.distributed._own_address import family_of, listening_address, public_host
-from torch_npu.utils._error_code import ErrCode, dist_error
 
 
 class ParallelStore(TCPStore):

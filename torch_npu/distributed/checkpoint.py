@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.constants import default_pg_timeout
 
+from torch_npu._errors import ErrCode, dist_error
 from torch_npu.distributed._checkpoint import agreement, ending
 from torch_npu.distributed._checkpoint.background import BackgroundSave, Planner
 from torch_npu.distributed._checkpoint.entries import Entries
@@ -21,7 +22,6 @@ from torch_npu.distributed._checkpoint.state import (
     check_shards_are_seen,
     copy_to_host,
 )
-from torch_npu.utils._error_code import ErrCode, dist_error
 
 __all__ = ["CheckpointFolder"]
 

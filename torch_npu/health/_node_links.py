@@ -16,12 +16,12 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from torch_npu._C._distributed_c10d import AuthenticatedStore, ProcessGroupHCCL, _fresh_store
-from torch_npu.distributed.hccl._groups import hccl_backend
+from torch_npu._process_groups import hccl_backend
 from torch_npu.health.checks import _speeds
 from torch_npu.health.checks._links import Pair, TransferStats, LinkTester, payload_bytes
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS
 
-_TIMEOUT_SECONDS = 300.0  # Seconds, for a transfer or another rank's note.
+_TIMEOUT_SECONDS = 300.0  # For a transfer or another rank's note.
 _NO_ANSWER = f"another rank of the node did not answer in {_TIMEOUT_SECONDS:g} s"
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 

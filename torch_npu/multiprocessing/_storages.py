@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from torch_npu._C import _memory
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._runtime import Device, index_of, init
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 def share(storage: torch.UntypedStorage | torch.TypedStorage) -> tuple[Any, ...]:

@@ -11,10 +11,10 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_npu._C import _graphs
+from torch_npu._errors import ErrCode, graph_error
 from torch_npu.npu import utils
 from torch_npu.npu._memory_pools import MemPool
 from torch_npu.npu.streams import Stream, is_current_stream_capturing
-from torch_npu.utils._error_code import ErrCode, graph_error
 
 Pool = tuple[int, int] | MemPool | None
 

@@ -7,9 +7,9 @@ import operator
 import torch
 
 from torch_npu import _C
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
 from torch_npu.npu._runtime import index_of, init
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _SYNC_DEBUG_MODES = ("default", "warn", "error")
 

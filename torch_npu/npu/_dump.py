@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 import torch
 
 from torch_npu import _C
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
 from torch_npu.npu._runtime import index_of, init
-from torch_npu.utils._error_code import ErrCode, pta_error
 from torch_npu_watchdog.files import read_bounded
 
 _LARGEST_FILE = 4 << 20

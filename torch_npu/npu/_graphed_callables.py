@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils import _pytree as pytree
 
+from torch_npu._errors import ErrCode, graph_error
 from torch_npu.npu import utils
 from torch_npu.npu._capture import NPUGraph, Pool, capture_stream, graph, graph_pool_handle
-from torch_npu.utils._error_code import ErrCode, graph_error
 
 
 def _describe(value: object) -> str:

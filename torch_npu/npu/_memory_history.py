@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_npu._C import _memory
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._runtime import Device, index_of
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _CONTEXTS = (None, "state", "alloc", "all")  # In the order of c10's RecordContext.
 

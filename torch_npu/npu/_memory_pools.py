@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from torch_npu._C import _memory
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu import utils
 from torch_npu.npu._memory_history import memory_snapshot
 from torch_npu.npu._runtime import Device, given_index, index_of
 from torch_npu.npu.streams import ExternalStream
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 class NPUPluggableAllocator:

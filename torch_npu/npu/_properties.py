@@ -8,9 +8,9 @@ import uuid
 import torch
 
 from torch_npu import _C
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
 from torch_npu.npu._runtime import Device, device_count, given_index, index_of, init
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 class _DeviceProperties(types.SimpleNamespace):

@@ -6,10 +6,10 @@ import sys
 import torch
 
 from torch_npu._C import _recovery
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
 from torch_npu.npu import memory
 from torch_npu.npu._runtime import Device, index_of, init
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _NO_ERROR, _OUTSIDE_THE_POOL, _IN_CACHED_MEMORY, _IN_LIVE_MEMORY = range(4)
 

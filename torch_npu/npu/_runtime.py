@@ -7,8 +7,8 @@ from typing import Protocol, SupportsIndex, TypeAlias, runtime_checkable
 import torch
 
 from torch_npu import _C, _driver
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 @runtime_checkable

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 
 from torch_npu import _C
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _ON_OFF = ("enable", "disable")
 # What each option accepts. An empty tuple accepts anything.

@@ -6,8 +6,8 @@ from typing import NoReturn
 import torch
 
 from torch_npu import _C, _driver
+from torch_npu._errors import ErrCode, ops_error, pta_error
 from torch_npu._warnings import warn
-from torch_npu.utils._error_code import ErrCode, ops_error, pta_error
 
 _COMPONENTS = ("CANN", "RUNTIME", "COMPILER", "HCCL", "TOOLKIT", "OPP", "OPP_KERNEL", "DRIVER")
 

@@ -10,9 +10,9 @@ import torch
 
 from torch_npu import _C, _driver
 from torch_npu._C import _memory
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._properties import mem_get_info
 from torch_npu.npu._runtime import Device, given_index, index_of, is_initialized
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 if TYPE_CHECKING:
     from torch_npu.npu._memory_history import _dump_snapshot as _dump_snapshot

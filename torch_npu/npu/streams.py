@@ -6,8 +6,8 @@ import torch
 
 from torch_npu import _C
 from torch_npu._C import _memory
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._runtime import Device, index_of
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 class Stream(torch.Stream):

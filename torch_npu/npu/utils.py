@@ -4,6 +4,7 @@ import torch
 
 from torch_npu import _C, _driver
 from torch_npu.npu import _runtime
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,
@@ -27,7 +28,6 @@ from torch_npu.npu._vendor import (
 from torch_npu.npu.memory import erase_stream as _erase_stream  # noqa: F401
 from torch_npu.npu.memory import ipc_collect
 from torch_npu.npu.streams import Stream
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 __all__ = [
     "StreamContext",

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_npu._errors import ErrCode
 from torch_npu.ops import _card_limits
 from torch_npu.ops._checks import (
     check_broadcasts,
@@ -18,7 +19,6 @@ from torch_npu.ops._checks import (
     refuse_given,
     unsupported,
 )
-from torch_npu.utils._error_code import ErrCode
 
 OP = "npu_fusion_attention"
 LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torch_npu import _C
-from torch_npu.utils._error_code import ErrCode, ops_error
+from torch_npu._errors import ErrCode, ops_error
 
 _MOST_HEADS, _LARGEST_HEAD, _LARGEST_ROTATION = 256, 768, 894
 

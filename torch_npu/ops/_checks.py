@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu.utils._error_code import ErrCode, ops_error
+from torch_npu._errors import ErrCode, ops_error
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 

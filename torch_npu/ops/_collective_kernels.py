@@ -5,10 +5,10 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from torch_npu.distributed.hccl._groups import hccl_backend
+from torch_npu._errors import ErrCode
+from torch_npu._process_groups import hccl_backend
 from torch_npu.ops._checks import invalid
 from torch_npu.ops._define import Gradient, npu, operator
-from torch_npu.utils._error_code import ErrCode
 
 
 def _communicator_name(group: dist.ProcessGroup) -> str | None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torch_npu._errors import ErrCode
 from torch_npu.ops._checks import (
     check_choice,
     check_factors,
@@ -14,7 +15,6 @@ from torch_npu.ops._checks import (
     unsupported,
 )
 from torch_npu.ops._define import Autocast, composite, npu
-from torch_npu.utils._error_code import ErrCode
 
 _AUTOCAST = Autocast(("self", "x1", "x2", "bias", "x3"))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import nll_loss
 
+from torch_npu._errors import ErrCode
 from torch_npu.ops._checks import (
     check_choice,
     check_dtype,
@@ -25,7 +26,6 @@ from torch_npu.ops._define import (
     wide_dtype,
     widened,
 )
-from torch_npu.utils._error_code import ErrCode
 
 _OP = "npu_cross_entropy_loss"
 

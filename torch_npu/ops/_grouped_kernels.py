@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_npu._errors import ErrCode
 from torch_npu.ops._checks import invalid
 from torch_npu.ops._define import Gradient, npu, operator
-from torch_npu.utils._error_code import ErrCode
 
 OP = "npu_grouped_matmul"
 CUMULATIVE, COUNTS, PAIRS = range(3)

@@ -4,12 +4,12 @@ import csv
 import json
 from pathlib import Path
 
+from torch_npu._errors import ErrCode, prof_error
 from torch_npu._warnings import warn
 from torch_npu.profiler import _chrome, _clocks, _tables, _trace, _view, _waiting
 from torch_npu.profiler._communication import Communication
 from torch_npu.profiler._job import Job, MixedRunsError
 from torch_npu.profiler._operators import Host
-from torch_npu.utils._error_code import ErrCode, prof_error
 from torch_npu_watchdog.files import read_bounded
 
 VERSION = 1  # Of the folder and its tables.

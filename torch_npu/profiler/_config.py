@@ -4,8 +4,8 @@ import enum
 from collections.abc import Sequence
 from typing import TypeVar
 
+from torch_npu._errors import ErrCode, prof_error
 from torch_npu._warnings import warn
-from torch_npu.utils._error_code import ErrCode, prof_error
 
 _Choice = TypeVar("_Choice", bound=enum.Enum)
 

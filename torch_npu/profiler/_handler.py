@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
+from torch_npu._errors import ErrCode, prof_error
 from torch_npu.profiler import _analysis
 from torch_npu.profiler.profiler import profile
-from torch_npu.utils._error_code import ErrCode, prof_error
 
 _MAX_WORKER_NAME_BYTES = 200
 _PATIENCE_AT_EXIT = 1800

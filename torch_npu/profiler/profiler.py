@@ -13,10 +13,10 @@ import torch
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from torch_npu import npu
+from torch_npu._errors import ErrCode, prof_error
 from torch_npu.npu import _mstx
 from torch_npu.profiler import _analysis, _view
 from torch_npu.profiler._config import ExperimentalConfig, check_export_type
-from torch_npu.utils._error_code import ErrCode, prof_error
 
 __all__ = ["analyse", "profile", "schedule", "supported_activities"]
 

@@ -5,16 +5,11 @@ from pathlib import Path as _Path
 from torch import Tensor as _Tensor
 
 from torch_npu import _C
+from torch_npu.npu._vendor import get_cann_version as get_cann_version
+from torch_npu.utils import _error_code as _error_code
 
 cmake_prefix_path = str(_Path(_C.__file__).parent / "share" / "cmake")
 """Where CMake finds the package `TorchNpu`."""
-
-
-def get_cann_version(module: str = "CANN") -> str:
-    """The same as `torch_npu.npu.utils.get_cann_version`."""
-    from torch_npu.npu import utils  # Which imports this package.
-
-    return utils.get_cann_version(module)
 
 
 def set_asd_loss_scale(loss_scale: float = 1.0) -> None:

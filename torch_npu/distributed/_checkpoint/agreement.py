@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch.distributed as dist
 
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
 from torch_npu_watchdog.diagnosis.signatures import Signatures, agree
 from torch_npu_watchdog.rank import job
 

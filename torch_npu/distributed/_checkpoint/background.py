@@ -26,8 +26,8 @@ from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.utils import _DistWrapper
 
+from torch_npu._errors import ErrCode, dist_error
 from torch_npu.distributed._checkpoint.entries import Entries
-from torch_npu.utils._error_code import ErrCode, dist_error
 
 # A rank that is at work touches a file this often. When none has for long, the missing are dead.
 _HEARTBEAT_SECONDS = 1.0

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
 
 _WHOLE = re.compile(r"step-(0|[1-9][0-9]*)")
 _REMAINS = re.compile(r"step-[0-9]+\.(partial|reports-\w+)")

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
 
 # The way to a value: a dict's keys as strings, and a list's indices.
 Keys = tuple[str | int, ...]

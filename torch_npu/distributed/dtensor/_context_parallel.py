@@ -12,8 +12,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
+from torch_npu._errors import ErrCode, dist_error
 from torch_npu.distributed.dtensor._sdpa import check_ring, is_context_parallel
-from torch_npu.utils._error_code import ErrCode, dist_error
 
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}
 

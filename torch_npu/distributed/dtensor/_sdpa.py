@@ -9,8 +9,8 @@ import torch
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Placement, Shard
 
+from torch_npu._errors import ErrCode, dist_error
 from torch_npu.distributed.dtensor._rules import REPLICATE, aligned, handler
-from torch_npu.utils._error_code import ErrCode, dist_error
 
 aten = torch.ops.aten
 # Each driver's kernel, and its name for the mask.

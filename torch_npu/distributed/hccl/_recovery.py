@@ -3,8 +3,8 @@
 import torch.distributed as dist
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-from torch_npu.distributed.hccl._groups import hccl_backend
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
+from torch_npu._process_groups import hccl_backend
 
 
 def reinit_process_group(

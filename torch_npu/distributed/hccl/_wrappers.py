@@ -19,8 +19,8 @@ from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_npu.distributed.hccl._groups import hccl_backend
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
+from torch_npu._process_groups import hccl_backend
 
 Function = Callable[..., Any]
 

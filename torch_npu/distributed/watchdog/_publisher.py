@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from torch_npu._C import _distributed_c10d as _c10d
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
 
 if TYPE_CHECKING:
     from torch_npu_watchdog.board.records import Trace

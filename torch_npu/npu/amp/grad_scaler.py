@@ -5,12 +5,12 @@ import functools
 import torch
 import torch.distributed as dist
 
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,
     is_support_inf_nan,
 )
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 class OverflowFlagScaler(torch.amp.GradScaler):
