@@ -9,7 +9,7 @@ import torch_npu_watchdog
 from torch_npu import _C, _driver, _on_demand, npu
 from torch_npu.distributed.hccl import _backend
 from torch_npu.multiprocessing import reductions
-from torch_npu.npu import _capture
+from torch_npu.npu import _capture_guards
 
 
 def register() -> None:
@@ -28,7 +28,7 @@ def register() -> None:
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.version.cann = _C.component_version("CANN") or None  # type: ignore[attr-defined]
     reductions._register()
-    _capture.guard_accelerator_graphs()
+    _capture_guards.guard_accelerator_graphs()
     _backend.register()
     _on_demand.install()
 

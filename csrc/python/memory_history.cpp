@@ -124,7 +124,7 @@ void write_oom_snapshot() {
   if (!Py_IsInitialized()) return;
   const py::gil_scoped_acquire gil;
   try {
-    py::module_::import("torch_npu.npu._memory_history").attr("write_oom_snapshot")();
+    py::module_::import("torch_npu.npu.memory._history").attr("write_oom_snapshot")();
   } catch (py::error_already_set& error) {
     error.discard_as_unraisable("writing the snapshot that OOM_SNAPSHOT_ENABLE asks for");
   }

@@ -35,7 +35,7 @@ from torch_npu.npu._runtime import (
     is_available,
     is_initialized,
 )
-from torch_npu.npu._switches import (
+from torch_npu.npu._runtime_options import (
     are_compatible_impl_enabled,
     config,
     conv,

@@ -3,17 +3,7 @@
 Nobody needs to: the first lookup of `torch_npu.npu_*` or `torch.ops.npu.npu_*` does.
 """
 
-from torch_npu.ops import (  # noqa: F401
-    _activations,
-    _attention,
-    _attention_kernels,
-    _collective_kernels,
-    _collective_matmul,
-    _cross_entropy,
-    _grouped_matmul,
-    _matmul_backward,
-    _moe,
-    _norms,
-    _rotary,
-    _timeout,
-)
+# ruff: noqa: F401
+from torch_npu.ops import _activations, _cross_entropy, _moe, _norms, _rotary, _timeout
+from torch_npu.ops._attention import kernels, operators
+from torch_npu.ops._matmul import backward, collective, collective_kernels, grouped

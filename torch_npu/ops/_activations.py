@@ -6,15 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from torch_npu.ops._checks import check_floats, check_shape, invalid
-from torch_npu.ops._define import Gradient, npu, operator, widened
+from torch_npu.ops._common import check
+from torch_npu.ops._common.check import invalid
+from torch_npu.ops._common.define import Gradient, npu, operator, widened
 
 _silu_backward = torch.ops.aten.silu_backward
 _GELU_SLOPE = 1.702
 
 
 def _halves(op: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    check_floats(op, input=x)
+    check.floats(op, input=x)
     if not -x.dim() <= dim < x.dim() or x.shape[dim] % 2 != 0:
         raise invalid(op, f"the input {list(x.shape)} needs an even size in dimension {dim}")
     wide, half = widened(x), x.shape[dim] // 2
@@ -41,7 +42,7 @@ def npu_swiglu(self: Tensor, dim: int = -1) -> Tensor:
 def npu_swiglu_backward(grad_output: Tensor, self: Tensor, dim: int = -1) -> Tensor:
     """The gradient of `npu_swiglu`'s input."""
     gate, up = _halves("npu_swiglu_backward", self, dim)
-    check_shape("npu_swiglu_backward", "grad_output", grad_output, gate.shape)
+    check.shape("npu_swiglu_backward", "grad_output", grad_output, gate.shape)
     grad = grad_output.to(gate.dtype)
     result = gate.new_empty(self.shape)
     dgate, dup = _halves("npu_swiglu_backward", result, dim)
@@ -62,7 +63,7 @@ def _gelu_backward(ctx: Any, grad: Tensor) -> Any:
 @operator(Gradient(_save_gelu, _gelu_backward))
 def npu_fast_gelu(self: Tensor) -> Tensor:
     """`x * sigmoid(1.702 * x)`."""
-    check_floats("npu_fast_gelu", input=self)
+    check.floats("npu_fast_gelu", input=self)
     wide = widened(self)
     return (wide * _GELU_SLOPE).sigmoid_().mul_(wide).to(self.dtype)
 
@@ -70,8 +71,8 @@ def npu_fast_gelu(self: Tensor) -> Tensor:
 @operator()
 def npu_fast_gelu_backward(grad: Tensor, self: Tensor) -> Tensor:
     """The gradient of `npu_fast_gelu`'s input."""
-    check_floats("npu_fast_gelu_backward", grad=grad, input=self)
-    check_shape("npu_fast_gelu_backward", "grad", grad, self.shape)
+    check.floats("npu_fast_gelu_backward", grad=grad, input=self)
+    check.shape("npu_fast_gelu_backward", "grad", grad, self.shape)
     # The function is silu(kx) / k, so its slope is silu's at kx.
     stretched = widened(self) * _GELU_SLOPE
     dx: Tensor = _silu_backward(grad.to(stretched.dtype), stretched)

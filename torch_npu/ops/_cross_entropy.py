@@ -7,17 +7,9 @@ from torch import Tensor
 from torch.nn.functional import nll_loss
 
 from torch_npu._errors import ErrCode
-from torch_npu.ops._checks import (
-    check_choice,
-    check_dtype,
-    check_floats,
-    check_ndim,
-    check_shape,
-    invalid,
-    refuse_given,
-    unsupported,
-)
-from torch_npu.ops._define import (
+from torch_npu.ops._common import check
+from torch_npu.ops._common.check import invalid, refuse_given, unsupported
+from torch_npu.ops._common.define import (
     Autocast,
     Gradient,
     composite,
@@ -45,12 +37,12 @@ def npu_cross_entropy_loss(
     refuse_given(
         _OP, lse_square_scale_for_zloss=lse_square_scale_for_zloss, return_zloss=return_zloss
     )
-    check_choice(_OP, "reduction", reduction, ("mean", "sum", "none"))
-    check_floats(_OP, input=input, weight=weight)
-    check_ndim(_OP, "input", input, 2)
-    check_dtype(_OP, "target", target, torch.int64)
-    check_shape(_OP, "target", target, input.shape[:1])
-    check_shape(_OP, "weight", weight, input.shape[1:])
+    check.choice(_OP, "reduction", reduction, ("mean", "sum", "none"))
+    check.floats(_OP, input=input, weight=weight)
+    check.ndim(_OP, "input", input, 2)
+    check.dtype(_OP, "target", target, torch.int64)
+    check.shape(_OP, "target", target, input.shape[:1])
+    check.shape(_OP, "weight", weight, input.shape[1:])
     if not 0 <= label_smoothing <= 1:
         problem = f"label_smoothing must be from 0 to 1, but is {label_smoothing}"
         raise invalid(_OP, problem, ErrCode.VALUE)

@@ -7,15 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu.ops._checks import (
-    check_dtype,
-    check_floats,
-    check_ndim,
-    check_shape,
-    invalid,
-    refuse_given,
-)
-from torch_npu.ops._define import Gradient, npu, operator, widened
+from torch_npu.ops._common import check
+from torch_npu.ops._common.check import invalid, refuse_given
+from torch_npu.ops._common.define import Gradient, npu, operator, widened
 
 _PERMUTE = "npu_moe_token_permute"
 _UNPERMUTE = "npu_moe_token_unpermute"
@@ -39,10 +33,10 @@ def npu_moe_token_permute(
 ) -> tuple[Tensor, Tensor]:
     """Returns a row per token and choice, sorted by expert, and the row of each of those."""
     refuse_given(_PERMUTE, padded_mode=padded_mode)
-    check_ndim(_PERMUTE, "tokens", tokens, 2)
-    check_ndim(_PERMUTE, "indices", indices, 1, 2)
-    check_dtype(_PERMUTE, "indices", indices, torch.int32, torch.int64)
-    check_shape(_PERMUTE, "indices", indices, (tokens.shape[0], *indices.shape[1:]))
+    check.ndim(_PERMUTE, "tokens", tokens, 2)
+    check.ndim(_PERMUTE, "indices", indices, 1, 2)
+    check.dtype(_PERMUTE, "indices", indices, torch.int32, torch.int64)
+    check.shape(_PERMUTE, "indices", indices, (tokens.shape[0], *indices.shape[1:]))
     order = indices.flatten().argsort(stable=True)
     rows = torch.arange(order.shape[0], dtype=torch.int32, device=order.device)
     kept = order[:num_out_tokens] if num_out_tokens else order
@@ -59,13 +53,13 @@ def _check_unpermute(
 ) -> int:
     """Returns the number of tokens."""
     refuse_given(_UNPERMUTE, padded_mode=padded_mode)
-    check_floats(_UNPERMUTE, permuted_tokens=rows, probs=probs)
-    check_ndim(_UNPERMUTE, "permuted_tokens", rows, 2)
-    check_ndim(_UNPERMUTE, "sorted_indices", sorted_indices, 1)
-    check_dtype(_UNPERMUTE, "sorted_indices", sorted_indices, torch.int32, torch.int64)
+    check.floats(_UNPERMUTE, permuted_tokens=rows, probs=probs)
+    check.ndim(_UNPERMUTE, "permuted_tokens", rows, 2)
+    check.ndim(_UNPERMUTE, "sorted_indices", sorted_indices, 1)
+    check.dtype(_UNPERMUTE, "sorted_indices", sorted_indices, torch.int32, torch.int64)
     if probs is not None:
-        check_ndim(_UNPERMUTE, "probs", probs, 2)
-        check_shape(_UNPERMUTE, "sorted_indices", sorted_indices, [probs.numel()])
+        check.ndim(_UNPERMUTE, "probs", probs, 2)
+        check.shape(_UNPERMUTE, "sorted_indices", sorted_indices, [probs.numel()])
     tokens = (sorted_indices if probs is None else probs).shape[0]
     if restore_shape and list(restore_shape) != [tokens, rows.shape[1]]:
         result = f"the result's {tokens} tokens of {rows.shape[1]}"
@@ -141,7 +135,7 @@ def npu_moe_token_unpermute_grad(
     """The gradients of `npu_moe_token_unpermute`'s rows and `probs` (empty without those)."""
     tokens = _check_unpermute(permuted_tokens, sorted_indices, probs, padded_mode, restore_shape)
     kept, hidden = permuted_tokens.shape
-    check_shape(_UNPERMUTE, "the gradient", grad_unpermuted_tokens, (tokens, hidden))
+    check.shape(_UNPERMUTE, "the gradient", grad_unpermuted_tokens, (tokens, hidden))
     rows, indices = _with_dropped(permuted_tokens, sorted_indices)
     grad, dprobs = grad_unpermuted_tokens, rows.new_empty(0)
     if probs is not None:

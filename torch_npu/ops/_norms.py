@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu.ops import _card_limits
-from torch_npu.ops._checks import check_dtype, check_floats, check_shape, invalid
-from torch_npu.ops._define import Gradient, npu, operator, widened
+from torch_npu.ops._common import card_limits, check
+from torch_npu.ops._common.check import invalid
+from torch_npu.ops._common.define import Gradient, npu, operator, widened
 
 
 def _normalised_dims(op: str, x: Tensor, gamma: Tensor) -> list[int]:
-    check_floats(op, input=x, gamma=gamma)
+    check.floats(op, input=x, gamma=gamma)
     if gamma.dim() == 0 or x.shape[-gamma.dim() :] != gamma.shape:
         raise invalid(
             op, f"gamma's shape {list(gamma.shape)} must be the end of the input's {list(x.shape)}"
@@ -49,9 +49,9 @@ def npu_rms_norm_backward(
     """The gradients of `npu_rms_norm`'s input and gamma."""
     op = "npu_rms_norm_backward"
     dims = _normalised_dims(op, self, gamma)
-    _card_limits.check_norm_gradient(op, self)
-    check_shape(op, "dy", dy, self.shape)
-    check_shape(op, "rstd", rstd, [*self.shape[: dims[0]], *[1] * len(dims)])
+    card_limits.check_norm_gradient(op, self)
+    check.shape(op, "dy", dy, self.shape)
+    check.shape(op, "rstd", rstd, [*self.shape[: dims[0]], *[1] * len(dims)])
     normalised = widened(self) * rstd
     scaled = widened(dy) * gamma.to(normalised.dtype)
     along = (scaled * normalised).mean(dims, keepdim=True)
@@ -81,7 +81,7 @@ def npu_add_rms_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`npu_rms_norm` of `x1 + x2`. Returns its two results and that sum."""
     op = "npu_add_rms_norm"
-    check_shape(op, "x2", x2, x1.shape)
-    check_dtype(op, "x2", x2, x1.dtype)
+    check.shape(op, "x2", x2, x1.shape)
+    check.dtype(op, "x2", x2, x1.dtype)
     x = x1 + x2
     return *_normalise(op, x, gamma, epsilon), x

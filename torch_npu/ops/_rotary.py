@@ -5,31 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu.ops import _card_limits
-from torch_npu.ops._checks import (
-    check_broadcasts,
-    check_choice,
-    check_floats,
-    check_ndim,
-    check_shape,
-    invalid,
-    unsupported,
-)
-from torch_npu.ops._define import Gradient, npu, operator, widened
+from torch_npu.ops._common import card_limits, check
+from torch_npu.ops._common.check import invalid, unsupported
+from torch_npu.ops._common.define import Gradient, npu, operator, widened
 
 _OP = "npu_rotary_mul"
 
 
 def _check(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) -> None:
-    check_choice(_OP, "rotary_mode", mode, ("half", "interleave"))
-    check_floats(_OP, input=x, r1=r1, r2=r2, rotate=rotate)
-    check_ndim(_OP, "the input", x, 3, 4)
+    check.choice(_OP, "rotary_mode", mode, ("half", "interleave"))
+    check.floats(_OP, input=x, r1=r1, r2=r2, rotate=rotate)
+    check.ndim(_OP, "the input", x, 3, 4)
     if x.shape[-1] % 2 != 0:
         raise invalid(_OP, f"the input's last dimension must be even, but is {x.shape[-1]}")
-    check_broadcasts(_OP, "r1", r1, x.shape)
-    check_broadcasts(_OP, "r2", r2, x.shape)
-    check_shape(_OP, "rotate", rotate, (x.shape[-1], x.shape[-1]))
-    _card_limits.check_rotation(_OP, x, r1, r2)
+    check.broadcasts(_OP, "r1", r1, x.shape)
+    check.broadcasts(_OP, "r2", r2, x.shape)
+    check.shape(_OP, "rotate", rotate, (x.shape[-1], x.shape[-1]))
+    card_limits.check_rotation(_OP, x, r1, r2)
 
 
 def _turned(x: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
@@ -90,7 +82,7 @@ def npu_rotary_mul_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `npu_rotary_mul`'s input, cosines and sines."""
     _check(self, r1, r2, rotary_mode, rotate)
-    check_shape(_OP, "grad", grad, self.shape)
+    check.shape(_OP, "grad", grad, self.shape)
     x = widened(self)
     dx = _rotary_mul_input_backward(grad, r1, r2, rotary_mode, rotate)
     dr1 = (x * grad).sum_to_size(r1.shape)

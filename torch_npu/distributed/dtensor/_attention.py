@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import Placement, Shard
 
 from torch_npu.distributed.dtensor._rules import REPLICATE, Split, aligned, gradient_of, rule
-from torch_npu.ops._attention_call import TRIANGLE_MODES, Call
+from torch_npu.ops._attention.arguments import TRIANGLE_MODES, Call
 
 npu = torch.ops.npu
 _BATCH, _HEADS = 0, 1  # Their dimensions in the scores, the seeds and softmax's statistics.

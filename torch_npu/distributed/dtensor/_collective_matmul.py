@@ -14,8 +14,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 
 from torch_npu.distributed.dtensor._rules import REPLICATE, handler
-from torch_npu.ops._checks import invalid
-from torch_npu.ops._collective_kernels import group_named
+from torch_npu.ops._common.check import invalid
+from torch_npu.ops._matmul.collective_kernels import group_named
 
 npu = torch.ops.npu
 

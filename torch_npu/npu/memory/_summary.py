@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from torch_npu._C import _memory
 from torch_npu.npu._runtime import Device, index_of
-from torch_npu.npu.memory import memory_stats_as_nested_dict
 
 _WIDTH = 75
 _COLUMNS = {
@@ -50,7 +50,7 @@ def _row(label: str, stat: dict[str, int], show: Callable[[int], str]) -> str:
 def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
     """A table of `memory_stats`. Unless abbreviated, it shows the large and small pools too."""
     index = index_of(device)
-    stats = memory_stats_as_nested_dict(index)
+    stats = _memory.stats(index)
     failures = f"NPU OOMs: {stats['num_ooms']}    Allocation retries: {stats['num_alloc_retries']}"
     lines = [
         "=" * _WIDTH,

@@ -8,19 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_npu.ops._checks import (
-    check_choice,
-    check_dtype,
-    check_factors,
-    check_floats,
-    check_ndim,
-    check_shape,
-    invalid,
-    refuse_given,
-    unsupported,
-)
-from torch_npu.ops._define import Autocast, composite, npu
-from torch_npu.ops._grouped_kernels import COUNTS, CUMULATIVE, OP, PAIRS, each_group, spans
+from torch_npu.ops._common import check
+from torch_npu.ops._common.check import invalid, refuse_given, unsupported
+from torch_npu.ops._common.define import Autocast, composite, npu
+from torch_npu.ops._matmul.grouped_kernels import COUNTS, CUMULATIVE, OP, PAIRS, each_group, spans
 
 _NO_GROUPS, _BY_ROWS, _BY_CONTRACTION = -1, 0, 2
 _ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
@@ -61,9 +52,9 @@ def npu_grouped_matmul(
     if group_type is None:
         group_type = _NO_GROUPS if group_list is None else _BY_ROWS
     kind, bias = group_list_type or CUMULATIVE, bias or []
-    check_choice(OP, "group_type", group_type, (_NO_GROUPS, _BY_ROWS, _BY_CONTRACTION))
-    check_choice(OP, "split_item", split_item or 0, (0, 1, 2, 3))
-    check_choice(OP, "act_type", act_type or 0, tuple(_ACTIVATIONS))
+    check.choice(OP, "group_type", group_type, (_NO_GROUPS, _BY_ROWS, _BY_CONTRACTION))
+    check.choice(OP, "split_item", split_item or 0, (0, 1, 2, 3))
+    check.choice(OP, "act_type", act_type or 0, tuple(_ACTIVATIONS))
     _check_group_list(group_list, kind, group_type)
     if not x or not weight:
         raise invalid(OP, "x and weight must not be empty lists")
@@ -81,14 +72,14 @@ def npu_grouped_matmul(
 
 def _check_group_list(group_list: Tensor | list[int] | None, kind: int, group_type: int) -> None:
     kinds = (CUMULATIVE, COUNTS) if isinstance(group_list, list) else (CUMULATIVE, COUNTS, PAIRS)
-    check_choice(OP, "group_list_type", kind, kinds)
+    check.choice(OP, "group_list_type", kind, kinds)
     if group_list is not None and group_type == _NO_GROUPS:
         raise invalid(OP, "group_type -1 takes no group_list")
     if isinstance(group_list, Tensor):
-        check_dtype(OP, "group_list", group_list, torch.int64, torch.int32)
-        check_ndim(OP, "group_list", group_list, 2 if kind == PAIRS else 1)
+        check.dtype(OP, "group_list", group_list, torch.int64, torch.int32)
+        check.ndim(OP, "group_list", group_list, 2 if kind == PAIRS else 1)
         if kind == PAIRS:
-            check_shape(OP, "group_list", group_list, (group_list.shape[0], 2))
+            check.shape(OP, "group_list", group_list, (group_list.shape[0], 2))
 
 
 def _check_count(name: str, count: int, groups: int) -> None:
@@ -99,26 +90,26 @@ def _check_count(name: str, count: int, groups: int) -> None:
 def _check_weights(weights: Sequence[Tensor], biases: Sequence[Tensor], joins: bool) -> int:
     """Returns the number of groups."""
     for weight in weights:
-        check_ndim(OP, "weight", weight, *((2, 3) if len(weights) == 1 else (2,)))
+        check.ndim(OP, "weight", weight, *((2, 3) if len(weights) == 1 else (2,)))
     is_stack = weights[0].dim() == 3
     groups = weights[0].shape[0] if is_stack else len(weights)
     widths = [weight.shape[-1] for weight in weights]
     if joins and any(width != widths[0] for width in widths):
         raise invalid(OP, f"one result needs weights of one width, but they have {widths}")
     if len(biases) == 1 and biases[0].dim() == 2:
-        check_shape(OP, "bias", biases[0], (groups, widths[0]))
+        check.shape(OP, "bias", biases[0], (groups, widths[0]))
     elif biases:
         _check_count("bias", len(biases), groups)
         for index, bias in enumerate(biases):
-            check_shape(OP, "bias", bias, [widths[0 if is_stack else index]])
+            check.shape(OP, "bias", bias, [widths[0 if is_stack else index]])
     for bias in biases:
-        check_floats(OP, bias=bias)
+        check.floats(OP, bias=bias)
     return groups
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    check_ndim(OP, "x", x, 2, 3, 4, 5, 6)
-    check_factors(OP, x, weight)
+    check.ndim(OP, "x", x, 2, 3, 4, 5, 6)
+    check.factors(OP, x, weight)
     return x @ weight if bias is None else (x @ weight + bias).to(x.dtype)
 
 
@@ -137,10 +128,10 @@ def _split_rows(
     else:
         _check_count("group_list", len(group_list), groups)
         for each in x:
-            check_ndim(OP, "x", each, 2)
+            check.ndim(OP, "x", each, 2)
         if len(x) == 1 and joins and isinstance(group_list, Tensor):
             for weight in weights:
-                check_factors(OP, x[0], weight)
+                check.factors(OP, x[0], weight)
             return [npu._grouped_rows(x[0], weights, biases, group_list, kind)]
         parts = _parts(x, group_list, kind)
 
@@ -178,9 +169,9 @@ def _split_contraction(
     if len(x) != 1 or len(weights) != 1 or group_list is None:
         raise invalid(OP, "group_type 2 takes one x, one weight and a group_list")
     left, right = x[0], weights[0]
-    check_ndim(OP, "x", left, 2)
-    check_ndim(OP, "weight", right, 2)
-    check_factors(OP, left, right)
+    check.ndim(OP, "x", left, 2)
+    check.ndim(OP, "weight", right, 2)
+    check.factors(OP, left, right)
     if isinstance(group_list, Tensor):
         stack = npu._grouped_contraction(left, right, group_list, kind)
         return [stack] if joins else list(stack.unbind())

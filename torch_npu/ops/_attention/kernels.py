@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu.ops._attention_call import COPIES, SCHEMA, Call
-from torch_npu.ops._attention_tiles import Dropout, Tile, sequences, tiles
-from torch_npu.ops._define import Gradient, npu, operator, wide_dtype
+from torch_npu.ops._attention.arguments import COPIES, SCHEMA, Call
+from torch_npu.ops._attention.tiles import Dropout, Tile, sequences, tiles
+from torch_npu.ops._common.define import Gradient, npu, operator, wide_dtype
 
 _TENSORS = Call._fields.index("ends")  # The fields before this one.
 

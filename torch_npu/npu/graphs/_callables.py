@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from torch_npu._errors import ErrCode, graph_error
 from torch_npu.npu import utils
-from torch_npu.npu._capture import NPUGraph, Pool, capture_stream, graph, graph_pool_handle
+from torch_npu.npu.graphs._capture import NPUGraph, Pool, capture_stream, graph, graph_pool_handle
 
 
 def _describe(value: object) -> str:

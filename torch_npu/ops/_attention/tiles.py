@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_npu._errors import ErrCode
-from torch_npu.ops._attention_call import OP, TRIANGLE_MODES, TRIANGLE_SIZE, Call
-from torch_npu.ops._checks import invalid
+from torch_npu.ops._attention.arguments import OP, TRIANGLE_MODES, TRIANGLE_SIZE, Call
+from torch_npu.ops._common.check import invalid
 
 # A tile's scores take about as much memory as the keys, however long the sequence.
 _TILE_ROWS = 64

@@ -4,17 +4,16 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_npu._C import _graphs
 from torch_npu._errors import ErrCode, graph_error
 from torch_npu.npu import utils
-from torch_npu.npu._memory_pools import MemPool
-from torch_npu.npu.streams import Stream, is_current_stream_capturing
+from torch_npu.npu._capture_guards import guard_capture
+from torch_npu.npu.memory._pools import MemPool
+from torch_npu.npu.streams import Stream
 
 Pool = tuple[int, int] | MemPool | None
 
@@ -48,52 +47,6 @@ def _id_of(pool: Pool) -> tuple[int, int]:
     )
 
 
-def _refuse_host_step_counts(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """PyTorch makes this check for its own devices only."""
-    if not is_current_stream_capturing():
-        return
-    for group in optimizer.param_groups:
-        if not group.get("capturable", not group.get("lr_decay")):
-            remedy = "capturable=True" if "capturable" in group else "lr_decay=0"
-            raise RuntimeError(
-                f"{type(optimizer).__name__} counts its steps on the host, so a replay would "
-                f"repeat the captured one. Create it with {remedy}." + graph_error(ErrCode.PARAM)
-            )
-
-
-def _guard_capture(undo: contextlib.ExitStack) -> None:
-    undo.enter_context(register_optimizer_step_pre_hook(_refuse_host_step_counts))
-    # DDP, or a loss that is still alive, keeps nodes that remember the stream of the warm-up.
-    if not torch._C._override_stale_capture_stream():
-        torch.autograd.graph.set_override_stale_capture_stream(True)
-        undo.callback(torch.autograd.graph.set_override_stale_capture_stream, False)
-
-
-def guard_accelerator_graphs() -> None:
-    """Gives `torch.accelerator.Graph` the guards of `NPUGraph`, for which it has no hook."""
-    generic: Any = torch.accelerator.Graph
-    begin = generic.capture_begin
-
-    @functools.wraps(begin)
-    def capture_begin(self: Any) -> None:
-        begin(self)
-        undo = contextlib.ExitStack()
-        self._drop_npu_guards = weakref.finalize(self, undo.close)
-        _guard_capture(undo)
-
-    def ending(method: Callable[[Any], None]) -> Callable[[Any], None]:
-        @functools.wraps(method)
-        def end(self: Any) -> None:
-            if hasattr(self, "_drop_npu_guards"):
-                self._drop_npu_guards()
-            method(self)
-
-        return end
-
-    generic.capture_begin = capture_begin
-    generic.capture_end, generic.reset = ending(generic.capture_end), ending(generic.reset)
-
-
 class NPUGraph:
     """Work on one device, with the addresses that it had when it was captured."""
 
@@ -113,7 +66,7 @@ class NPUGraph:
                 f"{capture_error_mode!r}." + graph_error(ErrCode.VALUE)
             )
         self._graph.capture_begin(_id_of(pool), capture_error_mode == "global")
-        _guard_capture(self._while_capturing)
+        guard_capture(self._while_capturing)
 
     def capture_end(self) -> None:
         """Ends the capture. If a call in it was refused, this raises and there is no graph."""

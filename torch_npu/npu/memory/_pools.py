@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from torch_npu import _C
 from torch_npu._C import _memory
 from torch_npu._errors import ErrCode, pta_error
-from torch_npu.npu import utils
-from torch_npu.npu._memory_history import memory_snapshot
 from torch_npu.npu._runtime import Device, given_index, index_of
+from torch_npu.npu.memory._history import memory_snapshot
 from torch_npu.npu.streams import ExternalStream
 
 
@@ -110,6 +110,15 @@ def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
 _lent: dict[int, torch.UntypedStorage] = {}
 
 
+def _check_stream(stream: torch.Stream, device: Device) -> None:
+    if not isinstance(stream, torch.Stream) or stream.device.type != "npu":
+        raise TypeError(f"Expected an NPU stream, but got {stream!r}." + pta_error(ErrCode.TYPE))
+    if given_index(device) != -1 and stream.device_index != (index := index_of(device)):
+        raise ValueError(
+            f"The stream is of {stream.device}, not of npu:{index}." + pta_error(ErrCode.VALUE)
+        )
+
+
 def caching_allocator_alloc(
     size: int, device: Device = None, stream: torch.Stream | int | None = None
 ) -> int:
@@ -121,13 +130,14 @@ def caching_allocator_alloc(
         raise ValueError(f"Cannot allocate {size} bytes." + pta_error(ErrCode.VALUE))
     if isinstance(stream, int):
         stream = ExternalStream(stream, device)
-    with utils.stream(stream):
-        index = index_of(device)
-        if stream is not None and stream.device_index != index:
-            raise ValueError(
-                f"The stream is of {stream.device}, not of npu:{index}." + pta_error(ErrCode.VALUE)
-            )
-        storage = torch.empty(size, dtype=torch.uint8, device=f"npu:{index}").untyped_storage()
+    with contextlib.ExitStack() as undo:
+        if stream is not None:
+            _check_stream(stream, device)
+            device = stream.device_index
+            previous = _C.exchange_stream(stream.stream_id, device)
+            undo.callback(_C.exchange_stream, *previous)
+        target = torch.device("npu", index_of(device))
+        storage = torch.empty(size, dtype=torch.uint8, device=target).untyped_storage()
     if size > 0:
         _lent[storage.data_ptr()] = storage
     return storage.data_ptr()

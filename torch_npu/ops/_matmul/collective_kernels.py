@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torch_npu._errors import ErrCode
 from torch_npu._process_groups import hccl_backend
-from torch_npu.ops._checks import invalid
-from torch_npu.ops._define import Gradient, npu, operator
+from torch_npu.ops._common.check import invalid
+from torch_npu.ops._common.define import Gradient, npu, operator
 
 
 def _communicator_name(group: dist.ProcessGroup) -> str | None:

@@ -2,8 +2,14 @@
 
 from typing import NoReturn
 
-from torch_npu.npu._capture import ExternalEvent, NPUGraph, graph, graph_pool_handle, refuse_update
-from torch_npu.npu._graphed_callables import make_graphed_callables
+from torch_npu.npu.graphs._callables import make_graphed_callables
+from torch_npu.npu.graphs._capture import (
+    ExternalEvent,
+    NPUGraph,
+    graph,
+    graph_pool_handle,
+    refuse_update,
+)
 from torch_npu.npu.streams import is_current_stream_capturing
 
 __all__ = [

@@ -13,36 +13,19 @@ from torch_npu._C import _memory
 from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._properties import mem_get_info
 from torch_npu.npu._runtime import Device, given_index, index_of, is_initialized
-
-if TYPE_CHECKING:
-    from torch_npu.npu._memory_history import _dump_snapshot as _dump_snapshot
-    from torch_npu.npu._memory_history import _record_memory_history as _record_memory_history
-    from torch_npu.npu._memory_history import _snapshot as _snapshot
-    from torch_npu.npu._memory_history import memory_snapshot
-    from torch_npu.npu._memory_pools import (
-        MemPool,
-        NPUPluggableAllocator,
-        caching_allocator_alloc,
-        caching_allocator_delete,
-        change_current_allocator,
-        use_mem_pool,
-    )
-    from torch_npu.npu._memory_summary import memory_summary
-
-# Loaded at first use, to keep `import torch` fast.
-_MODULE_OF = {
-    "MemPool": "_memory_pools",
-    "NPUPluggableAllocator": "_memory_pools",
-    "caching_allocator_alloc": "_memory_pools",
-    "caching_allocator_delete": "_memory_pools",
-    "change_current_allocator": "_memory_pools",
-    "use_mem_pool": "_memory_pools",
-    "_dump_snapshot": "_memory_history",
-    "_record_memory_history": "_memory_history",
-    "_snapshot": "_memory_history",
-    "memory_snapshot": "_memory_history",
-    "memory_summary": "_memory_summary",
-}
+from torch_npu.npu.memory._history import _dump_snapshot as _dump_snapshot
+from torch_npu.npu.memory._history import _record_memory_history as _record_memory_history
+from torch_npu.npu.memory._history import _snapshot as _snapshot
+from torch_npu.npu.memory._history import memory_snapshot
+from torch_npu.npu.memory._pools import (
+    MemPool,
+    NPUPluggableAllocator,
+    caching_allocator_alloc,
+    caching_allocator_delete,
+    change_current_allocator,
+    use_mem_pool,
+)
+from torch_npu.npu.memory._summary import memory_summary
 
 __all__ = [
     "MemPool",
@@ -77,16 +60,6 @@ __all__ = [
     "set_per_process_memory_fraction",
     "use_mem_pool",
 ]
-
-if not TYPE_CHECKING:  # A type checker would accept every name.
-
-    def __getattr__(name):
-        if name in _MODULE_OF:
-            return getattr(importlib.import_module(f"{__package__}.{_MODULE_OF[name]}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-    def __dir__():
-        return [*globals(), *_MODULE_OF]
 
 
 def empty_cache() -> None:

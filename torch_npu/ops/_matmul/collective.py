@@ -4,27 +4,19 @@ import torch
 from torch import Tensor
 
 from torch_npu._errors import ErrCode
-from torch_npu.ops._checks import (
-    check_choice,
-    check_factors,
-    check_floats,
-    check_ndim,
-    check_shape,
-    invalid,
-    refuse_given,
-    unsupported,
-)
-from torch_npu.ops._define import Autocast, composite, npu
+from torch_npu.ops._common import check
+from torch_npu.ops._common.check import invalid, refuse_given, unsupported
+from torch_npu.ops._common.define import Autocast, composite, npu
 
 _AUTOCAST = Autocast(("self", "x1", "x2", "bias", "x3"))
 
 
 def _check_product(op: str, x: Tensor, x2: Tensor, bias: Tensor | None, *ndims: int) -> None:
-    check_ndim(op, "the left factor", x, *ndims)
-    check_ndim(op, "x2", x2, 2)
-    check_factors(op, x, x2)
-    check_floats(op, bias=bias)
-    check_shape(op, "bias", bias, x2.shape[1:])
+    check.ndim(op, "the left factor", x, *ndims)
+    check.ndim(op, "x2", x2, 2)
+    check.factors(op, x, x2)
+    check.floats(op, bias=bias)
+    check.shape(op, "bias", bias, x2.shape[1:])
 
 
 def _check_options(
@@ -35,7 +27,7 @@ def _check_options(
     if output_dtype not in (None, x.dtype):
         raise unsupported(op, f"the output_dtype {output_dtype} for inputs of {x.dtype}")
     # It picks the part of a card that drives the transfer, and has no bearing on the result.
-    check_choice(op, "comm_mode", comm_mode, (None, "ai_cpu", "aiv"))
+    check.choice(op, "comm_mode", comm_mode, (None, "ai_cpu", "aiv"))
 
 
 @composite(_AUTOCAST)
@@ -69,10 +61,10 @@ def npu_mm_all_reduce_base(
         antiquant_group_size=antiquant_group_size,
         comm_turn=comm_turn,
     )
-    check_choice(op, "reduce_op", reduce_op, ("sum",))
+    check.choice(op, "reduce_op", reduce_op, ("sum",))
     _check_product(op, x1, x2, bias, 2, 3)
-    check_floats(op, x3=x3)
-    check_shape(op, "x3", x3, (*x1.shape[:-1], x2.shape[1]))
+    check.floats(op, x3=x3)
+    check.shape(op, "x3", x3, (*x1.shape[:-1], x2.shape[1]))
     result: Tensor = npu._mm_all_reduce(x1, x2, bias, x3, hcom)
     return result
 
@@ -122,7 +114,7 @@ def npu_mm_reduce_scatter_base(
     """This rank's rows of the sum over the ranks of `self @ x2 + bias`."""
     op = "npu_mm_reduce_scatter_base"
     refuse_given(op, x1_scale=x1_scale, x2_scale=x2_scale, comm_turn=comm_turn)
-    check_choice(op, "reduce_op", reduce_op, ("sum",))
+    check.choice(op, "reduce_op", reduce_op, ("sum",))
     _check_options(op, self, world_size, output_dtype, comm_mode)
     _check_product(op, self, x2, bias, 2)
     if self.shape[0] % world_size != 0:

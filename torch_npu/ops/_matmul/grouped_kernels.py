@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_npu._errors import ErrCode
-from torch_npu.ops._checks import invalid
-from torch_npu.ops._define import Gradient, npu, operator
+from torch_npu.ops._common.check import invalid
+from torch_npu.ops._common.define import Gradient, npu, operator
 
 OP = "npu_grouped_matmul"
 CUMULATIVE, COUNTS, PAIRS = range(3)

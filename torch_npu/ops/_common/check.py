@@ -25,44 +25,44 @@ def refuse_given(op: str, **arguments: object) -> None:
             raise unsupported(op, f"the argument {name}")
 
 
-def check_choice(op: str, name: str, value: object, choices: Sequence[object]) -> None:
+def choice(op: str, name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         accepted = ", ".join(map(repr, choices))
         raise invalid(op, f"{name} must be one of {accepted}, but is {value!r}", ErrCode.VALUE)
 
 
-def check_dtype(op: str, name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
+def dtype(op: str, name: str, tensor: Tensor, *dtypes: torch.dtype) -> None:
     if tensor.dtype not in dtypes:
         accepted = " or ".join(map(str, dtypes))
         raise invalid(op, f"{name} must be {accepted}, but is {tensor.dtype}", ErrCode.TYPE)
 
 
-def check_floats(op: str, **tensors: Tensor | None) -> None:
+def floats(op: str, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None:
-            check_dtype(op, name, tensor, *_FLOATS)
+            dtype(op, name, tensor, *_FLOATS)
 
 
-def check_ndim(op: str, name: str, tensor: Tensor, *accepted: int) -> None:
+def ndim(op: str, name: str, tensor: Tensor, *accepted: int) -> None:
     if tensor.dim() not in accepted:
         count = " or ".join(map(str, accepted))
         raise invalid(op, f"{name} must have {count} dimensions, but is {list(tensor.shape)}")
 
 
-def check_shape(op: str, name: str, tensor: Tensor | None, shape: Sequence[int]) -> None:
-    if tensor is not None and tuple(tensor.shape) != tuple(shape):
-        raise invalid(op, f"{name} must have shape {list(shape)}, but has {list(tensor.shape)}")
+def shape(op: str, name: str, tensor: Tensor | None, wanted: Sequence[int]) -> None:
+    if tensor is not None and tuple(tensor.shape) != tuple(wanted):
+        raise invalid(op, f"{name} must have shape {list(wanted)}, but has {list(tensor.shape)}")
 
 
-def check_broadcasts(op: str, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.dim() > len(shape) or any(size != full and size != 1 for size, full in sizes):
-        raise invalid(op, f"{name} must broadcast to {list(shape)}, but is {list(tensor.shape)}")
+def broadcasts(op: str, name: str, tensor: Tensor, wanted: Sequence[int]) -> None:
+    sizes = zip(reversed(tensor.shape), reversed(wanted), strict=False)
+    if tensor.dim() > len(wanted) or any(size != full and size != 1 for size, full in sizes):
+        raise invalid(op, f"{name} must broadcast to {list(wanted)}, but is {list(tensor.shape)}")
 
 
-def check_factors(op: str, left: Tensor, right: Tensor) -> None:
+def factors(op: str, left: Tensor, right: Tensor) -> None:
     """For `left @ right`, where `right` is a matrix or a stack of them."""
-    check_floats(op, **{"the left factor": left})
-    check_dtype(op, "the right factor", right, left.dtype)
+    floats(op, **{"the left factor": left})
+    dtype(op, "the right factor", right, left.dtype)
     if left.shape[-1] != right.shape[-2]:
         raise invalid(op, f"shapes {list(left.shape)} and {list(right.shape)} cannot be multiplied")

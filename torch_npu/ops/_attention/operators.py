@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu.ops._attention_call import OP, Call, checked_call
-from torch_npu.ops._checks import check_shape, invalid, refuse_given, unsupported
-from torch_npu.ops._define import Autocast, composite, npu
+from torch_npu.ops._attention.arguments import OP, Call, checked_call
+from torch_npu.ops._common import check
+from torch_npu.ops._common.check import invalid, refuse_given, unsupported
+from torch_npu.ops._common.define import Autocast, composite, npu
 
 _UNLIMITED = 2**31 - 1
 _AUTOCAST = Autocast(("query", "key", "value", "pse", "dy", "attention_in"))
@@ -123,10 +124,10 @@ def npu_fusion_attention_grad(
         raise unsupported(OP, "a softmax_in that is not empty")
     if softmax_max is None or softmax_sum is None or attention_in is None:
         raise invalid(OP, "the gradient needs softmax_max, softmax_sum and attention_in")
-    check_shape(OP, "dy", dy, call.output_shape())
-    check_shape(OP, "attention_in", attention_in, call.output_shape())
-    check_shape(OP, "softmax_max", softmax_max, call.statistics_shape())
-    check_shape(OP, "softmax_sum", softmax_sum, call.statistics_shape())
+    check.shape(OP, "dy", dy, call.output_shape())
+    check.shape(OP, "attention_in", attention_in, call.output_shape())
+    check.shape(OP, "softmax_max", softmax_max, call.statistics_shape())
+    check.shape(OP, "softmax_sum", softmax_sum, call.statistics_shape())
     call = _seeded(call, seed if keep_prob < 1 else None)
     dq, dk, dv, dpse, dsink = npu._attention_backward(
         *call, dy, attention_in, softmax_max, softmax_sum

@@ -7,18 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_npu._errors import ErrCode
-from torch_npu.ops import _card_limits
-from torch_npu.ops._checks import (
-    check_broadcasts,
-    check_choice,
-    check_dtype,
-    check_floats,
-    check_ndim,
-    check_shape,
-    invalid,
-    refuse_given,
-    unsupported,
-)
+from torch_npu.ops._common import card_limits, check
+from torch_npu.ops._common.check import invalid, refuse_given, unsupported
 
 OP = "npu_fusion_attention"
 LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
@@ -102,18 +92,18 @@ def checked_call(
     **_: object,  # With gen_mask_parallel and sync, which only say when a card makes its mask.
 ) -> Call:
     layout = input_layout.upper()
-    check_choice(OP, "input_layout", layout, LAYOUTS)
-    check_choice(OP, "softmax_layout", softmax_layout, ("", "TND") if layout == "TND" else ("",))
+    check.choice(OP, "input_layout", layout, LAYOUTS)
+    check.choice(OP, "softmax_layout", softmax_layout, ("", "TND") if layout == "TND" else ("",))
     # 2 asks for care with rows that see no key, and they always get it.
-    check_choice(OP, "inner_precise", inner_precise, (0, 1, 2))
+    check.choice(OP, "inner_precise", inner_precise, (0, 1, 2))
     refuse_given(OP, padding_mask=padding_mask, prefix=prefix)
     if 5 <= sparse_mode <= 8:
         raise unsupported(OP, f"sparse_mode {sparse_mode}")
-    check_choice(OP, "sparse_mode", sparse_mode, range(5))
+    check.choice(OP, "sparse_mode", sparse_mode, range(5))
     if not 0 < keep_prob <= 1:
         raise invalid(OP, f"keep_prob must be in (0, 1], but is {keep_prob}", ErrCode.VALUE)
-    check_floats(OP, query=query, pse=pse, sink=sink)
-    check_shape(OP, "sink", sink, [head_num])
+    check.floats(OP, query=query, pse=pse, sink=sink)
+    check.shape(OP, "sink", sink, [head_num])
 
     call = Call(
         query,
@@ -135,7 +125,7 @@ def checked_call(
     )
     _check_keys_and_values(call)
     _check_pse_and_mask(call)
-    _card_limits.check_attention(OP, query, head_num, call.head_dim)
+    card_limits.check_attention(OP, query, head_num, call.head_dim)
     return call
 
 
@@ -156,15 +146,15 @@ def _packed_ends(
     if not isinstance(queries, Tensor) or not isinstance(keys, Tensor):
         return None, [*queries, *keys]
     for name, ends in ("actual_seq_qlen", queries), ("actual_seq_kvlen", keys):
-        check_ndim(OP, name, ends, 1)
-        check_dtype(OP, name, ends, torch.int64, torch.int32)
+        check.ndim(OP, name, ends, 1)
+        check.dtype(OP, name, ends, torch.int64, torch.int32)
     return torch.cat([queries, keys]), None
 
 
 def _head_dim(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str) -> int:
     for name, tensor in ("query", query), ("key", key), ("value", value):
-        check_ndim(OP, f"{name} in layout {layout}", tensor, len(layout))
-        check_dtype(OP, name, tensor, query.dtype)
+        check.ndim(OP, f"{name} in layout {layout}", tensor, len(layout))
+        check.dtype(OP, name, tensor, query.dtype)
     width = query.shape[-1]
     if heads > 0 and width > 0:
         if "H" in layout and width % heads == 0:
@@ -200,19 +190,19 @@ def _check_pse_and_mask(call: Call) -> None:
     if call.pse is not None:
         if call.layout == "TND":
             raise unsupported(OP, "pse with packed sequences")
-        check_ndim(OP, "pse", call.pse, 4)
+        check.ndim(OP, "pse", call.pse, 4)
         if call.pse.shape[2] == 1024 and scores[2] > 1024:
             raise unsupported(OP, "a pse that is compressed to 1024 rows")
-        check_broadcasts(OP, "pse", call.pse, scores)
-        check_shape(OP, "pse", call.pse, (*call.pse.shape[:3], scores[3]))
+        check.broadcasts(OP, "pse", call.pse, scores)
+        check.shape(OP, "pse", call.pse, (*call.pse.shape[:3], scores[3]))
     if call.mask is None:
         return
-    check_dtype(OP, "atten_mask", call.mask, torch.bool, torch.uint8)
-    check_ndim(OP, "atten_mask", call.mask, *((2,) if call.layout == "TND" else (2, 4)))
+    check.dtype(OP, "atten_mask", call.mask, torch.bool, torch.uint8)
+    check.ndim(OP, "atten_mask", call.mask, *((2,) if call.layout == "TND" else (2, 4)))
     leading = call.mask.shape[:-2]
     if call.sparse_mode in TRIANGLE_MODES:
         name = f"atten_mask in sparse_mode {call.sparse_mode}"
-        check_shape(OP, name, call.mask, (*[1] * len(leading), TRIANGLE_SIZE, TRIANGLE_SIZE))
+        check.shape(OP, name, call.mask, (*[1] * len(leading), TRIANGLE_SIZE, TRIANGLE_SIZE))
     elif call.layout != "TND":
-        check_shape(OP, "atten_mask", call.mask, (*leading, *scores[2:]))
-        check_broadcasts(OP, "atten_mask", call.mask, scores)
+        check.shape(OP, "atten_mask", call.mask, (*leading, *scores[2:]))
+        check.broadcasts(OP, "atten_mask", call.mask, scores)

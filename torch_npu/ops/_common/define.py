@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._library.autograd import Info, make_autograd_impl
 from torch._library.utils import lookup_op
 
-from torch_npu.ops._checks import unsupported
+from torch_npu.ops._common.check import unsupported
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 

@@ -1,0 +1,1 @@
+"""Fused attention: `operators` checks the `arguments`, and `kernels` computes it in `tiles`."""

@@ -1,0 +1,1 @@
+"""What all operators share: how one is defined, and how its arguments are checked."""

@@ -1,0 +1,1 @@
+"""Matrix products: over groups, joined to a collective, and `matmul_backward`."""
