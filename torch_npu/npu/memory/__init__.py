@@ -1,10 +1,9 @@
 """The caching allocator's statistics and controls."""
 
-import importlib
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
