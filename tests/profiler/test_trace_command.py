@@ -8,8 +8,9 @@ import random
 import pytest
 from programs import SAMPLES
 
-from profiler.traces import BASE_NS, MadeUp, end_of, events_of, report_on, run_trace
-from torch_npu.profiler import _chrome, _view, analyse
+from profiler.traces import BASE_NS, SyntheticTrace, end_of, events_of, report_on, run_trace
+from torch_npu.profiler import analyse
+from torch_npu.profiler.analysis import chrome, view
 
 SAMPLE = SAMPLES / "profile-v1"
 PARTS = ("compute", "transfer", "waiting", "idle")
@@ -43,7 +44,7 @@ def data_parallel(ranks, slow, steps=3):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_answer_does_not_depend_on_the_clocks(tmp_path, host, seed):
     chance = random.Random(seed)
-    ranks = [MadeUp(rank, 4, chance.uniform(-1e6, 1e6), host=host) for rank in range(4)]
+    ranks = [SyntheticTrace(rank, 4, chance.uniform(-1e6, 1e6), host=host) for rank in range(4)]
     slow = chance.randrange(4)
     write(data_parallel(ranks, slow), tmp_path)
     merged = tmp_path / "merged.json"
@@ -72,7 +73,7 @@ def test_the_answer_does_not_depend_on_the_clocks(tmp_path, host, seed):
 
 
 def test_a_drifting_clock_is_followed(tmp_path):
-    ranks = [MadeUp(0, 2), MadeUp(1, 2, 5000, drift=200e-6)]
+    ranks = [SyntheticTrace(0, 2), SyntheticTrace(1, 2, 5000, drift=200e-6)]
     for rank in ranks:
         for step, at in enumerate(range(0, 100_000, 10_000)):
             rank.step(step, at, at + 10_000)
@@ -86,7 +87,7 @@ def test_a_drifting_clock_is_followed(tmp_path):
 
 def test_blame_passes_along_a_chain_of_groups(tmp_path):
     """Rank 0 shares no group with the slow rank 2."""
-    ranks = [MadeUp(rank, 3, 777 * rank) for rank in range(3)]
+    ranks = [SyntheticTrace(rank, 3, 777 * rank) for rank in range(3)]
     for rank in ranks:
         rank.step(0, 0, 60)
     ranks[2].call("all_gather", 50, 51, [1, 2])
@@ -100,7 +101,7 @@ def test_blame_passes_along_a_chain_of_groups(tmp_path):
 
 
 def test_overlap_early_receives_and_a_device_that_lags(tmp_path):
-    first, second = MadeUp(0, 2), MadeUp(1, 2, -300)
+    first, second = SyntheticTrace(0, 2), SyntheticTrace(1, 2, -300)
     for rank in (first, second):
         rank.step(0, 0, 5)  # The host is done long before the device.
         rank.step(1, 5, 10)
@@ -123,7 +124,7 @@ def test_overlap_early_receives_and_a_device_that_lags(tmp_path):
 
 
 def test_a_root_that_leaves_early_waits_for_nobody(tmp_path):
-    ranks = [MadeUp(rank, 3, host="a") for rank in range(3)]
+    ranks = [SyntheticTrace(rank, 3, host="a") for rank in range(3)]
     for rank, (start, end) in zip(ranks, [(10, 11), (0, 11), (40, 41)], strict=True):
         rank.step(0, 0, 50)
         rank.call("broadcast", start, end, peer=0)
@@ -132,7 +133,7 @@ def test_a_root_that_leaves_early_waits_for_nobody(tmp_path):
 
 
 def test_gaps_in_the_evidence_are_named(tmp_path):
-    ranks = data_parallel([MadeUp(rank, 4) for rank in range(3)], slow=3)
+    ranks = data_parallel([SyntheticTrace(rank, 4) for rank in range(3)], slow=3)
     ranks[1].events.pop()
     ranks[2].events[-1]["args"]["state"] = "failed"
     write(ranks, tmp_path)
@@ -141,18 +142,18 @@ def test_gaps_in_the_evidence_are_named(tmp_path):
     for text in ("no trace of rank 3", "1 collectives are missing", "had not ended on rank 2"):
         assert text in errors
 
-    alone = MadeUp(3, 4)
+    alone = SyntheticTrace(3, 4)
     alone.kernel(0, 1)
     assert "no collective links rank 0 with rank 3" in run_trace(tmp_path, alone.write(tmp_path))[2]
 
 
 def test_runs_are_not_mixed(tmp_path):
     (tmp_path / "later").mkdir()
-    first, _ = write(data_parallel([MadeUp(0, 2), MadeUp(1, 2)], slow=1), tmp_path)
+    first, _ = write(data_parallel([SyntheticTrace(0, 2), SyntheticTrace(1, 2)], slow=1), tmp_path)
     (tmp_path / "copy.json").write_bytes(first.read_bytes())
     assert len(report_on(tmp_path)["steps"]) == 6
 
-    other = MadeUp(1, 2, 9999)
+    other = SyntheticTrace(1, 2, 9999)
     for at in (0, 500, 700):
         other.call("all_reduce", at, at + 1)
     other = other.write(tmp_path / "later")
@@ -161,11 +162,13 @@ def test_runs_are_not_mixed(tmp_path):
     assert "no setting of rank 1's clock fits" in run_trace(first, other)[2]
 
 
-def test_a_trace_reads_the_same_in_any_dress(tmp_path, monkeypatch):
-    first, second = write(data_parallel([MadeUp(0, 2), MadeUp(1, 2)], slow=1), tmp_path)
+def test_a_trace_reads_the_same_in_any_encoding_and_order(tmp_path, monkeypatch):
+    first, second = write(
+        data_parallel([SyntheticTrace(0, 2), SyntheticTrace(1, 2)], slow=1), tmp_path
+    )
     expected, text = report_on(first, second)["steps"], second.read_text()
     raw_name = '{"ph": "X", "cat": "user_annotation", "name": "a "b", c\n", "pid": 1, "ts": 1},'
-    monkeypatch.setattr(_chrome, "_CHUNK", 7)  # Every token is cut somewhere.
+    monkeypatch.setattr(chrome, "_CHUNK", 7)  # Every token is cut somewhere.
     for data in (
         gzip.compress(text.encode()),
         text.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -180,7 +183,9 @@ def test_a_trace_reads_the_same_in_any_dress(tmp_path, monkeypatch):
 
 
 def test_a_trace_cut_anywhere_gives_right_rows_or_none(tmp_path):
-    first, second = write(data_parallel([MadeUp(0, 2), MadeUp(1, 2)], slow=1), tmp_path)
+    first, second = write(
+        data_parallel([SyntheticTrace(0, 2), SyntheticTrace(1, 2)], slow=1), tmp_path
+    )
     whole, data = report_on(first, second)["steps"], second.read_bytes()
     counts = set()
     for length in range(1, len(data), 29):
@@ -210,14 +215,17 @@ def changed(old, new):
         (lambda data: gzip.compress(data)[:10] + b"\xff" * 50, "damaged gzip"),
         (lambda data: gzip.compress(b"[" + b" " * (1 << 20)) + SPACES * 999, "times its size"),
         (changed(b'"version": 1', b'"version": 2'), "has version 2"),
-        (changed(b'"ts": ', b'"ts": NaN, "x": '), "'ts' is nan"),
-        (changed(b'"dur": ', b'"dur": "1", "x": '), "'dur' is '1'"),
-        (changed(b'"group": 0', b'"group": 5'), "'5' is None"),
+        (changed(b'"ts": ', b'"ts": NaN, "x": '), "at `$.ts`"),
+        (changed(b'"dur": ', b'"dur": "1", "x": '), "Expected `float`, got `str` - at `$.dur`"),
+        (changed(b'"group": 0', b'"group": 5'), "group 5, but no such group"),
+        (changed(b'"stream": 0', b'"stream": 1' + b"0" * 30), "at `$.args.stream`"),
+        (changed(b'"sequence": ', b'"x": '), "missing required field `sequence`"),
+        (changed(b'"rank": 1', b'"rank": true'), "got `bool`"),
         (changed(b'"cat": ', b'"cat" '), "is damaged near character"),
     ],
 )
 def test_a_bad_file_is_named_and_the_rest_is_used(tmp_path, damage, answer):
-    _, bad = write(data_parallel([MadeUp(0, 2), MadeUp(1, 2)], slow=1), tmp_path)
+    _, bad = write(data_parallel([SyntheticTrace(0, 2), SyntheticTrace(1, 2)], slow=1), tmp_path)
     bad.write_bytes(damage(bad.read_bytes()))
     status, output, errors = run_trace(bad)
     assert (status, output) == (1, "") and f"{bad} " in errors and answer in errors
@@ -234,10 +242,10 @@ def test_bad_paths(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     assert "not a regular file" in run_trace(tmp_path / "pipe")[2]
     with (tmp_path / "huge").open("wb") as huge:
-        huge.truncate(_chrome.MAX_TRACE_BYTES + 1)
+        huge.truncate(chrome.MAX_TRACE_BYTES + 1)
     assert "larger than the limit of 8 GiB" in run_trace(tmp_path / "huge")[2]
 
-    (path,) = write(data_parallel([MadeUp(0, 1)], slow=0), tmp_path)
+    (path,) = write(data_parallel([SyntheticTrace(0, 1)], slow=0), tmp_path)
     before = path.read_bytes()
     assert run_trace(path, "-o", path)[0] == 2 and path.read_bytes() == before
     assert "not a regular file" in run_trace(path, "-o", tmp_path / "pipe")[2]
@@ -253,20 +261,20 @@ def test_the_sample_of_version_1():
 
 
 def test_analysis_keeps_the_keys_that_follow_the_events_and_names_a_missing_one(tmp_path):
-    (rank,) = data_parallel([MadeUp(0, 1)], slow=0)
+    (rank,) = data_parallel([SyntheticTrace(0, 1)], slow=0)
     content = json.loads(rank.write(tmp_path).read_text())
     collection = [BASE_NS + 1000, BASE_NS + 3000]
-    content[_view.EXTRAS] = json.loads(_view.pack({"note": "mine"}, [collection]))
+    content[view.EXTRAS] = json.loads(view.pack({"note": "mine"}, [collection]))
     raw = tmp_path / "FRAMEWORK/trace.json"
-    view = tmp_path / "ASCEND_PROFILER_OUTPUT/trace_view.json"
+    written = tmp_path / "ASCEND_PROFILER_OUTPUT/trace_view.json"
     raw.parent.mkdir()
     (tmp_path / "profiler_info.json").write_text('{"version": 1}')
 
     raw.write_text(json.dumps({"traceEvents": []} | content))
     analyse(tmp_path)
-    found = json.loads(view.read_text())
+    found = json.loads(written.read_text())
     assert (found["torch_npu"], found["note"]) == (content["torch_npu"], "mine")
-    assert [(event["ts"], event["dur"]) for event in events_of(view, "gc")] == [(1, 2)]
+    assert [(event["ts"], event["dur"]) for event in events_of(written, "gc")] == [(1, 2)]
 
     del content["torch_npu"]
     raw.write_text(json.dumps(content))

@@ -34,7 +34,7 @@ def report_on(*arguments):
 
 
 @dataclass
-class MadeUp:
+class SyntheticTrace:
     """One rank's trace. Its methods take true times in ms, and write them by the rank's clock."""
 
     rank: int

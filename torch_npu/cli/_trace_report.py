@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_npu.profiler import _analysis, _clocks, _merging, _trace, _waiting
-from torch_npu.profiler._chrome import TraceError
-from torch_npu.profiler._job import Job, MixedRunsError
+from torch_npu.profiler.analysis import timeline
+from torch_npu.profiler.analysis.chrome import TraceError
+from torch_npu.profiler.analysis.clocks import Clock, align_clocks
+from torch_npu.profiler.analysis.folder import SUFFIX, trace_of
+from torch_npu.profiler.analysis.job import Job, MixedRunsError
+from torch_npu.profiler.analysis.trace import MergedTraceError, load_trace
+from torch_npu.profiler.analysis.waiting import Wait, break_down_steps, causes, find_waits
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show, warn
 from torch_npu_watchdog.text import printable
@@ -20,12 +24,12 @@ _AWAITED_SHOWN = 3
 
 def run(paths: list[Path], step_name: str | None, output: Path | None, as_json: bool) -> None:
     job = _load(paths, step_name, output)
-    meetings = job.match()
-    clocks = _clocks.align(job, meetings)
-    waits = _waiting.find_waits(job, meetings, clocks)
+    collectives = job.match()
+    clocks = align_clocks(job, collectives)
+    waits = find_waits(job, collectives, clocks)
     if output is not None:
         try:
-            _merging.write(output, job, clocks, waits)
+            timeline.write(output, job, clocks, waits)
         except TraceError as error:
             raise CommandError(printable(f"{output} was not written: a trace {error}")) from None
         except OSError as error:
@@ -42,9 +46,9 @@ def _files(path: Path) -> Iterator[Path]:
         return
     for folder, inner, names in os.walk(path):
         inner.sort()
-        if Path(folder).absolute().name.endswith(_analysis.SUFFIX):
+        if Path(folder).absolute().name.endswith(SUFFIX):
             inner.clear()
-            yield _analysis.trace_of(Path(folder))
+            yield trace_of(Path(folder))
         else:
             traces = (name for name in names if name.lower().endswith((".json", ".json.gz")))
             yield from (Path(folder, name) for name in sorted(traces))
@@ -54,13 +58,13 @@ def _load(paths: list[Path], step_name: str | None, output: Path | None) -> Job:
     job = Job()
     for file in dict.fromkeys(file for path in paths for file in _files(path)):
         try:
-            trace = _trace.load(file, step_name)
+            trace = load_trace(file, step_name)
             if "torch_npu" not in trace.header:
                 raise TraceError("has no npu events of this package; record ProfilerActivity.NPU")
             job.add(trace)
         except MixedRunsError as error:
             raise CommandError(printable(f"{file} {error}")) from None
-        except _trace.MergedTraceError as error:
+        except MergedTraceError as error:
             job.problems += [f"{file} {error}"] * (file in paths)
             continue
         except TraceError as error:
@@ -81,10 +85,8 @@ def _by_rank(times: dict[int, float]) -> list[dict[str, Any]]:
     return [{"rank": rank, "ms": _ms(time)} for rank, time in times.items()]
 
 
-def _report(
-    job: Job, clocks: dict[int, _clocks.Clock], waits: dict[int, list[_waiting.Wait]]
-) -> dict[str, Any]:
-    rows = [row for n, rank in job.ranks.items() for row in _waiting.rows_of(rank, waits[n])]
+def _report(job: Job, clocks: dict[int, Clock], waits: dict[int, list[Wait]]) -> dict[str, Any]:
+    rows = [row for n, rank in job.ranks.items() for row in break_down_steps(rank, waits[n])]
     rows.sort(key=lambda row: (row.step or 0, row.rank))
     first = job.ranks[min(job.ranks)]
     return {
@@ -106,7 +108,7 @@ def _report(
             | {"waiting_for": _by_rank(row.waiting_for)}
             for row in rows
         ],
-        "causes": _by_rank(_waiting.causes(job, waits, clocks)),
+        "causes": _by_rank(causes(job, waits, clocks)),
         "problems": job.problems,
     }
 

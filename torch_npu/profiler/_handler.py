@@ -14,11 +14,11 @@ from pathlib import Path
 import torch
 
 from torch_npu._errors import ErrCode, prof_error
-from torch_npu.profiler import _analysis
-from torch_npu.profiler.profiler import profile
+from torch_npu.profiler.analysis.folder import RAW_TRACE, SUFFIX, write_info
+from torch_npu.profiler.profiler import analyse, profile
 
 _MAX_WORKER_NAME_BYTES = 200
-_PATIENCE_AT_EXIT = 1800
+_EXIT_TIMEOUT_SECONDS = 1800
 _ANALYSE = "import sys; from torch_npu.profiler import analyse; analyse(sys.argv[1])"
 
 
@@ -43,18 +43,18 @@ def tensorboard_trace_handler(
 
     def save(profiler: torch.profiler.profile) -> None:
         folder = _new_folder(parent, worker_name or f"{socket.gethostname()}_{os.getpid()}")
-        raw = folder / _analysis.RAW_TRACE
+        raw = folder / RAW_TRACE
         raw.parent.mkdir()
         if isinstance(profiler, profile):
             shutil.copyfile(profiler._raw_trace(), raw)
         else:
             profiler.export_chrome_trace(str(raw))
         keeps_raw = isinstance(profiler, profile) and profiler._config._keeps_raw_trace
-        _analysis.write_info(folder, keeps_raw)
+        write_info(folder, keeps_raw)
         if analyse_flag and async_mode:
             _analyse_in_background(folder)
         elif analyse_flag:
-            _analysis.analyse(folder)
+            analyse(folder)
 
     return save
 
@@ -65,7 +65,7 @@ def _new_folder(parent: Path, worker: str) -> Path:
     stamps = itertools.count(int(f"{now:%Y%m%d%H%M%S}{now.microsecond // 1000:03}"))
     parent.mkdir(parents=True, exist_ok=True)
     while True:
-        folder = parent / f"{worker}_{next(stamps)}{_analysis.SUFFIX}"
+        folder = parent / f"{worker}_{next(stamps)}{SUFFIX}"
         try:
             folder.mkdir(mode=0o700)
         except FileExistsError:
@@ -79,7 +79,7 @@ def _analyse_in_background(folder: Path) -> None:
 
     def finish() -> None:
         try:
-            child.wait(_PATIENCE_AT_EXIT)
+            child.wait(_EXIT_TIMEOUT_SECONDS)
         finally:
             child.kill()
 

@@ -15,8 +15,9 @@ from torch.profiler import ProfilerAction, ProfilerActivity
 from torch_npu import npu
 from torch_npu._errors import ErrCode, prof_error
 from torch_npu.npu import _mstx
-from torch_npu.profiler import _analysis, _view
 from torch_npu.profiler._config import ExperimentalConfig, check_export_type
+from torch_npu.profiler.analysis import view
+from torch_npu.profiler.analysis.folder import analyse_folders
 
 __all__ = ["analyse", "profile", "schedule", "supported_activities"]
 
@@ -59,7 +60,7 @@ def analyse(
 ) -> None:
     """Write the tables of a `*_ascend_pt` folder, or of all such folders in this one."""
     check_export_type(export_type)
-    _analysis.analyse(Path(profiler_path))
+    analyse_folders(Path(profiler_path))
 
 
 class profile(torch.profiler.profile):
@@ -119,7 +120,7 @@ class profile(torch.profiler.profile):
         if self._time_collection in gc.callbacks:
             gc.callbacks.remove(self._time_collection)
         ended = [each for each in self._collections if len(each) == 2]
-        super().add_metadata_json(_view.EXTRAS, _view.pack(self._metadata, ended))
+        super().add_metadata_json(view.EXTRAS, view.pack(self._metadata, ended))
         super().stop_trace()
         self._has_result = True
 
@@ -141,7 +142,7 @@ class profile(torch.profiler.profile):
             super().add_metadata_json(key, value)
             return
         try:
-            if key in _view.RESERVED_KEYS:
+            if key in view.RESERVED_KEYS:
                 raise ValueError("the trace needs that key")
             self._metadata[key] = json.loads(value)
         except ValueError as error:
@@ -164,7 +165,7 @@ class profile(torch.profiler.profile):
         return Path(self._exported.name, "trace.json")
 
     def export_chrome_trace(self, output_path: str | os.PathLike[str]) -> None:  # type: ignore[override]
-        _view.write(self._raw_trace(), Path(output_path))
+        view.write(self._raw_trace(), Path(output_path))
 
     def export_stacks(
         self, output_path: str | os.PathLike[str], metric: str = "self_cpu_time_total"

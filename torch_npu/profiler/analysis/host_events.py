@@ -4,9 +4,12 @@ import collections
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torch_npu.profiler._chrome import Event
-from torch_npu.profiler._trace import Work, extent, get
-from torch_npu.profiler._view import is_device_memory
+import msgspec
+
+from torch_npu.profiler.analysis import schema
+from torch_npu.profiler.analysis.chrome import Event
+from torch_npu.profiler.analysis.trace import DeviceWork
+from torch_npu.profiler.analysis.view import is_device_memory
 
 _PYTHON = "python_function"
 
@@ -55,7 +58,7 @@ class _Thread(NamedTuple):
 
 
 @dataclass
-class Host:
+class HostEvents:
     operators: list[Operator] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
     by_identity: dict[int, Operator] = field(default_factory=dict)
@@ -65,23 +68,23 @@ class Host:
 
     def visit(self, event: Event) -> None:
         if is_device_memory(event):
-            keys = "Bytes", "Addr", "Device Id", "Total Allocated", "Total Reserved"
-            size, address, device, used, held = (get(event["args"], key, int) for key in keys)
-            allocation = Allocation(get(event, "ts", float), size, address, device, used, held)
+            memory = schema.parse(event, schema.MemoryEvent)
+            allocation = Allocation(memory.ts, **msgspec.structs.asdict(memory.args))
             self._threads[str(event.get("tid"))].allocations.append(allocation)
         elif event.get("ph") == "X" and event.get("cat") in ("cpu_op", "user_annotation", _PYTHON):
-            args = get(event, "args", dict, {})
+            span = schema.parse(event, schema.OperatorEvent)
             operator = Operator(
-                get(event, "name", str),
+                span.name,
                 event["cat"],
-                *extent(event),
-                get(args, "External id", int, 0),
-                ";".join(_plain(each) for each in get(args, "Input Dims", list, [])),
-                ";".join(_plain(each) for each in get(args, "Input type", list, [])),
+                span.ts,
+                span.end,
+                span.args.identity,
+                ";".join(map(_plain, span.args.shapes)),
+                ";".join(map(_plain, span.args.dtypes)),
             )
             self._threads[str(event.get("tid"))].operators.append(operator)
 
-    def finish(self, work: list[Work]) -> None:
+    def finish(self, work: list[DeviceWork]) -> None:
         """Once every event has been visited."""
         for thread in self._threads.values():
             _nest(thread)

@@ -115,7 +115,7 @@ class _Parser:
         """The next character that is not a space, or nothing at the end."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_on():
+            if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def _value(self) -> Any:
@@ -128,13 +128,13 @@ class _Parser:
                     return event
                 rest = self._text[error.pos :]
                 may_go_on = error.msg.startswith("Unterminated") or len(rest.strip()) < 16
-                if (may_go_on or len(rest) < _LOOKAHEAD) and self._read_on():
+                if (may_go_on or len(rest) < _LOOKAHEAD) and self._read_more():
                     continue
                 raise CutShortError() if may_go_on else self._damage(error.msg) from None
             except (RecursionError, ValueError):
                 raise self._damage("a value is too long or too deeply nested") from None
             # A number may go on in the next chunk.
-            if len(self._text) - end > 32 or isinstance(value, dict) or not self._read_on():
+            if len(self._text) - end > 32 or isinstance(value, dict) or not self._read_more():
                 self._at = end
                 return value
 
@@ -150,7 +150,7 @@ class _Parser:
         self._at += end + len(match[2])
         return {**event, "name": match[2]}
 
-    def _read_on(self) -> bool:
+    def _read_more(self) -> bool:
         held = len(self._text) - self._at
         if held > _MAX_VALUE_CHARACTERS:
             raise self._damage(f"one value is larger than {_MAX_VALUE_CHARACTERS >> 20} MiB")

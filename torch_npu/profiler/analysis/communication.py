@@ -4,15 +4,15 @@ import collections
 from collections.abc import Iterator
 from typing import Any
 
-from torch_npu.profiler._trace import Call, Trace, is_communication
+from torch_npu.profiler.analysis.trace import CollectiveCall, Trace, is_communication
 
 
-class Communication:
+class CommunicationReport:
     """Holds little, so that all ranks can be matched before any is written."""
 
     def __init__(self, trace: Trace) -> None:
         self._rank, self._groups = trace.rank or 0, trace.groups
-        self._entries: list[tuple[str, str, float, Call]] = []
+        self._entries: list[tuple[str, str, float, CollectiveCall]] = []
         launches = (work.launched for work in trace.work if is_communication(work))
         for launched, call in zip(launches, trace.calls, strict=True):
             index = trace.step_at(launched)
@@ -44,7 +44,7 @@ class Communication:
                 link["Transit Size(MB)"] += size / 1e6
         return steps
 
-    def _destinations(self, call: Call) -> Iterator[tuple[int, float]]:
+    def _destinations(self, call: CollectiveCall) -> Iterator[tuple[int, float]]:
         """The bytes of this rank's input that each other rank's result depends on."""
         ranks = self._groups[call.group].ranks
         is_root = call.peer == self._rank

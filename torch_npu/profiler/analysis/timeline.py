@@ -5,19 +5,18 @@ import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch_npu.profiler import _chrome, _view
-from torch_npu.profiler._chrome import Event
-from torch_npu.profiler._clocks import Clock
-from torch_npu.profiler._job import Job, Rank
-from torch_npu.profiler._trace import VERSION, get
-from torch_npu.profiler._waiting import Wait
+from torch_npu.profiler.analysis import chrome, schema, view
+from torch_npu.profiler.analysis.chrome import Event
+from torch_npu.profiler.analysis.clocks import Clock
+from torch_npu.profiler.analysis.job import Job, Rank
+from torch_npu.profiler.analysis.waiting import Wait
 
 _WAITING = "waiting"
 
 
 def write(path: Path, job: Job, clocks: dict[int, Clock], waits: dict[int, list[Wait]]) -> None:
     header = {
-        "torch_npu": {"version": VERSION, "merged": sorted(job.ranks)},
+        "torch_npu": {"version": schema.TRACE_VERSION, "merged": sorted(job.ranks)},
         "displayTimeUnit": "ms",
         "baseTimeNanoseconds": 1000 * job.ranks[min(job.ranks)].base,
     }
@@ -25,12 +24,12 @@ def write(path: Path, job: Job, clocks: dict[int, Clock], waits: dict[int, list[
     events = (
         event
         for number, rank in sorted(job.ranks.items())
-        for event in _Lanes(rank, clocks[number], ids).events(waits[number])
+        for event in _RankEvents(rank, clocks[number], ids).events(waits[number])
     )
-    _chrome.write(path, header, events)
+    chrome.write(path, header, events)
 
 
-class _Lanes:
+class _RankEvents:
     """One rank's events. Ranks may have the same ids for processes and arrows, so all are new."""
 
     def __init__(self, rank: Rank, clock: Clock, ids: Iterator[int]) -> None:
@@ -42,8 +41,8 @@ class _Lanes:
         for path, shift in self._rank.files.items():
             arrows: dict[str, int] = {}
             # That was reported when the file was first read.
-            with contextlib.suppress(_chrome.CutShortError):
-                for event in _view.with_memory(_chrome.read(path, {})):
+            with contextlib.suppress(chrome.CutShortError):
+                for event in view.with_memory(chrome.read(path, {})):
                     if self._is_shown(event):
                         yield self._move(event, shift, arrows)
         for start, end, awaited, kind in waits:
@@ -69,10 +68,11 @@ class _Lanes:
         event = dict(event, pid=self._renumber(self._processes, str(event.get("pid"))))
         if "id" in event:
             event["id"] = self._renumber(arrows, f"{event.get('cat')} {event['id']}")
+        timing = schema.parse(event, schema.Timing)
         if "ts" in event:
-            event["ts"] = round(self._clock(get(event, "ts", float) + shift), 3)
+            event["ts"] = round(self._clock(timing.ts + shift), 3)
         if "dur" in event:
-            event["dur"] = round(get(event, "dur", float) * (1 + self._clock.drift), 3)
+            event["dur"] = round(timing.dur * (1 + self._clock.drift), 3)
         return event
 
     def _renumber(self, numbers: dict[str, int], old: str) -> int:

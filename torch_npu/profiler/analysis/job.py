@@ -5,9 +5,9 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch_npu.profiler._chrome import TraceError
-from torch_npu.profiler._intervals import Intervals
-from torch_npu.profiler._trace import Call, Group, Step, Trace, is_communication
+from torch_npu.profiler.analysis.chrome import TraceError
+from torch_npu.profiler.analysis.intervals import Intervals
+from torch_npu.profiler.analysis.trace import CollectiveCall, Group, Step, Trace, is_communication
 
 _RANKS_SHOWN = 8
 _MAX_WORLD_SIZE = 1 << 20
@@ -24,11 +24,11 @@ class Rank:
     files: dict[Path, int] = field(default_factory=dict)  # What to add to each file's times.
     groups: dict[int, Group] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    calls: list[CollectiveCall] = field(default_factory=list)
     compute: Intervals = field(default_factory=lambda: Intervals(()))
 
 
-Meeting = dict[int, Call]  # The parts of one collective or transfer, by rank.
+Collective = dict[int, CollectiveCall]  # The parts of one collective or transfer, by rank.
 
 
 class MixedRunsError(TraceError):
@@ -51,9 +51,9 @@ class Job:
         self._seen.add(identity)
         host = str(trace.header.get("host_name", ""))
         rank = self.ranks.setdefault(number, Rank(number, trace.base, host, trace.process))
-        known = {(call.group, *_place(call)) for call in rank.calls}
+        known = {(call.group, *_call_key(call)) for call in rank.calls}
         if len({rank.process, trace.process} - {None}) > 1 or any(
-            (call.group, *_place(call)) in known for call in trace.calls
+            (call.group, *_call_key(call)) in known for call in trace.calls
         ):
             raise MixedRunsError(
                 f"and {next(iter(rank.files))} are both of rank {number}, but of different runs; "
@@ -74,13 +74,12 @@ class Job:
             if not is_communication(work)
         )
         self.problems += [f"{trace.path} {problem}" for problem in trace.problems]
-        size = trace.header.get("distributedInfo", {}).get("world_size")
-        if isinstance(size, int) and size <= _MAX_WORLD_SIZE:
-            self._world_size = max(self._world_size, size)
+        if trace.world_size <= _MAX_WORLD_SIZE:
+            self._world_size = max(self._world_size, trace.world_size)
 
-    def match(self) -> list[Meeting]:
+    def match(self) -> list[Collective]:
         """By group and sequence number, never by time."""
-        meetings: dict[Hashable, Meeting] = collections.defaultdict(dict)
+        collectives: dict[Hashable, Collective] = collections.defaultdict(dict)
         numbers: dict[tuple[Group, int], int] = {}
         expected: dict[Hashable, int] = {}
         for rank in self.ranks.values():
@@ -95,11 +94,11 @@ class Job:
                 ends = {"send": (rank.number, call.peer), "recv": (call.peer, rank.number)}
                 pair = ends.get(call.kind)
                 key = names[call.group], pair, call.sequence
-                meetings[key][rank.number] = call
+                collectives[key][rank.number] = call
                 expected[key] = len(self.ranks.keys() & pair) if pair else sizes[call.group]
-        self._note_gaps(sum(len(parts) < expected[key] for key, parts in meetings.items()))
-        agreed = [parts for parts in meetings.values() if _is_one_operation(parts)]
-        if differing := len(meetings) - len(agreed):
+        self._note_gaps(sum(len(parts) < expected[key] for key, parts in collectives.items()))
+        agreed = [parts for parts in collectives.values() if _is_one_operation(parts)]
+        if differing := len(collectives) - len(agreed):
             self.problems.append(
                 f"the ranks disagree about {differing} collectives; are the traces of one run?"
             )
@@ -125,24 +124,24 @@ class Job:
             self.problems.append(f"collectives failed or had not ended on {name_ranks(failed)}")
 
 
-def _place(call: Call) -> tuple[Hashable, ...]:
+def _call_key(call: CollectiveCall) -> tuple[Hashable, ...]:
     return call.kind, call.peer, call.sequence
 
 
-def _is_one_operation(parts: Meeting) -> bool:
+def _is_one_operation(parts: Collective) -> bool:
     kinds = {call.kind for call in parts.values()}
     return len(kinds) == 1 or kinds == {"send", "recv"}
 
 
-def gives(rank: int, call: Call) -> bool:
-    """Whether no part that `takes` can end before this one has started."""
+def is_sender(rank: int, call: CollectiveCall) -> bool:
+    """Whether no part that `is_receiver` can end before this one has started."""
     if call.kind in ("broadcast", "scatter"):
         return rank == call.peer
     # With uneven parts, two ranks may have nothing for each other.
     return call.kind != "recv" and 0 not in call.split_bytes
 
 
-def takes(rank: int, call: Call) -> bool:
+def is_receiver(rank: int, call: CollectiveCall) -> bool:
     if call.kind in ("reduce", "gather"):
         return rank == call.peer
     return call.kind != "send" and 0 not in call.split_bytes

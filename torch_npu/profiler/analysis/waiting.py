@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch_npu.profiler._clocks import Clock
-from torch_npu.profiler._intervals import Intervals
-from torch_npu.profiler._job import Job, Meeting, Rank, gives, takes
+from torch_npu.profiler.analysis.clocks import Clock
+from torch_npu.profiler.analysis.intervals import Intervals
+from torch_npu.profiler.analysis.job import Collective, Job, Rank, is_receiver, is_sender
 
 
 class Wait(NamedTuple):
@@ -22,7 +22,7 @@ class Wait(NamedTuple):
 
 
 @dataclass
-class Row:
+class StepBreakdown:
     """In microseconds. Compute, transfer, waiting and idle time add up to the total."""
 
     step: int | None
@@ -37,17 +37,19 @@ class Row:
 
 
 def find_waits(
-    job: Job, meetings: list[Meeting], clocks: dict[int, Clock]
+    job: Job, collectives: list[Collective], clocks: dict[int, Clock]
 ) -> dict[int, list[Wait]]:
-    """Each rank's waits, in order and without overlap. Sets `Call.waited`."""
+    """Each rank's waits, in order and without overlap. Sets `CollectiveCall.waited`."""
     waits: dict[int, list[Wait]] = {number: [] for number in job.ranks}
-    for parts in meetings:
+    for parts in collectives:
         arrivals = sorted((clocks[number](call.start), number) for number, call in parts.items())
-        givers = [arrival for arrival in arrivals if gives(arrival[1], parts[arrival[1]])]
+        senders = [arrival for arrival in arrivals if is_sender(arrival[1], parts[arrival[1]])]
         for number, call in parts.items():
             # It cannot have waited for a rank that came after it left, unless the clocks are off.
             present = bisect.bisect_right(arrivals, (clocks[number](call.end), math.inf))
-            time, last = max(arrivals[present - 1 : present] + givers[-1:] * takes(number, call))
+            time, last = max(
+                arrivals[present - 1 : present] + senders[-1:] * is_receiver(number, call)
+            )
             until = min(clocks[number].undo(time), call.end)
             call.waited = 0 if last == number else max(until - call.start, 0)
             if call.waited:
@@ -84,7 +86,7 @@ def _exposed(rank: Rank, start: float, end: float) -> float:
     return max(end - start - rank.compute.length_within(start, end), 0)
 
 
-def rows_of(rank: Rank, waits: list[Wait]) -> list[Row]:
+def break_down_steps(rank: Rank, waits: list[Wait]) -> list[StepBreakdown]:
     communication = Intervals((call.start, call.end) for call in rank.calls)
     busy = communication | rank.compute
     rows = []
@@ -95,7 +97,7 @@ def rows_of(rank: Rank, waits: list[Wait]) -> list[Row]:
         compute, waiting = rank.compute.length_within(start, end), sum(waiting_for.values())
         exposed = busy.length_within(start, end) - compute
         rows.append(
-            Row(
+            StepBreakdown(
                 number,
                 rank.number,
                 end - start,

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from torch_npu.profiler import _chrome
-from torch_npu.profiler._chrome import Event
-from torch_npu.profiler._trace import get
+from torch_npu.profiler.analysis import chrome, schema
+from torch_npu.profiler.analysis.chrome import Event
 
 EXTRAS = "torch_npu_extras"  # A key of a raw trace's header.
 RESERVED_KEYS = (EXTRAS, "torch_npu", "traceEvents", "baseTimeNanoseconds", "distributedInfo")
@@ -22,19 +21,19 @@ def pack(metadata: dict[str, object], collections: list[list[int]]) -> str:
 
 def write(raw: Path, path: Path) -> None:
     header: dict[str, Any] = {}
-    recorded = _chrome.read(raw, header)
+    recorded = chrome.read(raw, header)
     first = list(itertools.islice(recorded, 1))  # Kineto puts most of the header before it.
     collections = _unpack(header)
 
     def events() -> Iterator[Event]:
         yield from itertools.chain(first, recorded)
         late = _unpack(header)  # A tool may have changed the order of the keys.
-        base = get(header, "baseTimeNanoseconds", int, 0)
+        base = schema.parse(header, schema.KinetoHeader).base_ns
         where = {"ph": "X", "cat": "gc", "name": "Python GC", "pid": "Python GC", "tid": 0}
         for start, end in collections + late:
             yield where | {"ts": (start - base) / 1000, "dur": (end - start) / 1000}
 
-    _chrome.write(path, header, with_memory(events()))
+    chrome.write(path, header, with_memory(events()))
 
 
 def _unpack(header: dict[str, Any]) -> list[tuple[int, int]]:
@@ -42,11 +41,11 @@ def _unpack(header: dict[str, Any]) -> list[tuple[int, int]]:
     if EXTRAS not in header:
         return []
     try:
-        extras = json.loads(bytes.fromhex(header.pop(EXTRAS)))
-        header |= extras["metadata"]
-        return [(int(start), int(end)) for start, end in extras["gc"]]
-    except (ValueError, TypeError, KeyError, OverflowError):
-        raise _chrome.TraceError(f"is damaged: {EXTRAS} cannot be decoded") from None
+        extras = schema.parse(json.loads(bytes.fromhex(header.pop(EXTRAS))), schema.Extras)
+    except (ValueError, TypeError):
+        raise chrome.TraceError(f"is damaged: {EXTRAS} cannot be decoded") from None
+    header |= extras.metadata
+    return extras.gc
 
 
 def is_device_memory(event: Event) -> bool:

@@ -4,9 +4,9 @@ import collections
 from collections.abc import Iterator
 from decimal import Decimal
 
-from torch_npu.profiler._intervals import Intervals
-from torch_npu.profiler._operators import Allocation, Host
-from torch_npu.profiler._trace import Trace, is_communication
+from torch_npu.profiler.analysis.host_events import Allocation, HostEvents
+from torch_npu.profiler.analysis.intervals import Intervals
+from torch_npu.profiler.analysis.trace import Trace, is_communication
 
 Table = Iterator[list[object]]
 _MB = 1 << 20
@@ -21,7 +21,7 @@ def _unix(trace: Trace, time: float) -> Decimal:
     return trace.base + Decimal(f"{time:.3f}")
 
 
-def kernel_details(trace: Trace, host: Host) -> Table:
+def kernel_details(trace: Trace, host: HostEvents) -> Table:
     yield _header(
         "Step Id|Device_id|Stream ID|Name|Type|Start Time(us)|Duration(us)|Wait Time(us)|Operator"
         "|Input Shapes|Input Data Types"
@@ -50,7 +50,7 @@ def _type_of(kernel: str) -> str:
     return kernel.removeprefix("host::").removeprefix("aclnn")
 
 
-def op_statistic(trace: Trace, host: Host) -> Table:
+def op_statistic(trace: Trace, host: HostEvents) -> Table:
     yield _header(
         "Device_id|OP Type|Count|Total Time(us)|Min Time(us)|Avg Time(us)|Max Time(us)|Ratio(%)"
     )
@@ -66,7 +66,7 @@ def op_statistic(trace: Trace, host: Host) -> Table:
         yield [device, name, len(times), total, min(times), total / len(times), max(times), share]
 
 
-def operator_details(trace: Trace, host: Host) -> Table:
+def operator_details(trace: Trace, host: HostEvents) -> Table:
     yield _header(
         "Name|Input Shapes|Call Stack|Host Self Duration(us)|Host Total Duration(us)"
         "|Device Self Duration(us)|Device Total Duration(us)"
@@ -77,7 +77,7 @@ def operator_details(trace: Trace, host: Host) -> Table:
         yield [each.name, each.shapes, each.stack(), *on_host, each.device_self, each.device_total]
 
 
-def step_trace_time(trace: Trace, host: Host) -> Table:
+def step_trace_time(trace: Trace, host: HostEvents) -> Table:
     yield _header(
         "Device_id|Step|Computing|Communication(Not Overlapped)|Overlapped|Communication|Free|Stage"
         "|Bubble|Communication(Not Overlapped and Exclude Receive)|Preparing"
@@ -92,15 +92,15 @@ def step_trace_time(trace: Trace, host: Host) -> Table:
         )
         sets = compute, receives | others, compute | others, compute | others | receives, receives
         for number, start, end in steps:
-            computing, talking, without_receives, busy, bubble = (
+            computing, communicating, without_receives, busy, bubble = (
                 each.length_within(start, end) for each in sets
             )
             gap_start, gap_end = next(sets[3].gaps_within(start, end), (start, start))
             times = [
                 computing,
                 busy - computing,
-                talking + computing - busy,
-                talking,
+                communicating + computing - busy,
+                communicating,
                 end - start - busy,
                 end - start - bubble,
                 bubble,
@@ -110,29 +110,29 @@ def step_trace_time(trace: Trace, host: Host) -> Table:
             yield [device, number, *(max(0.0, time) for time in times)]
 
 
-def memory_record(trace: Trace, host: Host) -> Table:
+def memory_record(trace: Trace, host: HostEvents) -> Table:
     yield _header("Component|Timestamp(us)|Total Allocated(MB)|Total Reserved(MB)|Device Type")
     for each in host.allocations:
         yield ["PTA", _unix(trace, each.start), *_totals(each), f"NPU:{each.device}"]
 
 
-def operator_memory(trace: Trace, host: Host) -> Table:
+def operator_memory(trace: Trace, host: HostEvents) -> Table:
     yield _header(
         "Name|Size(KB)|Allocation Time(us)|Release Time(us)|Duration(us)"
         "|Allocation Total Allocated(MB)|Allocation Total Reserved(MB)"
         "|Release Total Allocated(MB)|Release Total Reserved(MB)|Device Type"
     )
-    lives: list[list[Allocation | None]] = []
+    lifetimes: list[list[Allocation | None]] = []
     live: dict[tuple[int, int], list[Allocation | None]] = {}
     for each in host.allocations:
         if each.size > 0:
-            lives.append([each, None])
-            live[each.device, each.address] = lives[-1]
+            lifetimes.append([each, None])
+            live[each.device, each.address] = lifetimes[-1]
         elif life := live.pop((each.device, each.address), None):
             life[1] = each
         else:
-            lives.append([None, each])  # From before the recording.
-    for taken, freed in lives:
+            lifetimes.append([None, each])  # From before the recording.
+    for taken, freed in lifetimes:
         either = taken or freed
         assert either is not None
         yield [

@@ -10,11 +10,18 @@ import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from torch_npu.profiler._job import Job, Meeting, Rank, gives, name_ranks, takes
+from torch_npu.profiler.analysis.job import (
+    Collective,
+    Job,
+    Rank,
+    is_receiver,
+    is_sender,
+    name_ranks,
+)
 
-_SLACK = 20.0  # Microseconds by which the times in one trace may be off.
+_TOLERANCE = 20.0  # Microseconds by which the times in one trace may be off.
 _MAX_DRIFT = 1e-3
-_SUSPICIOUS = 5000.0
+_WORST_PLAUSIBLE_FIT = 5000.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Clock:
 
 
 class _Sample(NamedTuple):
-    """What one meeting says about a rank's offset."""
+    """What one collective says about a rank's offset."""
 
     time: float
     likely: float
@@ -43,33 +50,33 @@ class _Sample(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Known:
-    """A meeting, as far as its ranks are on the common clock."""
+class _AlignedTimes:
+    """A collective, as far as its ranks are on the common clock."""
 
-    last_giver_start: float = -math.inf
-    first_taker_end: float = math.inf
+    last_sender_start: float = -math.inf
+    first_receiver_end: float = math.inf
     first_end: float = math.inf
 
 
-def align(job: Job, meetings: list[Meeting]) -> dict[int, Clock]:
-    attended: dict[int, list[int]] = collections.defaultdict(list)
-    for index, parts in enumerate(meetings):
+def align_clocks(job: Job, collectives: list[Collective]) -> dict[int, Clock]:
+    took_part: dict[int, list[int]] = collections.defaultdict(list)
+    for index, parts in enumerate(collectives):
         if all(call.succeeded for call in parts.values()):
             for number in parts:
-                attended[number].append(index)
-    known: dict[int, _Known] = {}
+                took_part[number].append(index)
+    known: dict[int, _AlignedTimes] = {}
     clocks: dict[int, Clock] = {}
     first = job.ranks[min(job.ranks)]
-    # Ranks of one host have one clock, unless their meetings say otherwise.
+    # Ranks of one host have one clock, unless their collectives say otherwise.
     on_host: dict[str, Rank] = {}
-    links = dict.fromkeys(sorted(job.ranks), 0)  # Meetings with ranks that have a clock.
+    links = dict.fromkeys(sorted(job.ranks), 0)  # Collectives with ranks that have a clock.
     alone = []
     while links:
         rank = job.ranks[max(links, key=links.__getitem__)]
         del links[rank.number]
         samples = [
-            _sample(rank.number, meetings[index], known[index])
-            for index in attended[rank.number]
+            _sample(rank.number, collectives[index], known[index])
+            for index in took_part[rank.number]
             if index in known
         ]
         neighbour = on_host.setdefault(rank.host, rank) if rank.host else rank
@@ -80,11 +87,13 @@ def align(job: Job, meetings: list[Meeting]) -> dict[int, Clock]:
             clock = shared or Clock(rank.base - first.base, error=0 if rank is first else None)
             alone += [rank.number] * (clock.error is None)
         clocks[rank.number] = clock
-        for index in attended[rank.number]:
+        for index in took_part[rank.number]:
             if index not in known:
-                for number in meetings[index].keys() & links.keys():
+                for number in collectives[index].keys() & links.keys():
                     links[number] += 1
-            _learn(known.setdefault(index, _Known()), rank.number, meetings[index], clock)
+            _add_aligned(
+                known.setdefault(index, _AlignedTimes()), rank.number, collectives[index], clock
+            )
     if alone:
         job.problems.append(
             f"no collective links rank {first.number} with {name_ranks(alone)}, so the timeline "
@@ -98,23 +107,23 @@ def _same_clock(rank: Rank, neighbour: Rank, clocks: dict[int, Clock]) -> Clock:
     return Clock(theirs.offset + shift, theirs.drift, theirs.origin - shift, theirs.error)
 
 
-def _sample(number: int, parts: Meeting, known: _Known) -> _Sample:
+def _sample(number: int, parts: Collective, known: _AlignedTimes) -> _Sample:
     call = parts[number]
     return _Sample(
         call.end,
         known.first_end - call.end,
-        known.last_giver_start - call.end if takes(number, call) else -math.inf,
-        known.first_taker_end - call.start if gives(number, call) else math.inf,
+        known.last_sender_start - call.end if is_receiver(number, call) else -math.inf,
+        known.first_receiver_end - call.start if is_sender(number, call) else math.inf,
     )
 
 
-def _learn(known: _Known, number: int, parts: Meeting, clock: Clock) -> None:
+def _add_aligned(known: _AlignedTimes, number: int, parts: Collective, clock: Clock) -> None:
     call = parts[number]
     known.first_end = min(known.first_end, clock(call.end))
-    if gives(number, call):
-        known.last_giver_start = max(known.last_giver_start, clock(call.start))
-    if takes(number, call):
-        known.first_taker_end = min(known.first_taker_end, clock(call.end))
+    if is_sender(number, call):
+        known.last_sender_start = max(known.last_sender_start, clock(call.start))
+    if is_receiver(number, call):
+        known.first_receiver_end = min(known.first_receiver_end, clock(call.end))
 
 
 def _bounds(samples: list[_Sample], drift: float, origin: float) -> tuple[float, float]:
@@ -127,15 +136,15 @@ def _bounds(samples: list[_Sample], drift: float, origin: float) -> tuple[float,
 def _fit(samples: list[_Sample], shared: Clock | None, rank: Rank, job: Job) -> Clock:
     if shared is not None:
         least, most = _bounds(samples, shared.drift, shared.origin)
-        if least - _SLACK <= shared.offset <= most + _SLACK:
+        if least - _TOLERANCE <= shared.offset <= most + _TOLERANCE:
             return shared
     origin, drift = min(each.time for each in samples), 0.0
     least, most = _bounds(samples, drift, origin)
-    if least > most + _SLACK:
+    if least > most + _TOLERANCE:
         drift = _best_drift(samples, origin)
         least, most = _bounds(samples, drift, origin)
     if least > most:
-        if least - most > _SUSPICIOUS:
+        if least - most > _WORST_PLAUSIBLE_FIT:
             job.problems.append(
                 f"no setting of rank {rank.number}'s clock fits its collectives, by "
                 f"{(least - most) / 1000:.1f} ms. The clock was changed, or the run is another"

@@ -4,15 +4,17 @@ import csv
 import json
 from pathlib import Path
 
+import msgspec
+
 from torch_npu._errors import ErrCode, prof_error
 from torch_npu._warnings import warn
-from torch_npu.profiler import _chrome, _clocks, _tables, _trace, _view, _waiting
-from torch_npu.profiler._communication import Communication
-from torch_npu.profiler._job import Job, MixedRunsError
-from torch_npu.profiler._operators import Host
+from torch_npu.profiler.analysis import chrome, clocks, schema, tables, view, waiting
+from torch_npu.profiler.analysis.communication import CommunicationReport
+from torch_npu.profiler.analysis.host_events import HostEvents
+from torch_npu.profiler.analysis.job import Job, MixedRunsError
+from torch_npu.profiler.analysis.trace import Trace, load_trace
 from torch_npu_watchdog.files import read_bounded
 
-VERSION = 1  # Of the folder and its tables.
 SUFFIX = "_ascend_pt"
 RAW_TRACE = "FRAMEWORK/trace.json"
 _INFO = "profiler_info.json"
@@ -21,14 +23,15 @@ _VIEW = f"{_OUTPUT}/trace_view.json"
 
 
 def write_info(folder: Path, keeps_raw_trace: bool) -> None:
-    _write_json(folder / _INFO, {"version": VERSION, "data_simplification": not keeps_raw_trace})
+    info = schema.ProfilerInfo(schema.FOLDER_VERSION, data_simplification=not keeps_raw_trace)
+    _write_json(folder / _INFO, msgspec.to_builtins(info))
 
 
 def trace_of(folder: Path) -> Path:
     return folder / (RAW_TRACE if (folder / RAW_TRACE).exists() else _VIEW)
 
 
-def analyse(path: Path) -> None:
+def analyse_folders(path: Path) -> None:
     """A folder that cannot be read costs no other its tables."""
     folders = [path] if (path / _INFO).exists() else sorted(path.glob(f"*{SUFFIX}"))
     if not folders:
@@ -41,17 +44,17 @@ def analyse(path: Path) -> None:
     for folder in folders:
         try:
             trace = _write_tables(folder)
-            communications[folder] = Communication(trace)
+            communications[folder] = CommunicationReport(trace)
             job.add(trace)
         except MixedRunsError:
             is_one_run = False
-        except _chrome.TraceError as error:
+        except chrome.TraceError as error:
             failures.append(f"The profile in {folder} {error}.")
     if not is_one_run:
         warn(f"{path} holds several runs, so communication.json will not give waiting times.")
     elif len(job.ranks) > 1:
-        meetings = job.match()
-        _waiting.find_waits(job, meetings, _clocks.align(job, meetings))
+        collectives = job.match()
+        waiting.find_waits(job, collectives, clocks.align_clocks(job, collectives))
     for problem in job.problems:
         warn(f"Profile: {problem}.")
     for folder, communication in communications.items():
@@ -61,16 +64,16 @@ def analyse(path: Path) -> None:
         raise ValueError("\n".join(failures) + prof_error(ErrCode.VALUE))
 
 
-def _write_tables(folder: Path) -> _trace.Trace:
-    simplifies = _read_info(folder).get("data_simplification") is True
-    raw, host = folder / RAW_TRACE, Host()
+def _write_tables(folder: Path) -> Trace:
+    simplifies = _read_info(folder).data_simplification
+    raw, host = folder / RAW_TRACE, HostEvents()
     (folder / _OUTPUT).mkdir(exist_ok=True)
     if raw.exists():
-        _view.write(raw, folder / _VIEW)
-    trace = _trace.load(folder / _VIEW, visit=host.visit)
+        view.write(raw, folder / _VIEW)
+    trace = load_trace(folder / _VIEW, visit=host.visit)
     host.finish(trace.work)
-    for table in _tables.TABLES:
-        with _chrome.replacing(folder / _OUTPUT / f"{table.__name__}.csv") as file:
+    for table in tables.TABLES:
+        with chrome.replacing(folder / _OUTPUT / f"{table.__name__}.csv") as file:
             rows = ([_cell(value) for value in row] for row in table(trace, host))
             csv.writer(file, lineterminator="\n").writerows(rows)
     if simplifies and raw.exists():
@@ -80,17 +83,21 @@ def _write_tables(folder: Path) -> _trace.Trace:
     return trace
 
 
-def _read_info(folder: Path) -> dict[str, object]:
+def _read_info(folder: Path) -> schema.ProfilerInfo:
     try:
-        info = json.loads(read_bounded(folder / _INFO, 1 << 20))
-        version = info["version"]
-    except (OSError, ValueError, RecursionError, TypeError, KeyError):
-        raise _chrome.TraceError(
-            f"has no usable {_INFO}; only this package's profiles can be analysed"
+        # Unlike msgspec, json takes any encoding that an editor may have saved it in.
+        content = json.loads(read_bounded(folder / _INFO, 1 << 20))
+        info = msgspec.convert(content, schema.ProfilerInfo)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise chrome.TraceError(
+            f"has no usable {_INFO} ({cause}); only this package's profiles can be analysed"
         ) from None
-    if version not in range(1, VERSION + 1):
-        raise _chrome.TraceError(f"has version {version!r}, and this release reads {VERSION}")
-    return dict(info)
+    if not 1 <= info.version <= schema.FOLDER_VERSION:
+        raise chrome.TraceError(
+            f"has version {info.version}, and this release reads {schema.FOLDER_VERSION}"
+        )
+    return info
 
 
 def _cell(value: object) -> object:
@@ -101,6 +108,6 @@ def _cell(value: object) -> object:
 
 
 def _write_json(path: Path, content: object) -> None:
-    with _chrome.replacing(path) as file:
+    with chrome.replacing(path) as file:
         json.dump(content, file, indent=1)
         file.write("\n")

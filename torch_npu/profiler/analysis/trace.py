@@ -7,15 +7,12 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from torch_npu.profiler import _chrome
-from torch_npu.profiler._chrome import Event, TraceError
+from torch_npu.profiler.analysis import chrome, schema
+from torch_npu.profiler.analysis.chrome import Event, TraceError
 
-VERSION = 1  # As in csrc/profiler/kineto.cpp.
 _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
-_LARGEST = 1 << 63
-_T = TypeVar("_T")
 
 
 class MergedTraceError(TraceError):
@@ -33,7 +30,7 @@ class Step(NamedTuple):
     end: float
 
 
-class Work(NamedTuple):
+class DeviceWork(NamedTuple):
     """A kernel, copy or collective."""
 
     name: str
@@ -47,7 +44,7 @@ class Work(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
-class Call:
+class CollectiveCall:
     """One rank's part in a collective or a transfer."""
 
     kind: str
@@ -68,12 +65,13 @@ class Trace:
     header: dict[str, Any] = field(default_factory=dict)
     base: int = 0  # Microseconds of Unix time, by that rank's clock.
     rank: int | None = None
+    world_size: int = 0
     process: int | None = None
     window: tuple[float, float] = (math.inf, -math.inf)  # Of the recording, on the host.
     groups: dict[int, Group] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)  # On the host.
-    work: list[Work] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    work: list[DeviceWork] = field(default_factory=list)
+    calls: list[CollectiveCall] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
 
     def step_at(self, time: float) -> int | None:
@@ -95,11 +93,11 @@ class Trace:
         return steps
 
 
-def is_communication(work: Work) -> bool:
+def is_communication(work: DeviceWork) -> bool:
     return work.name.startswith("hccl::")
 
 
-def load(
+def load_trace(
     path: Path, step_name: str | None = None, visit: Callable[[Event], None] | None = None
 ) -> Trace:
     """Steps are PyTorch's, or the ranges called `step_name`. `visit` sees every event."""
@@ -108,7 +106,7 @@ def load(
     damage = None
     is_whole = True
     try:
-        for event in _chrome.read(path, trace.header):
+        for event in chrome.read(path, trace.header):
             if _is_merged(trace.header):
                 break
             try:
@@ -117,7 +115,7 @@ def load(
                     visit(event)
             except TraceError as error:
                 damage = damage or error  # The header may yet explain it.
-    except _chrome.CutShortError as error:
+    except chrome.CutShortError as error:
         if not trace.work or "torch_npu" not in trace.header:
             raise
         is_whole = False
@@ -130,7 +128,7 @@ def load(
         raise TraceError(
             "is damaged: it has collectives, but no torch_npu object with their groups"
         )
-    _settle_steps(trace, step_name, is_whole)
+    _finish_steps(trace, step_name, is_whole)
     return trace
 
 
@@ -139,68 +137,50 @@ def _add_event(trace: Trace, event: Event, launches: dict[int, float], step: str
     if category in ("kernel", "gpu_memcpy"):
         _add_work(trace, event, launches)
     elif category == "privateuse1_runtime":
-        launches[get(get(event, "args", dict), "correlation", int)] = extent(event)[0]
-        trace.process = get(event, "pid", int)
+        launch = schema.parse(event, schema.LaunchEvent)
+        launches[launch.args.correlation] = launch.ts
+        trace.process = launch.pid
     elif category == "user_annotation":
-        _add_step(trace, event, step)
+        _add_step(trace, schema.parse(event, schema.Span), step)
     elif category == "Trace":
-        trace.window = extent(event)
+        window = schema.parse(event, schema.Span)
+        trace.window = window.ts, window.end
 
 
-def get(mapping: dict[str, Any], key: str, kind: type[_T], default: _T | None = None) -> _T:
-    value = mapping.get(key, default)
-    if kind is float and type(value) is int and abs(value) < _LARGEST:
-        value = float(value)
-    if type(value) is not kind or (isinstance(value, int | float) and not abs(value) < _LARGEST):
-        raise TraceError(f"is damaged: {key!r} is {repr(value)[:60]}")
-    return value  # type: ignore[return-value, unused-ignore]
-
-
-def extent(event: Event) -> tuple[float, float]:
-    start = get(event, "ts", float)
-    return start, start + max(get(event, "dur", float), 0)
-
-
-def _whole_numbers(mapping: dict[str, Any], key: str) -> list[int]:
-    return [get({key: each}, key, int) for each in get(mapping, key, list, [])]
-
-
-def _add_step(trace: Trace, event: Event, step_name: str | None) -> None:
-    name = get(event, "name", str)
-    if name == step_name:
-        trace.steps.append(Step(None, *extent(event)))
-    elif step_name is None and (match := _STEP.fullmatch(name)):
-        trace.steps.append(Step(int(match[1]), *extent(event)))
+def _add_step(trace: Trace, span: schema.Span, step_name: str | None) -> None:
+    if span.name == step_name:
+        trace.steps.append(Step(None, span.ts, span.end))
+    elif step_name is None and (match := _STEP.fullmatch(span.name)):
+        trace.steps.append(Step(int(match[1]), span.ts, span.end))
 
 
 def _add_work(trace: Trace, event: Event, launches: dict[int, float]) -> None:
-    args = get(event, "args", dict)
-    start, end = extent(event)
-    if get(args, "listens", bool, False):  # Only a background thread has waited until then.
-        start = end
-    work = Work(
-        sys.intern(get(event, "name", str)),
+    span = schema.parse(event, schema.DeviceEvent)
+    # If it listens, only a background thread has waited until its end.
+    start = span.end if span.args.listens else span.ts
+    work = DeviceWork(
+        sys.intern(span.name),
         sys.intern(event["cat"]),
-        get(args, "device", int),
-        get(args, "stream", int),
+        span.args.device,
+        span.args.stream,
         start,
-        end,
-        launches.pop(get(args, "correlation", int), start),
-        get(args, "External id", int, 0),
+        span.end,
+        launches.pop(span.args.correlation, start),
+        span.args.operator,
     )
     trace.work.append(work)
     if is_communication(work):
-        size = get(args, "element size", int)
-        call = Call(
-            sys.intern(get(args, "Collective name", str)),
-            get(args, "group", int),
-            get(args, "sequence", int),
-            get(args, "peer", int) if "peer" in args else None,
-            start,
-            end,
-            succeeded="state" not in args,
-            input_bytes=size * get(args, "In msg nelems", int),
-            split_bytes=[size * count for count in _whole_numbers(args, "In split size")],
+        args = schema.parse(event, schema.CollectiveEvent).args
+        call = CollectiveCall(
+            sys.intern(args.kind),
+            args.group,
+            args.sequence,
+            args.peer,
+            work.start,
+            work.end,
+            succeeded=args.state is None,
+            input_bytes=args.element_size * args.input_count,
+            split_bytes=[args.element_size * count for count in args.split_counts],
         )
         trace.calls.append(call)
 
@@ -210,24 +190,28 @@ def _is_merged(header: dict[str, Any]) -> bool:
 
 
 def _read_header(trace: Trace) -> None:
-    ours = get(trace.header, "torch_npu", dict)
-    if (version := get(ours, "version", int)) > VERSION:
-        raise TraceError(f"has version {version} of the format, and this release reads {VERSION}")
+    version = schema.parse(trace.header["torch_npu"], schema.Versioned).version
+    if version > schema.TRACE_VERSION:
+        raise TraceError(
+            f"has version {version} of the format, and this release reads {schema.TRACE_VERSION}"
+        )
     if _is_merged(trace.header):
         raise MergedTraceError("is a merged timeline; name the ranks' own traces")
-    trace.base = get(trace.header, "baseTimeNanoseconds", int, 0) // 1000
-    if "distributedInfo" in trace.header:
-        trace.rank = get(get(trace.header, "distributedInfo", dict), "rank", int)
-    groups = get(ours, "groups", dict)
+    header = schema.parse(trace.header, schema.Header)
+    trace.base = header.base_ns // 1000
+    if header.distributed is not None:
+        trace.rank, trace.world_size = header.distributed.rank, header.distributed.world_size
     for number in sorted({call.group for call in trace.calls}):
-        group = get(groups, str(number), dict)
-        trace.groups[number] = Group(get(group, "name", str), tuple(_whole_numbers(group, "ranks")))
-        trace.rank = get(group, "rank", int)
-    if dropped := get(ours, "dropped", int, 0):
+        if (group := header.torch_npu.groups.get(str(number))) is None:
+            raise TraceError(
+                f"is damaged: it has a collective of group {number}, but no such group"
+            )
+        trace.groups[number], trace.rank = Group(group.name, group.ranks), group.rank
+    if dropped := header.torch_npu.dropped:
         trace.problems.append(f"lacks {dropped} kernels or copies that could not be timed")
 
 
-def _settle_steps(trace: Trace, step_name: str | None, is_whole: bool) -> None:
+def _finish_steps(trace: Trace, step_name: str | None, is_whole: bool) -> None:
     trace.steps.sort(key=lambda step: step.start)
     if step_name is not None:
         if not trace.steps:
@@ -237,7 +221,7 @@ def _settle_steps(trace: Trace, step_name: str | None, is_whole: bool) -> None:
         # Work is written after the steps, in the order of its launch.
         trace.steps = [step for step in trace.steps if step.end <= trace.work[-1].launched]
         if not trace.steps:
-            raise _chrome.CutShortError
+            raise chrome.CutShortError
     elif not trace.steps:
         first, last = trace.window
         first = min(first, min((work.launched for work in trace.work), default=first))
