@@ -2,8 +2,8 @@
 
 import functools
 import os
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -11,8 +11,7 @@ from torch_npu import _C
 from torch_npu._errors import ErrCode, pta_error
 
 
-@dataclass(frozen=True)
-class Choice:
+class DriverChoice(NamedTuple):
     name: str | None
     """`host`, `cann`, or None if there is no driver to name."""
     problem: str = ""
@@ -22,23 +21,23 @@ class Choice:
     registers: bool = True
 
 
-def choose(root: Path = Path("/")) -> Choice:
+def choose(root: Path = Path("/")) -> DriverChoice:
     name, encoded = _C.choose_driver(os.fsencode(root))
     remark = encoded.decode(errors="backslashreplace")
     if not name:
-        return Choice(None, remark, is_malformed=True)
+        return DriverChoice(None, remark, is_malformed=True)
     if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
         problem = f"PyTorch has room for one added device type, and {taken!r} has taken it."
-        return Choice(None, problem, registers=False)
+        return DriverChoice(None, problem, registers=False)
     if name == "cann":
-        return Choice(name, remark)
+        return DriverChoice(name, remark)
     if remark and (accelerator := _other_accelerator(root)):
         problem = (
             f"torch_npu stays out of the way of another accelerator ({accelerator}). "
             "Set TORCH_NPU_DRIVER=host to run on this machine's CPU instead."
         )
-        return Choice(None, problem, registers=False)
-    return Choice(name, notice=remark)
+        return DriverChoice(None, problem, registers=False)
+    return DriverChoice(name, notice=remark)
 
 
 def _other_accelerator(root: Path) -> Path | None:
@@ -54,7 +53,7 @@ def _other_accelerator(root: Path) -> Path | None:
 
 
 @functools.cache
-def chosen() -> Choice:
+def chosen() -> DriverChoice:
     return choose()
 
 

@@ -44,7 +44,7 @@ class _PythonWrapper(PythonWrapperCodegen):
         return _kernels.Wrapper() if generates_kernels() else _operators.Wrapper()
 
 
-class _RefusedWrapper(PythonWrapperCodegen):
+class _UnsupportedWrapper(PythonWrapperCodegen):
     @staticmethod
     def create(*context: Any, **more: Any) -> NoReturn:
         raise NotImplementedError(
@@ -53,7 +53,7 @@ class _RefusedWrapper(PythonWrapperCodegen):
         )
 
 
-class _DeviceCode(DeviceOpOverrides):
+class _DeviceOpOverrides(DeviceOpOverrides):
     def set_device(self, device_idx: int) -> str:
         return f"torch.npu.set_device({device_idx})"
 
@@ -72,14 +72,19 @@ def _set_defaults(**values: object) -> None:
 
 
 register_backend_for_device(
-    "npu", _Scheduling, _PythonWrapper, _RefusedWrapper, _RefusedWrapper, _passes.BeforeLowering()
+    "npu",
+    _Scheduling,
+    _PythonWrapper,
+    _UnsupportedWrapper,
+    _UnsupportedWrapper,
+    _passes.PreLoweringPass(),
 )
-register_device_op_overrides("npu", _DeviceCode())
+register_device_op_overrides("npu", _DeviceOpOverrides())
 _kernels.correct_decompositions()
 # Inductor reads these before it calls anything that a device can register.
 _set_defaults(
-    pre_grad_custom_pass=_passes.BeforeAutograd(),
-    joint_custom_post_pass=_passes.BeforePartitioning(),
+    pre_grad_custom_pass=_passes.PreGradPass(),
+    joint_custom_post_pass=_passes.JointGraphPass(),
 )
 if not generates_kernels():
     # Both would put nodes in a graph that only a code generator can run.

@@ -18,7 +18,7 @@ from torch_npu._inductor._replay_code import replay_code
 _LISTS = ("inputs", "outputs", "integers", "reals")
 
 
-def avoid_faults(node: torch.fx.Node) -> None:
+def mark_miscompiled_as_fallback(node: torch.fx.Node) -> None:
     """Leaves to the device's operators what the generator gets right only for the device "cpu"."""
     if node.target in (torch.ops.aten.argmax.default, torch.ops.aten.argmin.default):
         dim = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
@@ -81,7 +81,7 @@ class Scheduling(CppScheduling):
         return bool(has_streams or super().ready_to_flush())
 
 
-class _Calls(PythonWrapperCodegen):
+class _WrapperBase(PythonWrapperCodegen):
     """What a graph and its subgraphs have in common."""
 
     _uses_streams = False
@@ -119,16 +119,16 @@ class _Calls(PythonWrapperCodegen):
         super().generate_return(output_refs)
 
 
-class Wrapper(_Calls):
+class Wrapper(_WrapperBase):
     def write_header(self) -> None:
         super().write_header()
         self.imports.writeline("from torch_npu._inductor import _launch as npu_launch")
 
     def generate_end(self, result: IndentedBuffer) -> None:
         if self._uses_streams:
-            result.writeline("call = npu_launch.keeping_stream(call)")
+            result.writeline("call = npu_launch.restoring_stream(call)")
         result.splice(replay_code())
 
 
-class SubgraphWrapper(_Calls, SubgraphPythonWrapperCodegen):
+class SubgraphWrapper(_WrapperBase, SubgraphPythonWrapperCodegen):
     pass

@@ -38,7 +38,7 @@ def on_stream(index: int, function: Callable[..., Any], /, *args: Any, **kwargs:
         return function(*args, **kwargs)
 
 
-def keeping_stream(call: Call) -> Call:
+def restoring_stream(call: Call) -> Call:
     """An error must not leave the caller on one of the graph's streams."""
 
     def guarded(arguments: list[Any]) -> Any:
@@ -48,7 +48,7 @@ def keeping_stream(call: Call) -> Call:
     return guarded
 
 
-class Attributes:
+class GraphAttributes:
     """The `self` of a graph: its constants and subgraphs, which are a module's globals."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ from torch_npu._inductor._replay_code import replay_code
 
 _HEADER = """\
 from torch_npu._inductor import _launch as npu_launch
-self = npu_launch.Attributes(globals())
+self = npu_launch.GraphAttributes(globals())
 """
 
 
@@ -36,7 +36,7 @@ def results_of(node: Node) -> list[Node]:
     return [user for user in node.users if user.target is operator.getitem]
 
 
-def keep_whole(node: Node) -> None:
+def mark_as_fallback(node: Node) -> None:
     target = node.target
     if not isinstance(target, OpOverload):
         return

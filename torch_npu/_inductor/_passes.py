@@ -26,7 +26,7 @@ def _source_hash() -> str:
     return get_hash_for_files(tuple(sorted(map(str, Path(__file__).parent.glob("*.py"))))).hex()
 
 
-class _Keyed:
+class _CacheKeyMixin:
     def uuid(self) -> str:
         """Part of every cache key, so that no process is handed code that was made for another."""
         return f"{chosen().name} {generates_kernels()} {wanted_backend()[0]} {_source_hash()}"
@@ -44,7 +44,7 @@ def _nodes(module: torch.nn.Module | None) -> Iterator[Node]:
             yield from each.graph.nodes
 
 
-class BeforeAutograd(_Keyed, CustomGraphPass):
+class PreGradPass(_CacheKeyMixin, CustomGraphPass):
     """Keeps operators whole if no kernel will put their pieces together again."""
 
     def __call__(self, graph: Graph) -> None:
@@ -57,7 +57,7 @@ class BeforeAutograd(_Keyed, CustomGraphPass):
                 torch.fx.traceback.should_preserve_node_meta = True  # Checkpointing's marks.
 
 
-class BeforePartitioning(_Keyed, CustomGraphPass):
+class JointGraphPass(_CacheKeyMixin, CustomGraphPass):
     """Saves the results of random operators: PyTorch can draw again only on its own devices."""
 
     def __call__(self, graph: Graph) -> None:
@@ -68,8 +68,12 @@ class BeforePartitioning(_Keyed, CustomGraphPass):
                     each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-class BeforeLowering(_Keyed, CustomGraphModulePass):
+class PreLoweringPass(_CacheKeyMixin, CustomGraphModulePass):
     def __call__(self, gm: GraphModule) -> None:
-        prepare = _kernels.avoid_faults if generates_kernels() else _operators.keep_whole
+        prepare = (
+            _kernels.mark_miscompiled_as_fallback
+            if generates_kernels()
+            else _operators.mark_as_fallback
+        )
         for node in _nodes(gm):
             prepare(node)

@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
-from torch_npu._inductor._recording import Signature
+from torch_npu._inductor._captured_graph import GraphSignature
 
 
 def uses_streams(node: torch.fx.Node) -> bool:
@@ -48,7 +48,7 @@ def replay_code() -> str:
     elif is_dynamic and config.triton.cudagraph_skip_dynamic_graphs:
         problem = "it has dynamic shapes, and cudagraph_skip_dynamic_graphs is set"
     is_forward = not V.graph.is_inference and not V.graph.is_backward
-    signature = Signature(
+    signature = GraphSignature(
         device=devices[-1],
         static_inputs=() if V.graph.is_backward else _static_inputs(),
         mutated_inputs=tuple(V.graph.mutated_input_idxs),
@@ -58,8 +58,8 @@ def replay_code() -> str:
         is_dynamic=is_dynamic,
     )
     return (
-        "from torch_npu._inductor._replay import Replayer, Signature\n"
-        f"call = Replayer(call, {signature!r}, {problem!r}, "
+        "from torch_npu._inductor._replay import GraphReplayer, GraphSignature\n"
+        f"call = GraphReplayer(call, {signature!r}, {problem!r}, "
         f"must_capture={config.triton.cudagraph_or_error!r})\n"
     )
 

@@ -96,7 +96,7 @@ def class_with_npu_devices(original: type) -> type:
     """Stands for a class of PyTorch's that cannot be changed, and makes instances of that."""
     construct = with_npu_devices(original)
 
-    class Standing(type(original)):  # type: ignore[misc]
+    class AliasMeta(type(original)):  # type: ignore[misc]
         def __call__(cls, *arguments: Any, **options: Any) -> Any:
             return (construct if cls is alias else super().__call__)(*arguments, **options)
 
@@ -106,5 +106,5 @@ def class_with_npu_devices(original: type) -> type:
         def __subclasscheck__(cls, kind: type) -> bool:
             return issubclass(kind, original) if cls is alias else type.__subclasscheck__(cls, kind)
 
-    alias: type = Standing(original.__name__, (original,), {"__module__": "torch"})
+    alias: type = AliasMeta(original.__name__, (original,), {"__module__": "torch"})
     return alias

@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch_npu import _driver, npu
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._warnings import warn
-from torch_npu.contrib import _rewriting, _variables
+from torch_npu.contrib import _environment, _rewriting
 from torch_npu.distributed import is_hccl_available
 from torch_npu.npu import _properties, _runtime, amp, graphs
 
@@ -191,7 +191,7 @@ def _turn_off_torchscript() -> None:
 
 
 _driver.driver_name()  # Raises if there is no `npu` to move to.
-_variables.follow()
+_environment.install()
 _redirect_device_module()
 _redirect_tensors()
 _redirect_checkpoints()

@@ -12,16 +12,16 @@ from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.constants import default_pg_timeout
 
 from torch_npu._errors import ErrCode, dist_error
-from torch_npu.distributed._checkpoint import agreement, ending
-from torch_npu.distributed._checkpoint.background import BackgroundSave, Planner
-from torch_npu.distributed._checkpoint.entries import Entries
-from torch_npu.distributed._checkpoint.state import (
-    InPlacePlanner,
-    Outline,
+from torch_npu.distributed._checkpoint import at_exit, call_signatures
+from torch_npu.distributed._checkpoint.background import BackgroundSave, CachingSavePlanner
+from torch_npu.distributed._checkpoint.state_dicts import (
+    InPlaceLoadPlanner,
+    RequestedKeys,
     as_dicts,
-    check_shards_are_seen,
+    check_no_nested_dtensors,
     copy_to_host,
 )
+from torch_npu.distributed._checkpoint.step_folders import StepFolders
 
 __all__ = ["CheckpointFolder"]
 
@@ -39,11 +39,11 @@ class CheckpointFolder:
         if keep is not None:
             _check_int("keep", keep, least=1)
         self._path = Path(path).expanduser().absolute()
-        self._entries = Entries(self._path, keep)
+        self._folders = StepFolders(self._path, keep)
         self._saving: BackgroundSave | None = None
         self._is_closed = False
         self._group = _new_group() if dist.is_initialized() else None
-        self._planner = Planner(self._group)
+        self._planner = CachingSavePlanner(self._group)
 
     def __enter__(self) -> "CheckpointFolder":
         return self
@@ -53,12 +53,12 @@ class CheckpointFolder:
             self.close()
         elif self._saving is not None and not isinstance(error, KeyboardInterrupt):
             # A failure would hide the error that is passing, so the end of the process tells of it.
-            ending.wait_through_exits(self._saving.join)
+            at_exit.wait_through_exits(self._saving.join)
 
     def latest(self) -> int | None:
         """The step of the newest whole checkpoint, or None."""
         self.wait()
-        return max(self._on_first_rank(self._entries.steps), default=None)
+        return max(self._on_first_rank(self._folders.steps), default=None)
 
     def load(self, state: dict[str, Any], step: int | None = None, *, strict: bool = True) -> int:
         """Fills `state` in place from a checkpoint, by default the newest, and returns its step.
@@ -69,15 +69,15 @@ class CheckpointFolder:
         if step is not None:
             _check_int("step", step, least=0)
         self.wait()
-        steps = self._on_first_rank(self._entries.steps)
+        steps = self._on_first_rank(self._folders.steps)
         step = max(steps, default=None) if step is None else step
         if step is None or step not in steps:
             which = f"no step {step}, only {steps}" if steps else "no checkpoint"
             raise FileNotFoundError(f"{self._path} has {which}." + dist_error(ErrCode.NOT_FOUND))
-        checkpoint, dicts = self._entries.whole(step), as_dicts(state)
+        checkpoint, dicts = self._folders.complete(step), as_dicts(state)
         if strict:
-            self._check_has_places(dicts, checkpoint)
-        load(dicts, checkpoint_id=checkpoint, planner=InPlacePlanner(), **self._ranks())
+            self._check_covers_checkpoint(dicts, checkpoint)
+        load(dicts, checkpoint_id=checkpoint, planner=InPlaceLoadPlanner(), **self._ranks())
         for key, loaded in dicts.items():
             if isinstance(state[key], Stateful):
                 state[key].load_state_dict(loaded)
@@ -95,9 +95,9 @@ class CheckpointFolder:
         try:
             self._save(state, step, bool(blocking))
         except SystemExit:  # From a signal's handler.
-            path, error = self._entries.whole(step), RuntimeError("The script exited in save().")
+            path, error = self._folders.complete(step), RuntimeError("The script exited in save().")
             if self._saving is None or self._saving.path != path:
-                ending.unheard[lambda: None if path.is_dir() else error] = path
+                at_exit.unreported_saves[lambda: None if path.is_dir() else error] = path
             raise
 
     def wait(self) -> None:
@@ -108,9 +108,11 @@ class CheckpointFolder:
             return
         error = saving.join()  # Ctrl-C here leaves the save to be waited for again.
         self._saving = None
-        ending.unheard.pop(saving.join, None)
+        at_exit.unreported_saves.pop(saving.join, None)
         if error is not None:
-            self._planner = Planner(self._group)  # A stuck writer may still hold the old one.
+            self._planner = CachingSavePlanner(
+                self._group
+            )  # A stuck writer may still hold the old one.
             raise error
 
     def close(self) -> None:
@@ -126,29 +128,29 @@ class CheckpointFolder:
         self.wait()
         self._check_agreed(step, blocking)
         dicts = as_dicts(state)
-        check_shards_are_seen(dicts)
-        self._on_first_rank(lambda: self._entries.prepare(step))
+        check_no_nested_dtensors(dicts)
+        self._on_first_rank(lambda: self._folders.prepare(step))
         if blocking:
-            save(dicts, checkpoint_id=self._entries.partial(step), **self._ranks())
-            self._on_first_rank(lambda: self._entries.publish(step))
+            save(dicts, checkpoint_id=self._folders.partial(step), **self._ranks())
+            self._on_first_rank(lambda: self._folders.publish(step))
             return
-        reports = self._on_first_rank(lambda: BackgroundSave.prepare_reports(self._entries, step))
+        reports = self._on_first_rank(lambda: BackgroundSave.prepare_reports(self._folders, step))
         timeout = default_pg_timeout if self._group is None else _timeout_of(self._group)
         saving = BackgroundSave(
-            self._entries, step, reports, self._planner, timeout.total_seconds()
+            self._folders, step, reports, self._planner, timeout.total_seconds()
         )
         saving.plan(copy_to_host(dicts))
-        ending.unheard[saving.join] = saving.path
+        at_exit.unreported_saves[saving.join] = saving.path
         self._saving = saving
         saving.start()
-        if ending.has_begun:  # Nothing later would wait for it.
+        if at_exit.has_begun:  # Nothing later would wait for it.
             self.wait()
 
     def _check_agreed(self, step: int, blocking: bool) -> None:
         """Also that no earlier call was completed in disagreement, which would spoil the state."""
-        mine = step, blocking, agreement.signatures()
+        mine = step, blocking, call_signatures.of_this_rank()
         steps, ways, signatures = zip(*self._planner.ranks.all_gather_object(mine), strict=True)
-        agreement.check(signatures, f"Step {step} is not saved")
+        call_signatures.check(signatures, f"Step {step} is not saved")
         if len(set(steps)) > 1:
             problem = f"The ranks are saving different steps: {sorted(set(steps))}."
         elif len(set(ways)) > 1:
@@ -157,12 +159,12 @@ class CheckpointFolder:
             return
         raise ValueError(problem + dist_error(ErrCode.PARAM))
 
-    def _check_has_places(self, dicts: dict[str, Any], checkpoint: Path) -> None:
-        outline = Outline(dicts)
+    def _check_covers_checkpoint(self, dicts: dict[str, Any], checkpoint: Path) -> None:
+        requested = RequestedKeys(dicts)
         # Ranks may hold different entries, as the stages of a pipeline do.
-        for other in self._planner.ranks.gather_object(outline) or ():
-            outline.add(other)
-        self._on_first_rank(lambda: outline.check_covers(checkpoint))
+        for other in self._planner.ranks.gather_object(requested) or ():
+            requested.add(other)
+        self._on_first_rank(lambda: requested.check_covers(checkpoint))
 
     def _ranks(self) -> dict[str, Any]:
         return {"process_group": self._group, "no_dist": self._group is None}

@@ -44,7 +44,7 @@ def receive(
     )
 
 
-def decline(
+def release_ipc_counter(
     ref_counter_handle: bytes | None, ref_counter_offset: int, *, device: Device = None
 ) -> None:
     """In place of `receive`, so that the sender need not keep the memory for this message."""
@@ -56,7 +56,7 @@ def add_methods() -> None:
     methods = {
         "_share_npu_": share,
         "_new_shared_npu": staticmethod(receive),
-        "_release_ipc_counter_npu": staticmethod(decline),
+        "_release_ipc_counter_npu": staticmethod(release_ipc_counter),
     }
     for name, method in methods.items():
         setattr(torch.UntypedStorage, name, method)

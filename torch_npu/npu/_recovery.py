@@ -23,7 +23,7 @@ def stop_device(device_id: Device) -> int:
     Until `restart_device`, all work raises FORCE STOP. Returns 0, or warns and returns 1 if the
     driver could not abort.
     """
-    index = _opened(device_id)
+    index = _started_index(device_id)
     try:
         _recovery.stop(index)
     except RuntimeError as error:
@@ -39,7 +39,7 @@ def check_uce_in_memory(device_id: Device) -> int:
     2: in memory that no tensor holds, so redo the step. 3: in a tensor, or in an unknown place, so
     reload the state.
     """
-    index = _opened(device_id)
+    index = _started_index(device_id)
     ranges, error = _recovery.damage(index)
     if "HBM MULTI BIT ECC ERROR" in error or ("UCE ERROR" in error and not ranges):
         return _IN_LIVE_MEMORY
@@ -66,7 +66,7 @@ def check_uce_in_memory(device_id: Device) -> int:
 
 def _get_uce_addr() -> list[dict[str, int]]:
     """The damaged ranges of the current device, since its last restart."""
-    ranges, _ = _recovery.damage(_opened(None))
+    ranges, _ = _recovery.damage(_started_index(None))
     return [{"ptr": start, "size": size} for start, size in ranges]
 
 
@@ -80,7 +80,7 @@ def restart_device(
     `rebuild_all_resources` also empties the cache and, unless that is disabled, marks every
     existing tensor of the device as unsafe: reading one raises until it has been overwritten.
     """
-    index = _opened(device_id)
+    index = _started_index(device_id)
     ranges, _ = _recovery.damage(index)
     _recovery.restart(index)
     restarts[index] += 1
@@ -91,7 +91,7 @@ def restart_device(
 
 
 def mark_all_npu_tensor_unsafe(device: Device) -> None:
-    index = _opened(device)
+    index = _started_index(device)
     _recovery.mark_all_unsafe(index)
     _rewrite_fsdp2_padding(torch.device("npu", index))
 
@@ -126,7 +126,7 @@ def update_npu_tensor_to_safe(tensor_obj: torch.Tensor) -> None:
     _recovery.mark_safe(_local(tensor_obj))
 
 
-def _opened(device: Device) -> int:
+def _started_index(device: Device) -> int:
     init()
     return index_of(device)
 

@@ -1,4 +1,4 @@
-"""The switches that Ascend scripts set. All but determinism are hints for a card's kernels."""
+"""The options that Ascend scripts set. All but determinism are hints for a card's kernels."""
 
 from collections.abc import Mapping
 
@@ -47,7 +47,7 @@ def set_option(option: Mapping[str, object]) -> None:
     _C.allow_hf32_products(_values.get("ALLOW_MATMUL_HF32") == "enable")
 
 
-class _Switch:
+class _BooleanOption:
     """An option as a boolean attribute."""
 
     def __init__(self, option: str) -> None:
@@ -62,17 +62,17 @@ class _Switch:
 
 class _Config:
     __slots__ = ()
-    allow_internal_format = _Switch("ALLOW_INTERNAL_FORMAT")
+    allow_internal_format = _BooleanOption("ALLOW_INTERNAL_FORMAT")
 
 
 class _Matmul:
     __slots__ = ()
-    allow_hf32 = _Switch("ALLOW_MATMUL_HF32")
+    allow_hf32 = _BooleanOption("ALLOW_MATMUL_HF32")
 
 
 class _Conv:
     __slots__ = ()
-    allow_hf32 = _Switch("ALLOW_CONV_HF32")
+    allow_hf32 = _BooleanOption("ALLOW_CONV_HF32")
 
 
 config, matmul, conv = _Config(), _Matmul(), _Conv()

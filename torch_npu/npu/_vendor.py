@@ -41,7 +41,7 @@ def current_blas_handle() -> None:
     warn("An NPU has no BLAS handle.")
 
 
-def _lacks_pmcc(function: str) -> NoReturn:
+def _refuse_without_pmcc(function: str) -> NoReturn:
     raise RuntimeError(
         f"{function} failed with error code 507018: it needs Huawei's confidential-computing "
         "service (PMCC), which this package does not connect to." + ops_error(ErrCode.ACL)
@@ -59,14 +59,14 @@ def obfuscation_initialize(
     thread_num: int = 4,
     obf_coefficient: float = 1.0,
 ) -> NoReturn:
-    _lacks_pmcc("obfuscation_initialize")
+    _refuse_without_pmcc("obfuscation_initialize")
 
 
 def obfuscation_calculate(
     fd: torch.Tensor, x: torch.Tensor, param: torch.Tensor, *, obf_coefficient: float = 1.0
 ) -> NoReturn:
-    _lacks_pmcc("obfuscation_calculate")
+    _refuse_without_pmcc("obfuscation_calculate")
 
 
 def obfuscation_finalize(fd_to_close: torch.Tensor) -> NoReturn:
-    _lacks_pmcc("obfuscation_finalize")
+    _refuse_without_pmcc("obfuscation_finalize")

@@ -24,7 +24,7 @@ def _check(x: Tensor, r1: Tensor, r2: Tensor, mode: str, rotate: Tensor | None) 
     card_limits.check_rotation(_OP, x, r1, r2)
 
 
-def _turned(x: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
+def _rotated(x: Tensor, mode: str, rotate: Tensor | None) -> Tensor:
     """A new tensor in which each pair (a, b) has become (-b, a)."""
     if rotate is not None:
         return x @ rotate.to(x.dtype)
@@ -53,11 +53,11 @@ def _backward(ctx: Any, grad: Tensor) -> Any:
 def npu_rotary_mul(
     self: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
 ) -> Tensor:
-    """`x * r1 + turned(x) * r2`, where `r1` holds the cosines and `r2` the sines."""
+    """`x * r1 + rotated(x) * r2`, where `r1` holds the cosines and `r2` the sines."""
     _check(self, r1, r2, rotary_mode, rotate)
     x = widened(self)
-    turned = _turned(x, rotary_mode, rotate)
-    return turned.mul_(r2.to(x.dtype)).addcmul_(x, r1.to(x.dtype)).to(self.dtype)
+    rotated = _rotated(x, rotary_mode, rotate)
+    return rotated.mul_(r2.to(x.dtype)).addcmul_(x, r1.to(x.dtype)).to(self.dtype)
 
 
 @operator()
@@ -67,8 +67,8 @@ def _rotary_mul_input_backward(
     grad = widened(self)
     # A quarter turn's transpose is its negative.
     back = None if rotate is None else -rotate.T
-    turned = _turned(grad * -r2.to(grad.dtype), rotary_mode, back)
-    return turned.addcmul_(grad, r1.to(grad.dtype)).to(self.dtype)
+    rotated = _rotated(grad * -r2.to(grad.dtype), rotary_mode, back)
+    return rotated.addcmul_(grad, r1.to(grad.dtype)).to(self.dtype)
 
 
 @operator()
@@ -86,5 +86,5 @@ def npu_rotary_mul_backward(
     x = widened(self)
     dx = _rotary_mul_input_backward(grad, r1, r2, rotary_mode, rotate)
     dr1 = (x * grad).sum_to_size(r1.shape)
-    dr2 = _turned(x, rotary_mode, rotate).mul_(grad).sum_to_size(r2.shape)
+    dr2 = _rotated(x, rotary_mode, rotate).mul_(grad).sum_to_size(r2.shape)
     return dx, dr1.to(r1.dtype), dr2.to(r2.dtype)

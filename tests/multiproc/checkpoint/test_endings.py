@@ -14,7 +14,7 @@ from programs import run_python
 
 from multiproc.checkpoint.test_checkpoints import WhenWritten, names, numbers
 from multiproc.harness import run_ranks
-from torch_npu.distributed._checkpoint import background, ending
+from torch_npu.distributed._checkpoint import at_exit, background
 from torch_npu.distributed.checkpoint import CheckpointFolder
 
 
@@ -127,7 +127,7 @@ def test_a_stuck_disk_ends_the_wait(tmp_path):
         checkpoints._saving._timeout = 0.2
         with pytest.raises(TimeoutError, match=r"step-1 has made no progress for 0.2 s"):
             checkpoints.wait()
-        assert not ending.unheard
+        assert not at_exit.unreported_saves
         checkpoints.save({"value": 1}, 1, blocking=False)
 
     run_ranks(body, 1)

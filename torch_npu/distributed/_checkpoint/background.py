@@ -27,7 +27,7 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.utils import _DistWrapper
 
 from torch_npu._errors import ErrCode, dist_error
-from torch_npu.distributed._checkpoint.entries import Entries
+from torch_npu.distributed._checkpoint.step_folders import StepFolders
 
 # A rank that is at work touches a file this often. When none has for long, the missing are dead.
 _HEARTBEAT_SECONDS = 1.0
@@ -35,7 +35,7 @@ _SILENCE_SECONDS = 30.0
 _LONGEST_POLL_SECONDS = 0.5
 
 
-class Planner(DefaultSavePlanner):
+class CachingSavePlanner(DefaultSavePlanner):
     """Keeps its plan while no rank's changes, because training waits for the planning."""
 
     def __init__(self, group: Any) -> None:
@@ -44,12 +44,12 @@ class Planner(DefaultSavePlanner):
         self.progress = 0
         self._planned: SavePlan | None = None
 
-    def agree_on(self, state: dict[str, Any], writer: FileSystemWriter) -> None:
+    def plan_with_all_ranks(self, state: dict[str, Any], writer: FileSystemWriter) -> None:
         self.set_up_planner(state, writer.storage_meta(), self.ranks.is_coordinator)
         own = self.create_local_plan()
         if not all(self.ranks.all_gather_object(own == self._planned)):
             self._planned = None
-            self.share = self.ranks.reduce_scatter(
+            self.local_plan = self.ranks.reduce_scatter(
                 "plan",
                 lambda: own,
                 lambda plans: writer.prepare_global_plan(self.create_global_plan(plans)[0]),
@@ -65,28 +65,33 @@ class BackgroundSave:
     """Threads: both are daemons, so that a stuck disk cannot hold the process past a deadline."""
 
     def __init__(
-        self, entries: Entries, step: int, reports: Path, planner: Planner, timeout: float
+        self,
+        folders: StepFolders,
+        step: int,
+        reports: Path,
+        planner: CachingSavePlanner,
+        timeout: float,
     ) -> None:
-        self.path = entries.whole(step)
+        self.path = folders.complete(step)
         self.outcome: futures.Future[None] = futures.Future()
-        self._entries, self._step, self._planner, self._timeout = entries, step, planner, timeout
+        self._folders, self._step, self._planner, self._timeout = folders, step, planner, timeout
         self._reports = reports
         self._rank, self._size = planner.ranks.get_rank(), planner.ranks.get_world_size()
         # Copying ahead would use the device's streams.
-        self._writer = FileSystemWriter(entries.partial(step), per_thread_copy_ahead=0)
+        self._writer = FileSystemWriter(folders.partial(step), per_thread_copy_ahead=0)
         self._is_awaited = False
         self._is_given_up = False
 
     @staticmethod
-    def prepare_reports(entries: Entries, step: int) -> Path:
-        reports = entries.new_reports(step)
+    def prepare_reports(folders: StepFolders, step: int) -> Path:
+        reports = folders.new_reports(step)
         (reports / "written").mkdir()
         (reports / "failed").mkdir()
         (reports / "heartbeat").touch()
         return reports
 
     def plan(self, state: dict[str, Any]) -> None:
-        self._planner.agree_on(state, self._writer)
+        self._planner.plan_with_all_ranks(state, self._writer)
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="npu-checkpoint", daemon=True).start()
@@ -106,22 +111,22 @@ class BackgroundSave:
 
     def _run(self) -> None:
         try:
-            with self._at_work():
+            with self._heartbeat():
                 self._write_part()
             if self._rank == 0:
                 self._poll(lambda: not self._missing())
-                with self._at_work():
+                with self._heartbeat():
                     self._commit()
             else:
                 self._poll(self._is_committed)
         except BaseException as error:
-            self.outcome.set_exception(self._share(error))
+            self.outcome.set_exception(self._report_failure(error))
         else:
             self.outcome.set_result(None)
 
     def _write_part(self) -> None:
         try:
-            results = self._writer.write_data(self._planner.share, self._planner).wait()
+            results = self._writer.write_data(self._planner.local_plan, self._planner).wait()
         finally:
             self._planner.state_dict = {}  # The copy on the host.
         self._report("written", pickle.dumps(results))
@@ -131,13 +136,13 @@ class BackgroundSave:
         reports = (self._reports / "written" / str(rank) for rank in range(self._size))
         results = [pickle.loads(report.read_bytes()) for report in reports]
         self._writer.finish(self._planner.metadata, results)
-        self._entries.publish(self._step)
+        self._folders.publish(self._step)
         spent = self._reports.rename(f"{self._reports}_spent")
         shutil.rmtree(spent, ignore_errors=True)  # Otherwise the next save does.
 
     def _is_committed(self) -> bool:
         # Listing a folder, unlike asking for a name in it, gets past NFS's cache.
-        names = os.listdir(self._entries.path)
+        names = os.listdir(self._folders.path)
         return self.path.name in names and self._reports.name not in names
 
     def _missing(self) -> list[int]:
@@ -149,7 +154,7 @@ class BackgroundSave:
         draft.write_bytes(content)
         draft.rename(self._reports / kind / str(self._rank))
 
-    def _share(self, error: BaseException) -> CheckpointException:
+    def _report_failure(self, error: BaseException) -> CheckpointException:
         if isinstance(error, CheckpointException):  # Another rank's.
             return error
         with contextlib.suppress(OSError):
@@ -188,7 +193,7 @@ class BackgroundSave:
             time.sleep(pause := min(2 * pause, _LONGEST_POLL_SECONDS))
 
     @contextlib.contextmanager
-    def _at_work(self) -> Iterator[None]:
+    def _heartbeat(self) -> Iterator[None]:
         over = threading.Event()
 
         def beat() -> None:

@@ -7,12 +7,12 @@ import torch
 from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Partial, Shard
 
-from torch_npu.distributed.dtensor._rules import REPLICATE, Split, gradient_of, handler, rule
+from torch_npu.distributed.dtensor._rules import REPLICATE, Sharding, gradient_of, handler, rule
 
 aten = torch.ops.aten
 
 
-def _matmul_splits(call: Any) -> Iterator[Split]:
+def _matmul_shardings(call: Any) -> Iterator[Sharding]:
     left, right = call.self.shape, call.other.shape
     batch = max(len(left), len(right), 2) - 2
     for dim in range(batch):
@@ -20,26 +20,28 @@ def _matmul_splits(call: Any) -> Iterator[Split]:
         sizes = {name: getattr(call, name).shape[at] for name, at in own.items() if at >= 0}
         inputs = {name: Shard(own[name]) for name, size in sizes.items() if size != 1}
         if inputs:
-            yield Split([Shard(dim)], inputs)
+            yield Sharding([Shard(dim)], inputs)
     if len(left) > 1:
-        yield Split([Shard(batch)], {"self": Shard(len(left) - 2)})
+        yield Sharding([Shard(batch)], {"self": Shard(len(left) - 2)})
     if len(right) > 1:
-        yield Split([Shard(batch + (len(left) > 1))], {"other": Shard(len(right) - 1)})
-    yield Split([Partial()], {"self": Shard(len(left) - 1), "other": Shard(max(len(right) - 2, 0))})
+        yield Sharding([Shard(batch + (len(left) > 1))], {"other": Shard(len(right) - 1)})
+    yield Sharding(
+        [Partial()], {"self": Shard(len(left) - 1), "other": Shard(max(len(right) - 2, 0))}
+    )
 
 
 @rule(aten.matmul.default)
-def _matmul(call: Any) -> Iterator[Split]:
-    yield from _matmul_splits(call)
-    yield Split([Partial()], {"self": Partial()})
-    yield Split([Partial()], {"other": Partial()})
+def _matmul(call: Any) -> Iterator[Sharding]:
+    yield from _matmul_shardings(call)
+    yield Sharding([Partial()], {"self": Partial()})
+    yield Sharding([Partial()], {"other": Partial()})
 
 
 @rule(aten.matmul_backward.default)
-def _matmul_backward(call: Any) -> Iterator[Split]:
-    for (result,), inputs, _ in _matmul_splits(call):
+def _matmul_backward(call: Any) -> Iterator[Sharding]:
+    for (result,), inputs, _ in _matmul_shardings(call):
         results = [gradient_of(inputs.get(name, REPLICATE)) for name in ("self", "other")]
-        yield Split(results, {**inputs, "grad": REPLICATE if result.is_partial() else result})
+        yield Sharding(results, {**inputs, "grad": REPLICATE if result.is_partial() else result})
 
 
 @handler(aten.repeat_interleave.Tensor)

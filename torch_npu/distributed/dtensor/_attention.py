@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement, Shard
 
-from torch_npu.distributed.dtensor._rules import REPLICATE, Split, aligned, gradient_of, rule
-from torch_npu.ops._attention.arguments import TRIANGLE_MODES, Call
+from torch_npu.distributed.dtensor._rules import REPLICATE, Sharding, aligned, gradient_of, rule
+from torch_npu.ops._attention.arguments import CAUSAL_MASK_MODES, AttentionArgs
 
 npu = torch.ops.npu
 _BATCH, _HEADS = 0, 1  # Their dimensions in the scores, the seeds and softmax's statistics.
 
 
-def _splits(arguments: Any) -> Iterator[tuple[dict[str, Placement], int | None]]:
+def _shardings(arguments: Any) -> Iterator[tuple[dict[str, Placement], int | None]]:
     """Placements for every tensor of both passes, and what must stay whole."""
-    call = Call(*(getattr(arguments, name) for name in Call._fields))
+    call = AttentionArgs(*(getattr(arguments, name) for name in AttentionArgs._fields))
     heads, key_heads = call.scores_shape()[_HEADS], call.key_heads()
     if call.layout != "TND":
         batch = Shard(call.layout.index("B"))
@@ -29,7 +29,9 @@ def _splits(arguments: Any) -> Iterator[tuple[dict[str, Placement], int | None]]
             yield _placements(call, _HEADS, head, head), None if may_be_uneven else key_heads
 
 
-def _placements(call: Call, dim: int, query: Placement, key: Placement) -> dict[str, Placement]:
+def _placements(
+    call: AttentionArgs, dim: int, query: Placement, key: Placement
+) -> dict[str, Placement]:
     def along_scores(tensor: Any) -> Placement:
         return aligned(tensor, call.scores_shape(), dim)
 
@@ -38,15 +40,17 @@ def _placements(call: Call, dim: int, query: Placement, key: Placement) -> dict[
         **dict.fromkeys(["key", "value"], key),
         **dict.fromkeys(["seeds", "row_max", "row_sum"], Shard(dim)),
         "pse": along_scores(call.pse),
-        "mask": REPLICATE if call.sparse_mode in TRIANGLE_MODES else along_scores(call.mask),
+        "mask": REPLICATE if call.sparse_mode in CAUSAL_MASK_MODES else along_scores(call.mask),
         "sink": Shard(0) if dim == _HEADS else REPLICATE,
     }
 
 
 @rule(npu._attention.default)
-def _attention(call: Any) -> Iterator[Split]:
-    for placements, units in _splits(call):
-        yield Split([placements[name] for name in ("out", "row_max", "row_sum")], placements, units)
+def _attention(call: Any) -> Iterator[Sharding]:
+    for placements, units in _shardings(call):
+        yield Sharding(
+            [placements[name] for name in ("out", "row_max", "row_sum")], placements, units
+        )
 
 
 def _as_in_forward(call: Any) -> str | None:
@@ -54,11 +58,11 @@ def _as_in_forward(call: Any) -> str | None:
     return None if call.seeds is None else "row_max"
 
 
-@rule(npu._attention_backward.default, pin=_as_in_forward)
-def _attention_backward(call: Any) -> Iterator[Split]:
-    for placements, units in _splits(call):
+@rule(npu._attention_backward.default, fixed_input=_as_in_forward)
+def _attention_backward(call: Any) -> Iterator[Sharding]:
+    for placements, units in _shardings(call):
         results = [
             REPLICATE if getattr(call, name) is None else gradient_of(placements[name])
             for name in ("query", "key", "value", "pse", "sink")
         ]
-        yield Split(results, placements, units)
+        yield Sharding(results, placements, units)

@@ -20,7 +20,7 @@ from torch_npu.ops._matmul.collective_kernels import group_named
 npu = torch.ops.npu
 
 
-class _Axis:
+class _MeshDim:
     """The mesh dimension that the collective runs along. Along the others all is replicated."""
 
     def __init__(self, hcom: str, *tensors: Tensor | None) -> None:
@@ -49,7 +49,7 @@ class _Axis:
             local, spec = redistribute_local_tensor(local, spec, replica), replica
         return redistribute_local_tensor(local, spec, target)
 
-    def whole(self, local: Tensor, placement: Placement, *shape: int) -> DTensor:
+    def wrap(self, local: Tensor, placement: Placement, *shape: int) -> DTensor:
         meta = TensorMeta(torch.Size(shape), make_contiguous_strides_for(shape), local.dtype)
         return DTensor(local, self._spec(placement, meta), requires_grad=False)
 
@@ -57,32 +57,32 @@ class _Axis:
 @handler(npu._all_gather_mm.default)
 def _all_gather_mm(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x, x2, bias, hcom, world_size = args
-    axis = _Axis(hcom, x, x2, bias)
-    if x.shape[0] % axis.mesh.size(axis.dim) != 0:
+    mesh_dim = _MeshDim(hcom, x, x2, bias)
+    if x.shape[0] % mesh_dim.mesh.size(mesh_dim.dim) != 0:
         problem = f"{x.shape[0]} rows cannot be split evenly among the ranks"
         raise invalid("npu_all_gather_base_mm", problem)
-    by_columns = not x2.placements[axis.dim].is_replicate()
+    by_columns = not x2.placements[mesh_dim.dim].is_replicate()
     columns, items = (Shard(1), Shard(0)) if by_columns else (REPLICATE, REPLICATE)
-    tensors = map(axis.local, (x, x2, bias), (Shard(0), columns, items))
+    tensors = map(mesh_dim.local, (x, x2, bias), (Shard(0), columns, items))
     result, gathered = op(*tensors, hcom, world_size)
     return (
-        axis.whole(result, columns, x.shape[0], x2.shape[1]),
-        axis.whole(gathered, REPLICATE, *x.shape),
+        mesh_dim.wrap(result, columns, x.shape[0], x2.shape[1]),
+        mesh_dim.wrap(gathered, REPLICATE, *x.shape),
     )
 
 
 @handler(npu._mm_reduce_scatter.default)
 def _mm_reduce_scatter(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x, x2, bias, hcom, world_size = args
-    axis = _Axis(hcom, x, x2, bias)
-    tensors = map(axis.local, (x, x2, bias), (Shard(1), Shard(0), Partial()))
-    return axis.whole(op(*tensors, hcom, world_size), Shard(0), x.shape[0], x2.shape[1])
+    mesh_dim = _MeshDim(hcom, x, x2, bias)
+    tensors = map(mesh_dim.local, (x, x2, bias), (Shard(1), Shard(0), Partial()))
+    return mesh_dim.wrap(op(*tensors, hcom, world_size), Shard(0), x.shape[0], x2.shape[1])
 
 
 @handler(npu._mm_all_reduce.default)
 def _mm_all_reduce(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x, x2, bias, x3, hcom = args
-    axis = _Axis(hcom, x, x2, bias, x3)
+    mesh_dim = _MeshDim(hcom, x, x2, bias, x3)
     placements = Shard(x.dim() - 1), Shard(0), Partial(), Partial()
-    tensors = map(axis.local, (x, x2, bias, x3), placements)
-    return axis.whole(op(*tensors, hcom), REPLICATE, *x.shape[:-1], x2.shape[1])
+    tensors = map(mesh_dim.local, (x, x2, bias, x3), placements)
+    return mesh_dim.wrap(op(*tensors, hcom), REPLICATE, *x.shape[:-1], x2.shape[1])

@@ -31,7 +31,7 @@ _Offsets = Callable[[_random.OffsetBasedRNGTracker, DTensorSpec], tuple[int, int
     aten.normal_functional.default,
     aten.rrelu_with_noise.default,
 )
-def _draw(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_random_op(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """DTensor's own dispatch, but for the generator that it runs with."""
     dispatcher = DTensor._op_dispatcher
     info = dispatcher.unwrap_to_op_info(op, args, kwargs)
@@ -56,7 +56,7 @@ def _draw(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if op._schema.name.endswith("_") else dispatcher.wrap(local, spec)
 
 
-def _without_overlap(compute: _Offsets) -> _Offsets:
+def _with_disjoint_offsets(compute: _Offsets) -> _Offsets:
     """PyTorch's offsets coincide for tiny shards, and an uneven one's with the next operator's."""
 
     @functools.wraps(compute)
@@ -76,4 +76,4 @@ def _without_overlap(compute: _Offsets) -> _Offsets:
 
 
 _tracker: Any = _random.OffsetBasedRNGTracker
-_tracker._compute_rng_offsets = _without_overlap(_tracker._compute_rng_offsets)
+_tracker._compute_rng_offsets = _with_disjoint_offsets(_tracker._compute_rng_offsets)

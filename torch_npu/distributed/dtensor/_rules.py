@@ -24,7 +24,7 @@ import torch_npu.ops  # noqa: F401
 REPLICATE = Replicate()
 
 
-class Split(NamedTuple):
+class Sharding(NamedTuple):
     """Placements with which an operator needs no collective.
 
     Inputs are named as in the schema, and the others are replicated. `units` is for a dimension of
@@ -37,19 +37,19 @@ class Split(NamedTuple):
 
 
 # Gets the arguments by name, with a TensorMeta for each tensor.
-Rule = Callable[[Any], Iterable[Split]]
+Rule = Callable[[Any], Iterable[Sharding]]
 # Gets the same, and names the input, if any, that must keep the placements that it has.
-Pin = Callable[[Any], str | None]
+FixedInput = Callable[[Any], str | None]
 Handler = Callable[[OpOverload, tuple[Any, ...], dict[str, Any]], Any]
 
 rules: dict[OpOverload, Rule] = {}
-_pins: dict[OpOverload, Pin | None] = {}
+_fixed_inputs: dict[OpOverload, FixedInput | None] = {}
 
 
-def rule(*ops: OpOverload, pin: Pin | None = None) -> Callable[[Rule], Rule]:
+def rule(*ops: OpOverload, fixed_input: FixedInput | None = None) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         for op in ops:
-            rules[op], _pins[op] = function, pin
+            rules[op], _fixed_inputs[op] = function, fixed_input
             has_lists = any(str(each.type) == "List[Tensor]" for each in op._schema.arguments)
             DTensor._op_dispatcher.sharding_propagator.register_op_strategy(
                 op, _strategy, RuntimeSchemaInfo(static_argnum=0, needs_pytree=has_lists)
@@ -92,13 +92,13 @@ def _strategy(schema: OpSchema) -> OpStrategy:
 
     rows: list[list[Any]] = [[REPLICATE] * (results + len(tensors))]
     units: dict[Placement, int] = {}
-    for split in rules[op](SimpleNamespace(**arguments)):
-        row = [*split.results, *(split.inputs.get(name, REPLICATE) for name in tensors)]
+    for sharding in rules[op](SimpleNamespace(**arguments)):
+        row = [*sharding.results, *(sharding.inputs.get(name, REPLICATE) for name in tensors)]
         rows.append(row)
-        if split.units is None:
+        if sharding.units is None:
             rows.extend(_strided_forms(row, schema))
         else:
-            units[row[results]] = split.units
+            units[row[results]] = sharding.units
 
     def keeps_units_whole(first: DTensorSpec) -> bool:
         sizes = list(zip(first.placements, first.mesh.shape, strict=True))
@@ -107,11 +107,11 @@ def _strategy(schema: OpSchema) -> OpStrategy:
             for placement, count in units.items()
         )
 
-    offers = expand_to_full_mesh_op_strategy(
+    expanded = expand_to_full_mesh_op_strategy(
         schema.get_mesh_from_args(), schema, rows, input_index=results, allow_uneven_sharding=True
     )
-    chosen = [each for each in offers.strategies if keeps_units_whole(each.input_spec(0))]
-    if (pin := _pins[op]) and (name := pin(SimpleNamespace(**arguments))):
+    chosen = [each for each in expanded.strategies if keeps_units_whole(each.input_spec(0))]
+    if (fixed_input := _fixed_inputs[op]) and (name := fixed_input(SimpleNamespace(**arguments))):
         place = tensors.index(name)
         given = schema.args_strategy[place].strategies[0].output_spec.placements
         chosen = [each for each in chosen if each.input_spec(place).placements == given]

@@ -36,7 +36,7 @@ def _check_module(module: torch.nn.Module) -> None:
         )
 
 
-class _Graphed:
+class _GraphedCallable:
     """One callable's two graphs, and the tensors at the addresses that they read and write."""
 
     def __init__(self, function: Callable[..., Any], samples: object, allow_unused: bool) -> None:
@@ -74,9 +74,11 @@ class _Graphed:
         arguments = pytree.tree_unflatten(self.arguments, self.argument_tree)
         return pytree.tree_flatten(self.function(*arguments))
 
-    def _gradients(self, outputs: list[Tensor], seeds: list[Tensor]) -> Sequence[Tensor | None]:
+    def _gradients(
+        self, outputs: list[Tensor], grad_outputs: list[Tensor]
+    ) -> Sequence[Tensor | None]:
         sources = _differentiable(self.sources)
-        return torch.autograd.grad(outputs, sources, seeds, allow_unused=self.allow_unused)
+        return torch.autograd.grad(outputs, sources, grad_outputs, allow_unused=self.allow_unused)
 
     def warm_up(self) -> None:
         if outputs := _differentiable(self._run()[0]):
@@ -92,9 +94,9 @@ class _Graphed:
             torch.zeros_like(each) if _differentiable([each]) else None for each in self.outputs
         ]
         if outputs:
-            seeds = [each for each in self.output_gradients if each is not None]
+            grad_outputs = [each for each in self.output_gradients if each is not None]
             with graph(self.backward_graph, pool):
-                found = iter(self._gradients(outputs, seeds))
+                found = iter(self._gradients(outputs, grad_outputs))
             self.input_gradients = [next(found) if has else None for has in self.has_gradient]
         self.outputs = pytree.tree_map_only(Tensor, Tensor.detach, self.outputs)
 
@@ -129,7 +131,7 @@ class _Graphed:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, graphed: _Graphed, *inputs: Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, graphed: _GraphedCallable, *inputs: Tensor) -> tuple[Any, ...]:
         for recorded, value in zip(graphed.inputs, inputs, strict=True):
             if recorded.data_ptr() != value.data_ptr():
                 recorded.copy_(value)
@@ -149,7 +151,7 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        graphed: _Graphed = ctx.graphed
+        graphed: _GraphedCallable = ctx.graphed
         if ctx.call != graphed.calls:
             raise RuntimeError(
                 "A graphed callable keeps the activations of its latest call only, and for one "
@@ -171,7 +173,7 @@ class _Replay(torch.autograd.Function):
         )
 
 
-def _install(graphed: _Graphed) -> Callable[..., Any]:
+def _install(graphed: _GraphedCallable) -> Callable[..., Any]:
     module = graphed.function
     if not isinstance(module, torch.nn.Module):
         return graphed
@@ -210,7 +212,7 @@ def make_graphed_callables(
             f"{len(samples)}." + graph_error(ErrCode.PARAM)
         )
     all_graphed = [
-        _Graphed(function, arguments, allow_unused_input)
+        _GraphedCallable(function, arguments, allow_unused_input)
         for function, arguments in zip(functions, samples, strict=True)
     ]
     pool = graph_pool_handle() if pool is None else pool

@@ -79,10 +79,10 @@ def host_empty_cache() -> None:
         _memory.empty_host_cache()
 
 
-def _leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+def _flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
     for key, value in tree.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
+            yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
@@ -93,7 +93,7 @@ def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
 
 def memory_stats(device: Device = None) -> OrderedDict[str, int]:
     """Counters such as `allocated_bytes.all.peak`, with the keys of `torch.cuda.memory_stats`."""
-    return OrderedDict(sorted(_leaves(memory_stats_as_nested_dict(device))))
+    return OrderedDict(sorted(_flattened(memory_stats_as_nested_dict(device))))
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -155,7 +155,7 @@ def host_memory_stats_as_nested_dict() -> dict[str, Any]:
 
 def host_memory_stats() -> OrderedDict[str, int]:
     """Counters of pinned memory, with the keys of `torch.cuda.host_memory_stats`."""
-    return OrderedDict(sorted(_leaves(host_memory_stats_as_nested_dict())))
+    return OrderedDict(sorted(_flattened(host_memory_stats_as_nested_dict())))
 
 
 def reset_peak_host_memory_stats() -> None:

@@ -53,7 +53,7 @@ def _record(
     )
 
 
-def _record_the_old_way(
+def _record_legacy(
     enabled: bool,
     record_context: bool = True,
     trace_alloc_max_entries: int = 1,
@@ -74,7 +74,7 @@ def _record_the_old_way(
 def _record_memory_history(enabled: str | bool | None = "all", *args: Any, **kwargs: Any) -> None:
     """Starts or, with None, stops recording, on all devices. The arguments are PyTorch's."""
     if isinstance(enabled, bool):
-        _record_the_old_way(enabled, *args, **kwargs)
+        _record_legacy(enabled, *args, **kwargs)
     else:
         _record(enabled, *args, **kwargs)
 

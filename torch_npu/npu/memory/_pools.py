@@ -107,7 +107,7 @@ def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
         _memory.end_routing(route)
 
 
-_lent: dict[int, torch.UntypedStorage] = {}
+_raw_allocations: dict[int, torch.UntypedStorage] = {}
 
 
 def _check_stream(stream: torch.Stream, device: Device) -> None:
@@ -139,12 +139,12 @@ def caching_allocator_alloc(
         target = torch.device("npu", index_of(device))
         storage = torch.empty(size, dtype=torch.uint8, device=target).untyped_storage()
     if size > 0:
-        _lent[storage.data_ptr()] = storage
+        _raw_allocations[storage.data_ptr()] = storage
     return storage.data_ptr()
 
 
 def caching_allocator_delete(mem_ptr: int) -> None:
-    if mem_ptr != 0 and _lent.pop(mem_ptr, None) is None:
+    if mem_ptr != 0 and _raw_allocations.pop(mem_ptr, None) is None:
         raise ValueError(
             f"{mem_ptr!r} is no address from caching_allocator_alloc, or was deleted before."
             + pta_error(ErrCode.PTR)

@@ -12,17 +12,17 @@ from torch_npu.ops._common.check import invalid, refuse_given, unsupported
 
 OP = "npu_fusion_attention"
 LAYOUTS = "BSH", "SBH", "BSND", "BNSD", "TND"
-TRIANGLE_MODES = 2, 3, 4
-TRIANGLE_SIZE = 2048
-COPIES = 8  # A card keeps each of softmax's statistics this many times over.
+CAUSAL_MASK_MODES = 2, 3, 4
+CAUSAL_MASK_SIZE = 2048
+STATISTIC_COPIES = 8  # A card keeps each of softmax's statistics this many times over.
 
-# The fields of Call.
+# The fields of AttentionArgs.
 SCHEMA = """Tensor query, Tensor key, Tensor value, Tensor? pse, Tensor? sink, Tensor? mask,
     Tensor? seeds, Tensor? ends_tensor, SymInt[]? ends, str layout, SymInt head_dim, float scale,
     float keep_prob, int sparse_mode, SymInt before, SymInt after, bool by_token"""
 
 
-class Call(NamedTuple):
+class AttentionArgs(NamedTuple):
     """Nothing here but the tensors changes when batch entries or heads are sharded."""
 
     query: Tensor
@@ -66,10 +66,14 @@ class Call(NamedTuple):
 
     def statistics_shape(self) -> tuple[int, ...]:
         batch, heads, queries, _ = self.scores_shape()
-        return (queries, heads, COPIES) if self.layout == "TND" else (batch, heads, queries, COPIES)
+        return (
+            (queries, heads, STATISTIC_COPIES)
+            if self.layout == "TND"
+            else (batch, heads, queries, STATISTIC_COPIES)
+        )
 
 
-def checked_call(
+def checked_arguments(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -90,7 +94,7 @@ def checked_call(
     softmax_layout: str,
     sink: Tensor | None,
     **_: object,  # With gen_mask_parallel and sync, which only say when a card makes its mask.
-) -> Call:
+) -> AttentionArgs:
     layout = input_layout.upper()
     check.choice(OP, "input_layout", layout, LAYOUTS)
     check.choice(OP, "softmax_layout", softmax_layout, ("", "TND") if layout == "TND" else ("",))
@@ -105,7 +109,7 @@ def checked_call(
     check.floats(OP, query=query, pse=pse, sink=sink)
     check.shape(OP, "sink", sink, [head_num])
 
-    call = Call(
+    call = AttentionArgs(
         query,
         key,
         value,
@@ -166,7 +170,7 @@ def _head_dim(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str
     )
 
 
-def _check_keys_and_values(call: Call) -> None:
+def _check_keys_and_values(call: AttentionArgs) -> None:
     query, key, value = call[:3]
     batch, heads, _, _ = call.scores_shape()
     key_heads = call.key_heads()
@@ -185,7 +189,7 @@ def _check_keys_and_values(call: Call) -> None:
     raise invalid(OP, f"{problem} ({call.layout}: {shapes})")
 
 
-def _check_pse_and_mask(call: Call) -> None:
+def _check_pse_and_mask(call: AttentionArgs) -> None:
     scores = call.scores_shape()
     if call.pse is not None:
         if call.layout == "TND":
@@ -200,9 +204,9 @@ def _check_pse_and_mask(call: Call) -> None:
     check.dtype(OP, "atten_mask", call.mask, torch.bool, torch.uint8)
     check.ndim(OP, "atten_mask", call.mask, *((2,) if call.layout == "TND" else (2, 4)))
     leading = call.mask.shape[:-2]
-    if call.sparse_mode in TRIANGLE_MODES:
+    if call.sparse_mode in CAUSAL_MASK_MODES:
         name = f"atten_mask in sparse_mode {call.sparse_mode}"
-        check.shape(OP, name, call.mask, (*[1] * len(leading), TRIANGLE_SIZE, TRIANGLE_SIZE))
+        check.shape(OP, name, call.mask, (*[1] * len(leading), CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE))
     elif call.layout != "TND":
         check.shape(OP, "atten_mask", call.mask, (*leading, *scores[2:]))
         check.broadcasts(OP, "atten_mask", call.mask, scores)

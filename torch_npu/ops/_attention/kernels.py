@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu.ops._attention.arguments import COPIES, SCHEMA, Call
+from torch_npu.ops._attention.arguments import SCHEMA, STATISTIC_COPIES, AttentionArgs
 from torch_npu.ops._attention.tiles import Dropout, Tile, sequences, tiles
 from torch_npu.ops._common.define import Gradient, npu, operator, wide_dtype
 
-_TENSORS = Call._fields.index("ends")  # The fields before this one.
+_TENSORS = AttentionArgs._fields.index("ends")  # The fields before this one.
 
 
-class _Heads:
+class _HeadMajorTensors:
     """A call's tensors as (batch, head, position, feature), in the dtype of the arithmetic."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: AttentionArgs) -> None:
         self.call = call
         self.dtype = wide_dtype(call.query)
         self.batch, self.heads, self.queries, _ = call.scores_shape()
@@ -49,8 +49,8 @@ class _Heads:
         queries = self.by_key_head(self.query[:, :, tile.rows].to(self.dtype) * call.scale)
         scores = self.by_head(torch.bmm(queries, self.keys[:, tile.columns].mT))
         if call.pse is not None:
-            scores.add_(tile.of_pse(call.pse), alpha=call.scale)
-        tile.hide(scores, call)
+            scores.add_(tile.slice_pse(call.pse), alpha=call.scale)
+        tile.apply_mask(scores, call)
         return queries, scores
 
     def statistic_out(self, by_head: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class _Heads:
             values = by_head.new_empty(self.queries, self.heads, 1)
             for rows, stored in self._stored(values):
                 stored.copy_(by_head[0, :, rows])
-        return values.expand(*values.shape[:-1], COPIES)
+        return values.expand(*values.shape[:-1], STATISTIC_COPIES)
 
     def statistic_in(self, given: Tensor) -> Tensor:
         values = given[..., :1].to(self.dtype).contiguous()
@@ -87,22 +87,22 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
 def _backward(ctx: Any, grad: Tensor, *_: None) -> Any:
     saved = ctx.saved_tensors
     grads = npu._attention_backward(*saved[:_TENSORS], *ctx.options, grad, *saved[_TENSORS:])
-    grads = [*grads, *[None] * (len(Call._fields) - len(grads))]
+    grads = [*grads, *[None] * (len(AttentionArgs._fields) - len(grads))]
     return tuple(
         each if needed else None for each, needed in zip(grads, ctx.needs_input_grad, strict=True)
     )
 
 
 def _fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = Call(*arguments)
+    call = AttentionArgs(*arguments)
     statistic = call.query.new_empty(call.statistics_shape(), dtype=wide_dtype(call.query))
     return call.query.new_empty(call.output_shape()), statistic, torch.empty_like(statistic)
 
 
 @operator(Gradient(_save, _backward), _fake, f"({SCHEMA}) -> (Tensor, Tensor, Tensor)")
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = Call(*arguments)
-    heads = _Heads(call)
+    call = AttentionArgs(*arguments)
+    heads = _HeadMajorTensors(call)
     result = call.query.new_zeros(call.output_shape())
     out = heads.view(result, heads.heads)
     # A row that sees nothing keeps these: a finite maximum, and no weight but the sink's.
@@ -121,7 +121,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
         if heads.sink is not None:
             total.add_((heads.sink - top).exp_())
         if heads.dropout:
-            weights.mul_(heads.dropout.keeps(tile))
+            weights.mul_(heads.dropout.keep_mask(tile))
         mixed = torch.bmm(heads.by_key_head(weights), heads.values[:, tile.columns])
         out[:, :, tile.rows] = heads.by_head(mixed).mul_(_inverse(total) / call.keep_prob)
     return result, heads.statistic_out(row_max), heads.statistic_out(row_sum)
@@ -145,8 +145,8 @@ def _zero_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
 )
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    call = Call(*arguments[:-4])
-    heads = _Heads(call)
+    call = AttentionArgs(*arguments[:-4])
+    heads = _HeadMajorTensors(call)
     grad, out = (heads.view(tensor, heads.heads) for tensor in arguments[-4:-2])
     row_max, row_sum = map(heads.statistic_in, arguments[-2:])
     inverse = _inverse(row_sum)
@@ -166,13 +166,13 @@ def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
         dweights = heads.by_head(torch.bmm(upstream, heads.values[:, tile.columns].mT))
         kept = weights
         if heads.dropout:
-            keeps = heads.dropout.keeps(tile).to(heads.dtype)
+            keeps = heads.dropout.keep_mask(tile).to(heads.dtype)
             dweights.mul_(keeps)
             kept = keeps.mul_(weights)
         dvalues[:, tile.columns].baddbmm_(heads.by_key_head(kept).mT, upstream)
         dscores = dweights.sub_(mean).mul_(weights)
         if call.pse is not None:
-            part = tile.of_pse(pse_total)
+            part = tile.slice_pse(pse_total)
             part.add_(dscores.sum_to_size(part.shape), alpha=call.scale)
         if heads.sink is not None:
             sink_total.sub_(((heads.sink - top).exp_() * mean).sum((0, 2, 3)))

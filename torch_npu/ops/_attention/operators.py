@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_npu.ops._attention.arguments import OP, Call, checked_call
+from torch_npu.ops._attention.arguments import OP, AttentionArgs, checked_arguments
 from torch_npu.ops._common import check
 from torch_npu.ops._common.check import invalid, refuse_given, unsupported
 from torch_npu.ops._common.define import Autocast, composite, npu
@@ -43,7 +43,7 @@ def npu_fusion_attention(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     """Attention. Returns it, softmax's maxima and sums, an empty tensor, dropout's seed, 0, 0."""
     refuse_given(OP, dropout_mask=dropout_mask, seed=seed, offset=offset)
-    call = checked_call(**locals())
+    call = checked_arguments(**locals())
     drawn = _draw_seed(query) if keep_prob < 1 else None
     out, row_max, row_sum = npu._attention(*_seeded(call, drawn))
     # This is item(), which DTensor lacks in inference mode.
@@ -76,7 +76,7 @@ def npu_fusion_attention_v3(
     sink: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`npu_fusion_attention` with tensors for the lengths, the seed and the offset."""
-    call = checked_call(**locals())
+    call = checked_arguments(**locals())
     drawn = _draw_seed(query) if keep_prob < 1 else None
     out, row_max, row_sum = npu._attention(*_seeded(call, drawn))
     offset = row_max.new_zeros(1, dtype=torch.int64)
@@ -118,7 +118,7 @@ def npu_fusion_attention_grad(
     sink: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The gradients of query, key, value, pse and sink, given `npu_fusion_attention`'s results."""
-    call = checked_call(**locals(), scale=scale_value)
+    call = checked_arguments(**locals(), scale=scale_value)
     refuse_given(OP, offset=offset, numels=numels)
     if softmax_in is not None and softmax_in.numel() > 0:
         raise unsupported(OP, "a softmax_in that is not empty")
@@ -140,7 +140,7 @@ def _draw_seed(query: Tensor) -> Tensor:
     return torch.randint_like(query.new_empty((), dtype=torch.int64), 2**62)
 
 
-def _seeded(call: Call, seed: Tensor | int | None) -> Call:
+def _seeded(call: AttentionArgs, seed: Tensor | int | None) -> AttentionArgs:
     """Gives each head of each batch entry a seed, so that a mask does not depend on sharding."""
     if seed is None:
         return call

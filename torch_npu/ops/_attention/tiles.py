@@ -9,12 +9,17 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_npu._errors import ErrCode
-from torch_npu.ops._attention.arguments import OP, TRIANGLE_MODES, TRIANGLE_SIZE, Call
+from torch_npu.ops._attention.arguments import (
+    CAUSAL_MASK_MODES,
+    CAUSAL_MASK_SIZE,
+    OP,
+    AttentionArgs,
+)
 from torch_npu.ops._common.check import invalid
 
 # A tile's scores take about as much memory as the keys, however long the sequence.
 _TILE_ROWS = 64
-_known_triangles = WeakIdKeyDictionary()  # Each with its version when it was checked.
+_checked_causal_masks = WeakIdKeyDictionary()  # Each with its version when it was checked.
 
 
 class Tile(NamedTuple):
@@ -23,7 +28,7 @@ class Tile(NamedTuple):
     origin: tuple[int, int]  # The first query and key of the tile's sequence.
     band: tuple[int, int]  # The tile's row i sees its column j if band[0] <= j - i <= band[1].
 
-    def hide(self, scores: Tensor, call: Call) -> None:
+    def apply_mask(self, scores: Tensor, call: AttentionArgs) -> None:
         """Sets what must not be seen to minus infinity."""
         height, width = scores.shape[-2:]
         low, high = self.band
@@ -34,16 +39,16 @@ class Tile(NamedTuple):
         if low + height - 1 > 0:
             edge = scores.new_ones(height, min(low + height - 1, width), dtype=torch.bool)
             scores[..., : edge.shape[1]].masked_fill_(edge.tril_(low - 1), -torch.inf)
-        if call.mask is not None and call.sparse_mode not in TRIANGLE_MODES:
+        if call.mask is not None and call.sparse_mode not in CAUSAL_MASK_MODES:
             top, left = self.rows.start - self.origin[0], self.columns.start - self.origin[1]
             hidden = call.mask[..., top : top + height, left : left + width]
             scores.masked_fill_(hidden.bool(), -torch.inf)
 
-    def of_pse(self, pse: Tensor) -> Tensor:
+    def slice_pse(self, pse: Tensor) -> Tensor:
         return pse[:, :, slice(None) if pse.shape[2] == 1 else self.rows, self.columns]
 
 
-def sequences(call: Call) -> list[tuple[range, range]]:
+def sequences(call: AttentionArgs) -> list[tuple[range, range]]:
     """The queries and the keys of each sequence."""
     _, _, queries, keys = call.scores_shape()
     ends = call.ends if call.ends_tensor is None else call.ends_tensor.tolist()
@@ -65,7 +70,7 @@ def _ranges(name: str, ends: list[int], total: int) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(bounds[:-1])))
 
 
-def _band(call: Call, queries: int, keys: int) -> tuple[int, int]:
+def _band(call: AttentionArgs, queries: int, keys: int) -> tuple[int, int]:
     """The least and the greatest `key - query` that is seen."""
     if call.mask is None or call.sparse_mode == 1:
         return -queries, keys
@@ -75,7 +80,7 @@ def _band(call: Call, queries: int, keys: int) -> tuple[int, int]:
     return diagonal - call.before, diagonal + call.after
 
 
-def tiles(call: Call) -> Iterator[Tile]:
+def tiles(call: AttentionArgs) -> Iterator[Tile]:
     """Leaves out the tiles that would see no key."""
     if 0 in call.scores_shape()[:2]:
         return
@@ -94,44 +99,44 @@ def tiles(call: Call) -> Iterator[Tile]:
                 )
 
 
-def _check_mask(call: Call, queries: int, keys: int) -> None:
+def _check_mask(call: AttentionArgs, queries: int, keys: int) -> None:
     mask = call.mask
     if mask is None:
         return
-    if call.sparse_mode not in TRIANGLE_MODES:
+    if call.sparse_mode not in CAUSAL_MASK_MODES:
         if mask.shape[-2] < queries or mask.shape[-1] < keys:
             problem = f"a sequence of {queries} queries and {keys} keys"
             raise invalid(OP, f"atten_mask {list(mask.shape)} is too small for {problem}")
         return
     # A card reads this mask, so a wrong one must not pass here. Programs keep theirs for good.
     version = None if mask.is_inference() else mask._version
-    if _known_triangles.get(mask, -1) == version:
+    if _checked_causal_masks.get(mask, -1) == version:
         return
-    triangle = mask.new_ones(TRIANGLE_SIZE, TRIANGLE_SIZE).triu_(1)
+    triangle = mask.new_ones(CAUSAL_MASK_SIZE, CAUSAL_MASK_SIZE).triu_(1)
     if not torch.equal(mask, triangle.view(mask.shape)):
         problem = f"sparse_mode {call.sparse_mode} needs the atten_mask ones(2048, 2048).triu(1)"
         raise invalid(OP, f"{problem}, in which true means hidden", ErrCode.VALUE)
-    _known_triangles[mask] = version
+    _checked_causal_masks[mask] = version
 
 
 class Dropout:
     """A mask that is a hash of seed, query and key, so that backward can make it again."""
 
-    def __init__(self, seeds: Tensor, call: Call) -> None:
+    def __init__(self, seeds: Tensor, call: AttentionArgs) -> None:
         _, _, queries, keys = call.scores_shape()
         positions = torch.arange(queries + keys, device=seeds.device)
-        words = (_scramble(_scramble(seeds)[..., None] + positions) >> 32).to(torch.int32)
+        words = (_hash(_hash(seeds)[..., None] + positions) >> 32).to(torch.int32)
         self._row_words, self._column_words = words[..., :queries, None], words[..., None, queries:]
         self._threshold = min(round(call.keep_prob * 2**32), 2**32 - 1) - 2**31
 
-    def keeps(self, tile: Tile) -> Tensor:
+    def keep_mask(self, tile: Tile) -> Tensor:
         words = self._row_words[:, :, tile.rows] ^ self._column_words[..., tile.columns]
         words.mul_(0x2C1B3C6D)
         words.bitwise_xor_(words >> 15).mul_(0x297A2D39)
         return words < self._threshold
 
 
-def _scramble(words: Tensor) -> Tensor:
+def _hash(words: Tensor) -> Tensor:
     for factor in 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85:
         words = (words ^ (words >> 29)) * factor
     return words

@@ -50,7 +50,7 @@ def operator(
         _library.impl(name, _as_kernel(kernel), "CompositeExplicitAutograd")
         _library.impl(name, _with_autograd(name, gradient), "Autograd", with_keyset=True)
         torch.library.register_fake(f"npu::{name}", _as_kernel(fake or kernel), lib=_library)
-        _publish(name, kernel, schema)
+        _define_schema(name, kernel, schema)
         return kernel
 
     return register
@@ -66,7 +66,7 @@ def composite(
         _library.impl(name, function, "CompositeImplicitAutograd")
         _library.impl(name, _with_autocast(name, autocast, "npu"), "AutocastPrivateUse1")
         _library.impl(name, _with_autocast(name, autocast, "cpu"), "AutocastCPU")
-        _publish(name, function, schema)
+        _define_schema(name, function, schema)
         return function
 
     return register
@@ -82,7 +82,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(wide_dtype(tensor))
 
 
-def _publish(name: str, function: Callable[..., Any], schema: str | None) -> None:
+def _define_schema(name: str, function: Callable[..., Any], schema: str | None) -> None:
     # This comes last, because from here on another thread can call the operator.
     signature = schema or torch.library.infer_schema(function, mutates_args=())
     _library.define(name + signature, tags=torch.Tag.pt2_compliant_tag)

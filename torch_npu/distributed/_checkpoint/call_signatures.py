@@ -11,7 +11,7 @@ from torch_npu_watchdog.rank import job
 _VERDICT_SECONDS = 5
 
 
-def signatures() -> Signatures:
+def of_this_rank() -> Signatures:
     return {name: marks for each in job.open_jobs() for name, marks in each.signatures().items()}
 
 

@@ -31,7 +31,7 @@ _RECORD = "TORCH_NPU_TRANSLATED"
 _WATCHED = {_CUDA, _ASCEND, _ORDER, *_COUNTERPARTS}.union(*_COUNTERPARTS.values())
 
 
-def follow() -> None:
+def install() -> None:
     before = _devices(os.environ)
     _translate(os.environ, devices=True)
     if npu.is_initialized() and _devices(os.environ) != before:

@@ -18,7 +18,7 @@ from torch_npu.npu.graphs import NPUGraph
 _reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
-class Signature(NamedTuple):
+class GraphSignature(NamedTuple):
     """What the compiler knows about a graph's inputs and outputs, by position."""
 
     device: str
@@ -30,7 +30,7 @@ class Signature(NamedTuple):
     is_dynamic: bool
 
 
-class _Output(NamedTuple):
+class _OutputView(NamedTuple):
     """A view of one of a replay's sources: its inputs, then its results."""
 
     source: int
@@ -48,33 +48,40 @@ class _Output(NamedTuple):
         return view.set_(source.untyped_storage(), start, self.size, self.stride)
 
 
-class Recording:
+class CapturedGraph:
     """The inputs at the positions `in_place` must be at the same addresses in every replay.
 
     The others are copied in. Results are copied out, except what only backward will read: that is
-    lent, and the recording is busy until it has come back.
+    saved in place, and the capture is busy until backward has let go of it.
     """
 
     def __init__(
-        self, call: Call, signature: Signature, inputs: list[Any], in_place: list[int], pool: Any
+        self,
+        call: Call,
+        signature: GraphSignature,
+        inputs: list[Any],
+        in_place: list[int],
+        pool: Any,
     ) -> None:
-        self.watches: list[object] = []  # For its owner's weak references to those inputs.
+        self.input_references: list[object] = []  # For its owner's weak references to those inputs.
         tensors = [index for index, each in enumerate(inputs) if isinstance(each, Tensor)]
         self._buffers = {
             each: _buffer_for(inputs[each]) for each in tensors if each not in in_place
         }
         self._mutated = [each for each in signature.mutated_inputs if each in self._buffers]
         self._dense = [each for each in self._buffers if _is_dense(inputs[each])]
-        self._spread = [each for each in self._buffers if each not in self._dense]
+        self._strided = [each for each in self._buffers if each not in self._dense]
         self._copy_in(inputs)  # The host driver runs the kernels, so indices must be valid.
         arguments = list(inputs)
         for index in tensors:
-            arguments[index] = _borrowed(self._buffers.get(index, inputs[index]))
+            arguments[index] = _non_owning_view(self._buffers.get(index, inputs[index]))
         self.graph = NPUGraph()
         outputs = _capture(self.graph, call, list(arguments), signature.device, pool)
         self._plan_outputs(signature, arguments, outputs)
         del outputs
-        self.lent = [each.untyped_storage() for each, is_lent in self._results if is_lent]
+        self.saved_storages = [
+            each.untyped_storage() for each, is_saved in self._results if is_saved
+        ]
         self._own_uses = self._uses()
 
     def is_busy(self) -> bool:
@@ -85,20 +92,22 @@ class Recording:
         self.graph.replay()
         for index in self._mutated:
             inputs[index].data.copy_(self._buffers[index])  # Autograd has counted this write.
-        sources = inputs + [each if is_lent else each.clone() for each, is_lent in self._results]
-        return [each.of(sources) if isinstance(each, _Output) else each for each in self._outputs]
+        sources = inputs + [each if is_saved else each.clone() for each, is_saved in self._results]
+        return [
+            each.of(sources) if isinstance(each, _OutputView) else each for each in self._outputs
+        ]
 
     def _copy_in(self, inputs: list[Any]) -> None:
         if self._dense:
             buffers = [self._buffers[each] for each in self._dense]
             torch._foreach_copy_(buffers, [inputs[each] for each in self._dense])
-        for index in self._spread:
+        for index in self._strided:
             _span(self._buffers[index]).copy_(_span(inputs[index]))
 
     def _uses(self) -> list[int]:
-        return [torch._C._storage_Use_Count(each._cdata) for each in self.lent]
+        return [torch._C._storage_Use_Count(each._cdata) for each in self.saved_storages]
 
-    def _plan_outputs(self, signature: Signature, arguments: list[Any], outputs: Any) -> None:
+    def _plan_outputs(self, signature: GraphSignature, arguments: list[Any], outputs: Any) -> None:
         """Outputs share memory with each other and with the inputs as they did in the capture."""
         visible = {
             each.untyped_storage()
@@ -121,11 +130,11 @@ class Recording:
             storage = output.untyped_storage()
             if storage not in sources:
                 sources[storage] = len(arguments) + len(self._results), 0
-                is_lent = signature.saves_for_backward and storage not in visible
-                self._results.append((output.new_empty(0).set_(storage), is_lent))
+                is_saved = signature.saves_for_backward and storage not in visible
+                self._results.append((output.new_empty(0).set_(storage), is_saved))
             source, start = sources[storage]
             offset = int(output.storage_offset() * output.itemsize - start)
-            self._outputs[index] = _Output(
+            self._outputs[index] = _OutputView(
                 source, output.shape, output.stride(), offset, output.dtype
             )
 
@@ -169,7 +178,7 @@ def _buffer_for(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
-def _borrowed(tensor: Tensor) -> Tensor:
+def _non_owning_view(tensor: Tensor) -> Tensor:
     """The same memory under a storage that does not own it, since a graph keeps its storages."""
     _check_plain(tensor)
     owner = tensor.untyped_storage()

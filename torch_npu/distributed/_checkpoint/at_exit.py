@@ -13,8 +13,8 @@ from torch_npu_watchdog.rank.ending import set_failing_status
 # Waits for a save, and returns its error.
 Join = Callable[[], BaseException | None]
 
-# The saves whose outcome the script has not heard.
-unheard: dict[Join, Path] = {}
+# The saves whose outcome the script has not been told.
+unreported_saves: dict[Join, Path] = {}
 has_begun = False
 
 
@@ -29,7 +29,7 @@ def _finish_saves() -> None:
     global has_begun
     has_begun = True
     has_failed = False
-    for join, path in list(unheard.items()):
+    for join, path in list(unreported_saves.items()):
         try:
             error = wait_through_exits(join)
         except BaseException as interruption:
@@ -45,4 +45,4 @@ def _finish_saves() -> None:
 
 # Unlike atexit's handlers, these also run in the children of multiprocessing.
 threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=unheard.clear)
+os.register_at_fork(after_in_child=unreported_saves.clear)

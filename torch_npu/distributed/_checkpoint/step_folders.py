@@ -11,39 +11,39 @@ from pathlib import Path
 
 from torch_npu._errors import ErrCode, dist_error
 
-_WHOLE = re.compile(r"step-(0|[1-9][0-9]*)")
-_REMAINS = re.compile(r"step-[0-9]+\.(partial|reports-\w+)")
+_COMPLETE = re.compile(r"step-(0|[1-9][0-9]*)")
+_LEFTOVER = re.compile(r"step-[0-9]+\.(partial|reports-\w+)")
 
 
-class Entries:
+class StepFolders:
     def __init__(self, path: Path, keep: int | None) -> None:
         self.path = path
         self._keep = keep
 
-    def whole(self, step: int) -> Path:
+    def complete(self, step: int) -> Path:
         return self.path / f"step-{step}"
 
     def partial(self, step: int) -> Path:
         return self.path / f"step-{step}.partial"
 
     def steps(self) -> list[int]:
-        named = sorted(int(entry[1]) for entry in self._matching(_WHOLE))
-        for entry in map(self.whole, named):
+        named = sorted(int(entry[1]) for entry in self._matching(_COMPLETE))
+        for entry in map(self.complete, named):
             if entry.is_symlink() and not entry.exists():
                 warnings.warn(f"{entry} links to nothing, so it is passed over.", stacklevel=1)
         # An entry that merely has such a name is not ours to load or remove.
-        return [step for step in named if (self.whole(step) / ".metadata").is_file()]
+        return [step for step in named if (self.complete(step) / ".metadata").is_file()]
 
     def prepare(self, step: int) -> None:
         newest = max([-1, *self.steps()])
-        if newest >= step or os.path.lexists(self.whole(step)):
+        if newest >= step or os.path.lexists(self.complete(step)):
             raise FileExistsError(
-                f"Cannot save step {step}, because {self.whole(max(newest, step))} exists. Resume "
+                f"Cannot save step {step}, because {self.complete(max(newest, step))} exists. Resume "
                 "from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
             )
-        for entry in self._matching(_REMAINS):
-            with _or_warn(remains := self.path / entry[0]):
-                _remove(remains)
+        for entry in self._matching(_LEFTOVER):
+            with _or_warn(leftover := self.path / entry[0]):
+                _remove(leftover)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.partial(step).mkdir()
 
@@ -52,19 +52,21 @@ class Entries:
         return Path(tempfile.mkdtemp(prefix=f"step-{step}.reports-", dir=self.path))
 
     def publish(self, step: int) -> None:
-        _flush_names(self.partial(step))
-        self.partial(step).rename(self.whole(step))
-        _flush_names(self.path)
+        _fsync_folder(self.partial(step))
+        self.partial(step).rename(self.complete(step))
+        _fsync_folder(self.path)
         if self._keep is None:
             return
         steps = self.steps()
-        kept = {self.whole(each).resolve() for each in steps[-self._keep :]}
+        kept = {self.complete(each).resolve() for each in steps[-self._keep :]}
         # Links go first, while what they name is still there.
-        for old in sorted(steps[: -self._keep], key=lambda each: not self.whole(each).is_symlink()):
-            if self.whole(old).resolve() not in kept:
-                with _or_warn(self.whole(old)):
+        for old in sorted(
+            steps[: -self._keep], key=lambda each: not self.complete(each).is_symlink()
+        ):
+            if self.complete(old).resolve() not in kept:
+                with _or_warn(self.complete(old)):
                     # Renamed first, so that a kill leaves no half of it under a good name.
-                    _remove(self.whole(old).rename(self.partial(old)))
+                    _remove(self.complete(old).rename(self.partial(old)))
 
     def _matching(self, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
         with contextlib.suppress(FileNotFoundError):
@@ -87,7 +89,7 @@ def _or_warn(old: Path) -> Iterator[None]:
         warnings.warn(f"Could not remove {old}: {error}", stacklevel=1)
 
 
-def _flush_names(folder: Path) -> None:
+def _fsync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)

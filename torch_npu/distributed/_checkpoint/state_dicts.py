@@ -43,7 +43,7 @@ def copy_to_host(state: dict[str, Any]) -> Any:
         return stager.stage(state)
 
 
-def check_shards_are_seen(state: dict[str, Any]) -> None:
+def check_no_nested_dtensors(state: dict[str, Any]) -> None:
     """PyTorch looks into dicts and lists. Of anything else, it pickles one rank's copy."""
     for name, value in flatten_state_dict(state)[0].items():
         if not isinstance(value, torch.Tensor) and _holds_shards(value):
@@ -62,14 +62,14 @@ def _holds_shards(value: object) -> bool:
     )
 
 
-class Outline:
+class RequestedKeys:
     """What one or more ranks ask a load for."""
 
     def __init__(self, state: dict[str, Any]) -> None:
         self.names = set(flatten_state_dict(state)[0])
         self.branches = set(_branches(state, ()))
 
-    def add(self, other: "Outline") -> None:
+    def add(self, other: "RequestedKeys") -> None:
         self.names |= other.names
         self.branches |= other.branches
 
@@ -128,7 +128,7 @@ def _branches(value: object, keys: Keys) -> Iterator[Keys]:
         yield from _branches(child, (*keys, key))
 
 
-class InPlacePlanner(DefaultLoadPlanner):
+class InPlaceLoadPlanner(DefaultLoadPlanner):
     """PyTorch's would put the value of key 0 under a new key "0", and replace a nested module."""
 
     def set_up_planner(self, state_dict: dict[str, Any], *arguments: Any, **options: Any) -> None:
