@@ -1,4 +1,8 @@
-"""Runs whole programs, for what depends on how a process starts or ends."""
+"""Runs whole programs, for what depends on how a process starts or ends, and waits for things.
+
+A test that needs something to have happened uses `eventually`. Where time itself is the point, it
+uses one of the helpers below that, whose name says why.
+"""
 
 import contextlib
 import os
@@ -29,6 +33,44 @@ class Outcome:
 
     def __str__(self):
         return f"exit status {self.status}\n--- stdout\n{self.stdout}\n--- stderr\n{self.stderr}"
+
+
+def eventually(probe, what="a true result", timeout=60):
+    """The first true result of `probe()`.
+
+    `what` names the awaited thing in the failure. A function is called for the name only then.
+    """
+    deadline, pause = time.monotonic() + timeout, 0.002
+    while not (result := probe()):
+        if time.monotonic() > deadline:
+            raise AssertionError(f"waited {timeout} s for {what() if callable(what) else what}")
+        time.sleep(pause := min(2 * pause, 0.05))
+    return result
+
+
+def wait_for_exit(pid):
+    """Until its parent has collected it, too."""
+    eventually(lambda: not psutil.pid_exists(pid), f"the end of process {pid}")
+
+
+def work_for(seconds):
+    """Stands for computation or I/O, and takes no core."""
+    time.sleep(seconds)
+
+
+def be_late(seconds):
+    """Keeps the peers waiting, as the fault that a test plants."""
+    time.sleep(seconds)
+
+
+def quiet_period(seconds):
+    """Gives something that must not happen, such as a timeout or a verdict, the time to."""
+    time.sleep(seconds)
+
+
+def stall_until_killed():
+    time.sleep(600)  # No test lasts longer, and a process that one has lost must end too.
+    raise AssertionError("nobody has killed this process")
 
 
 def debian_program(name, target=None):
@@ -104,11 +146,14 @@ class Program:
             self.process.poll(), *(log.read_text(errors="replace") for log in self._logs)
         )
 
-    def wait_for_output(self, text, count=1, timeout=120):
-        deadline = time.monotonic() + timeout
-        while (outcome := self.outcome()).stdout.count(text) < count:
-            assert outcome.status is None and time.monotonic() < deadline, str(outcome)
-            time.sleep(0.02)
+    def wait_for_output(self, text, count=1, timeout=120, stream="stdout"):
+        def is_there():
+            outcome = self.outcome()
+            found = getattr(outcome, stream).count(text) >= count
+            assert found or outcome.status is None, f"ended without {count} x {text!r}: {outcome}"
+            return found
+
+        eventually(is_there, lambda: f"{count} x {text!r}: {self.outcome()}", timeout)
 
     def wait(self, timeout=300):
         try:
@@ -116,10 +161,11 @@ class Program:
         except subprocess.TimeoutExpired:
             raise AssertionError(f"still running after {timeout} s: {self.outcome()}") from None
         # A process that has ended, and that init has yet to collect, no longer has the mark.
-        deadline = time.monotonic() + 10
-        while (survivors := self.processes()) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        assert not survivors, f"{survivors} outlived the program: {self.outcome()}"
+        eventually(
+            lambda: not self.processes(),
+            lambda: f"the end of {self.processes()}, which outlived the program: {self.outcome()}",
+            timeout=10,
+        )
         return self.outcome()
 
 

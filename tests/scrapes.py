@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 import urllib.request
 from contextlib import contextmanager
 
@@ -39,15 +38,6 @@ def series(page, name, *by, **wanted):
                 assert key not in found, page
                 found[key] = sample.value
     return found
-
-
-def eventually(probe, timeout=60):
-    """The first true result of `probe()`."""
-    deadline = time.monotonic() + timeout
-    while not (result := probe()):
-        assert time.monotonic() < deadline, f"not true within {timeout} s"
-        time.sleep(0.05)
-    return result
 
 
 @contextmanager

@@ -6,15 +6,16 @@ import os
 import re
 import signal
 import socket
-import time
+import threading
 from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from scrapes import eventually
+from programs import eventually, work_for
 
+import torch_npu_watchdog as watchdog
 from torch_npu_watchdog.board import folders
 from torch_npu_watchdog.rank import job
 
@@ -23,6 +24,17 @@ HOUR = 3600
 
 def ones(count=4, dtype=None):
     return torch.ones(count, dtype=dtype, device="npu")
+
+
+def sum_of_ones(group=None):
+    dist.all_reduce(data := ones(1), group=group)
+    return data.item()
+
+
+def repeat_until_error(step, pause=0.01):
+    while True:
+        step()
+        work_for(pause)
 
 
 def error_of(call):
@@ -50,13 +62,42 @@ def incidents(folder):
 
 
 def await_incident(folder, **expected):
-    deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
-        for incident in incidents(folder):
-            if expected.items() <= incident.items():
-                return incident
-        time.sleep(0.02)
-    raise AssertionError(f"no incident with {expected} among {incidents(folder)}")
+    return eventually(
+        lambda: [each for each in incidents(folder) if expected.items() <= each.items()],
+        lambda: f"an incident with {expected} among {incidents(folder)}",
+    )[0]
+
+
+def await_fatal_verdict():
+    eventually(lambda: (watchdog.status()["incident"] or {}).get("fatal"), "a fatal verdict")
+
+
+def state_of(rank):
+    """What a rank of this node has published. This rank's own is up to date."""
+    (state,) = (each for each in watchdog.status()["ranks"] if each["rank"] == rank)
+    return state
+
+
+def awaited_queues(state):
+    return [queue for group in state["groups"] for queue in group["queues"] if queue["awaited"]]
+
+
+def await_blocked(rank, seconds=0):
+    """Until a rank of this node is blocked, on an operation that it has awaited for `seconds`."""
+
+    def is_blocked():
+        state = state_of(rank)
+        return state["blocked"] and any(each["waited"] >= seconds for each in awaited_queues(state))
+
+    eventually(is_blocked, f"rank {rank} to block")
+
+
+def when_blocked(action, *arguments):
+    """Calls `action` on the thread that it returns, once this rank is blocked on an operation."""
+    rank = dist.get_rank()
+    thread = threading.Thread(target=lambda: (await_blocked(rank), action(*arguments)), daemon=True)
+    thread.start()
+    return thread
 
 
 def assert_all_told(errors, kind, culprits):
@@ -69,8 +110,8 @@ def die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def sleep_for_ever():
-    time.sleep(HOUR)
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def hold_the_gil():
@@ -92,5 +133,5 @@ def store_on_rank_0(me):
 
 def monitor_pid():
     """Of this rank's node, once that is in touch with all the others."""
-    eventually(lambda: job.current().is_connected)
-    return eventually(lambda: folders.lock_holder(job.current().board / "monitor"))
+    eventually(lambda: job.current().is_connected, "the monitors to meet")
+    return eventually(lambda: folders.lock_holder(job.current().board / "monitor"), "a monitor")

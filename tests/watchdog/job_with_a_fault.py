@@ -67,10 +67,10 @@ def step(is_faulty):
     if is_faulty and fault == "dead":
         os.kill(os.getpid(), signal.SIGKILL)
     if is_faulty and fault == "stalled":
-        time.sleep(120)
+        time.sleep(120)  # Until torchrun ends it.
     if is_faulty and fault == "mismatch":
         return dist.broadcast(full(1), 0)
-    time.sleep(0.09 if fault == "straggler" and rank == 1 else 0.03)
+    time.sleep(0.09 if fault == "straggler" and rank == 1 else 0.03)  # The step's work.
     if is_faulty and fault == "completed":
         return reduce(dtype=torch.int32) if device == "cpu" else reduce(dist.ReduceOp.MAX)
     return reduce(group=group)

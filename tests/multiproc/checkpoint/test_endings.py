@@ -4,13 +4,12 @@ import os
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from programs import run_python
+from programs import eventually, run_python, work_for
 
 from multiproc.checkpoint.test_checkpoints import WhenWritten, names, numbers
 from multiproc.harness import run_ranks
@@ -18,19 +17,15 @@ from torch_npu.distributed._checkpoint import at_exit, background
 from torch_npu.distributed.checkpoint import CheckpointFolder
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def once_awaited(me, checkpoints, then=lambda: None):
     """A state that rank 1 writes only when its script has come to wait for the save."""
 
+    def is_awaited():
+        return checkpoints._saving is not None and checkpoints._saving._is_awaited
+
     def hold():
         if me.rank == 1:
-            until(lambda: checkpoints._saving is not None and checkpoints._saving._is_awaited)
+            eventually(is_awaited, "the script to wait for the save")
             then()
 
     return {**numbers(me, 0), f"{me.rank}": WhenWritten(hold)}
@@ -62,11 +57,12 @@ def exception_on_one_rank(me, folder):
 
 
 def two_signals_whose_handler_exits(me, folder):
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    handled = []
+    signal.signal(signal.SIGTERM, lambda *_: (handled.append(True), sys.exit(0)))
 
     def again():
-        terminate()
-        time.sleep(0.1)
+        # Python sleeps through a signal that comes just before it blocks, so it may take another.
+        eventually(lambda: len(handled) > 1 or terminate(), "the second signal's handler")
 
     with pytest.raises(SystemExit), CheckpointFolder(folder) as checkpoints:
         checkpoints.save(once_awaited(me, checkpoints, again), 1, blocking=False)
@@ -77,7 +73,7 @@ def two_signals_whose_handler_exits(me, folder):
 def a_part_that_takes_longer_than_the_silence(me, folder):
     background._HEARTBEAT_SECONDS, background._SILENCE_SECONDS = 0.02, 2
     with CheckpointFolder(folder) as checkpoints:
-        checkpoints.save(once_awaited(me, checkpoints, lambda: time.sleep(3)), 1, blocking=False)
+        checkpoints.save(once_awaited(me, checkpoints, lambda: work_for(3)), 1, blocking=False)
     background._SILENCE_SECONDS = 30
 
 

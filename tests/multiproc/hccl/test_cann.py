@@ -6,7 +6,6 @@ import os
 import re
 import signal
 import threading
-import time
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,7 +14,7 @@ import cann_double
 import pytest
 import torch
 import torch.distributed as dist
-from scrapes import eventually
+from programs import be_late, eventually
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
@@ -58,7 +57,7 @@ def test_a_failed_task_is_a_device_error_for_the_whole_job(env, code, marker, pa
         me.meet("healthy")
         with pytest.raises(RuntimeError) as caught:
             data = torch.ones(4).pin_memory().to("npu", non_blocking=True)
-            time.sleep(pause)
+            be_late(pause)
             dist.all_reduce(data)
             data.cpu()
         return str(caught.value)
@@ -164,7 +163,7 @@ def test_the_users_timeout_governs_connecting(env):
             partial(dist.all_reduce, large),
         )
         for call in calls:
-            time.sleep(1.5 * me.rank)
+            be_late(1.5 * me.rank)
             call()
         set_timeout(1)
         if me.rank == 1:
@@ -212,7 +211,7 @@ def test_an_all_to_all_across_servers_waits_for_a_late_peer(env, seconds, config
         group = group_with(timedelta(seconds=seconds[me.rank]), **config)
         for delay in (0, 3):
             sent, received = torch.arange(2, device="npu") + 2 * me.rank, ones(2, torch.int64)
-            time.sleep(delay * me.rank)
+            be_late(delay * me.rank)
             dist.all_to_all_single(received, sent, group=group)
             assert received.tolist() == [me.rank, me.rank + 2]
         return re.findall(r"exec_timeout=(\d+)", vendor_log())
@@ -230,7 +229,7 @@ def test_an_abort_waits_for_a_communicator_that_is_being_destroyed(env):
         os.environ["CANN_DOUBLE_DESTROY_TIME"] = "1"
         destroying = threading.Thread(target=dist.destroy_process_group, args=(leaving,))
         destroying.start()
-        eventually(lambda: "HcclCommDestroy rank=0 name=leaving" in vendor_log())
+        eventually(lambda: "HcclCommDestroy rank=0 name=leaving" in vendor_log(), "HCCL's call")
         torch.npu.stop_device(0)
         destroying.join()
         del os.environ["CANN_DOUBLE_DESTROY_TIME"]
@@ -252,7 +251,7 @@ def test_reductions_follow_deterministic_mode(env):
     def body(me):
         assert distinct_sums(me.rank) > 1
         torch.use_deterministic_algorithms(True)
-        time.sleep(2.5 * (me.rank == 1))  # For longer than HCCL waits to connect the new algorithm.
+        be_late(2.5 * (me.rank == 1))  # For longer than HCCL waits to connect the new algorithm.
         later = dist.new_group()
         assert distinct_sums(me.rank) == distinct_sums(me.rank, later) == 1
         torch.use_deterministic_algorithms(False)
@@ -334,7 +333,7 @@ def test_a_later_send_and_receive_that_disagree_both_fail_and_write_nothing(env,
         for good in (0, -1, 2**31 - 1):
             dist.recv(room, 0, tag=good) if me.rank else dist.send(room, 1, tag=good)
         work = dist.irecv(room, 0) if me.rank else dist.isend(ones(count, dtype), 1, tag=tag)
-        eventually(work.is_completed)  # Nobody waits for it, and it fails all the same.
+        eventually(work.is_completed, "the failure of work that nobody waits for")
         error = error_of(work.wait)
         dist.destroy_process_group()
         assert room.count_nonzero() == 0 and "refused" not in vendor_log()

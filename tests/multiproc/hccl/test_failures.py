@@ -13,13 +13,13 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from scrapes import eventually
+from programs import be_late, eventually, quiet_period, stall_until_killed
 from torch.distributed import ReduceOp
 
 from multiproc import harness
 from multiproc.reference import assert_group_works
-from multiproc.verdicts import error_of, ones
-from torch_npu.distributed import reduce_scatter_tensor_uneven, watchdog
+from multiproc.verdicts import await_blocked, die, error_of, ones, when_blocked
+from torch_npu.distributed import reduce_scatter_tensor_uneven
 
 near_and_far = pytest.mark.parametrize("nodes", ["aa", "ab"])
 run_ranks = partial(harness.run_ranks, env={"TORCH_NPU_WATCHDOG": "0"})
@@ -100,8 +100,7 @@ def test_the_output_of_a_failed_collective_cannot_be_read():
         data = ones(4 + me.rank)
         other = dist.new_group()
         work = dist.all_reduce(data, async_op=True)
-        while not work.is_completed():
-            time.sleep(0.01)
+        eventually(work.is_completed, "the collective to fail")
         stream = torch.npu.current_stream()
         uses = (work.wait, data.cpu, data.sum, torch.npu.synchronize, stream.query,
                 work.get_future().wait, lambda: dist.all_reduce(data, group=other))  # fmt: skip
@@ -119,8 +118,7 @@ def test_an_error_that_nobody_saw_survives_the_group():
     def body(me):
         data = ones(4 + me.rank)
         work = dist.all_reduce(data, async_op=True)
-        while not work.is_completed():
-            time.sleep(0.01)
+        eventually(work.is_completed, "the collective to fail")
         dist.destroy_process_group()
         assert "mismatch" in error_of(data.cpu)
         assert ones(1).item() == 1
@@ -192,7 +190,7 @@ def test_an_extended_timeout_lasts_for_one_slow_operation():
         backend = dist.group.WORLD._get_backend(torch.device("npu"))
         if me.rank == 1:
             me.wait_for("started")
-            time.sleep(1)
+            be_late(1)
             dist.barrier()
             return me.wait_for("timed out")
         backend._set_default_timeout(timedelta(seconds=0.3))
@@ -230,9 +228,9 @@ def test_stopping_the_whole_job_counts_toward_no_deadline():
             return work.wait()
         pid = int(me.store.get("pid"))
         os.kill(pid, signal.SIGSTOP)
-        time.sleep(2.5)
+        quiet_period(2.5)  # Past the timeout.
         os.kill(pid, signal.SIGCONT)
-        time.sleep(0.2)
+        be_late(0.2)  # For rank 0 to look at its deadline.
         return dist.barrier(async_op=True).wait()
 
     assert harness.run_ranks(body, 2) == [True, True]
@@ -246,8 +244,8 @@ def test_a_dead_rank_is_noticed_long_before_the_timeout(nodes, moment):
         me.meet("healthy")
         if me.rank == 2:
             if moment == "before its first call":
-                os.kill(os.getpid(), signal.SIGKILL)
-            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGKILL)).start()
+                die()
+            threading.Timer(0.3, die).start()
 
         def train():
             while True:
@@ -280,8 +278,7 @@ def test_a_child_does_not_keep_its_dead_parent_looking_alive(nodes):
             os.kill(int(me.store.get("child")), signal.SIGKILL)
             return error
         if (child := os.fork()) == 0:
-            time.sleep(300)
-            os._exit(0)
+            stall_until_killed()
         me.store.set("child", str(child))
         me.announce("forked")
         os._exit(1)
@@ -309,7 +306,7 @@ def test_every_wait_answers_ctrl_c(nodes, wait):
         ones().requires_grad_().sum().backward()  # Starts autograd's threads.
         if me.rank == 1:
             return me.wait_for("answered")
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        when_blocked(os.kill, os.getpid(), signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             try:
                 waits[wait]()
@@ -331,7 +328,7 @@ def test_a_signal_handler_may_use_the_device_during_a_wait():
         signal.signal(
             signal.SIGUSR1, lambda *_: (me.announce("in handler"), saved.append(data.tolist()))
         )
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        when_blocked(os.kill, os.getpid(), signal.SIGUSR1)
         dist.all_reduce(data)
         assert saved == [[2, 2, 2, 2]]
 
@@ -340,14 +337,9 @@ def test_a_signal_handler_may_use_the_device_during_a_wait():
 
 @near_and_far
 def test_abort_frees_a_blocked_thread_and_the_job_can_start_over(nodes):
-    def abort_when_blocked():
-        eventually(lambda: watchdog.status()["ranks"][0]["blocked"])
-        dist.distributed_c10d._abort_process_group()
-
     def body(me):
         if me.rank == 0:
-            aborter = threading.Thread(target=abort_when_blocked)
-            aborter.start()
+            aborter = when_blocked(dist.distributed_c10d._abort_process_group)
             assert "aborted" in error_of(lambda: dist.all_reduce(ones()))
             aborter.join()
             me.announce("aborted")
@@ -377,8 +369,10 @@ def test_aborting_work_that_nobody_awaits_fails_only_that_work():
 def test_the_largest_timeout_does_not_overflow_into_the_past():
     def body(me):
         group = dist.new_group(timeout=timedelta(days=10**6))
-        time.sleep(0.3 * me.rank)
-        work = dist.all_reduce(data := ones(1), group=group, async_op=True)
+        data = ones(1)
+        if me.rank == 1:
+            await_blocked(0, seconds=0.2)
+        work = dist.all_reduce(data, group=group, async_op=True)
         work.wait(timedelta(days=10**6))
         return data.item()
 

@@ -5,7 +5,6 @@ import gc
 import os
 import random
 import re
-import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from programs import eventually
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
@@ -172,14 +172,15 @@ def resources():
 
 def settled_resources():
     """Waits for idle workers, and for threads that end a moment after their group."""
-    deadline = time.monotonic() + 30
-    while time.monotonic() < deadline:
+    names = []
+
+    def have_ended():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-            names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-            if not any(name.startswith(("npu-", "hccl-")) for name in names):
-                return resources()
-        time.sleep(0.05)
-    raise AssertionError(f"Threads outlive their groups: {names}")
+            names[:] = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+            return not any(name.startswith(("npu-", "hccl-")) for name in names)
+
+    eventually(have_ended, lambda: f"the groups' threads to end, among {names}")
+    return resources()
 
 
 @pytest.mark.parametrize("nodes", ["aaa", "aab"])

@@ -1,13 +1,16 @@
 """How jobs end and restart under the real torchrun."""
 
+import os
 import signal
 import textwrap
 
 import pytest
-from programs import Program, run, torchrun
+from programs import CHECKOUT, Program, run, torchrun
 
 PROLOGUE = """
-    import os, sys, time, torch, torch.distributed as dist
+    import os, sys, torch, torch.distributed as dist
+    from multiproc.verdicts import await_blocked
+    from programs import eventually, stall_until_killed
     rank = int(os.environ["RANK"])
     attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
     torch.npu.set_device(rank)
@@ -16,7 +19,9 @@ PROLOGUE = """
 
 
 @pytest.fixture
-def script(tmp_path):
+def script(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(CHECKOUT / "tests"), prepend=os.pathsep)
+
     def write(body):
         path = tmp_path / "job.py"
         path.write_text(textwrap.dedent(PROLOGUE) + textwrap.dedent(body))
@@ -29,10 +34,13 @@ def test_a_script_that_just_ends_still_delivers_its_send(script):
     job = script("""
         dist.init_process_group("hccl")
         if rank == 0:
+            spare = data.clone()  # After the send, this kernel would wait for it.
             dist.send(data, 1)
-            dist.irecv(data.clone(), 1)
+            dist.irecv(spare, 1)
+            open("ended", "w").close()
         else:
-            time.sleep(2)
+            eventually(lambda: os.path.exists("ended"), "the end of rank 0's script")
+            await_blocked(0)
             dist.recv(data, 0)
             print("received", data.unique().item())
     """)
@@ -42,14 +50,15 @@ def test_a_script_that_just_ends_still_delivers_its_send(script):
 def test_a_restart_is_not_misled_by_the_keys_of_the_failed_attempt(script):
     job = script("""
         if attempt == 0 and rank == 0:
-            time.sleep(2)
+            store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            eventually(lambda: any("greeting/1" in key for key in store.list_keys()), "a greeting")
             sys.exit(1)
         dist.init_process_group("hccl")
         if attempt == 1 and rank == 1:
             dist.all_reduce(data, async_op=True).wait()
             raise ValueError("a crash must not wait for its pending collective")
         if attempt == 1:
-            time.sleep(3600)
+            stall_until_killed()
         dist.all_reduce(data)
         print(f"attempt {attempt} gives {data.unique().item()}")
     """)
@@ -67,7 +76,7 @@ def test_ctrl_c_ends_a_stuck_job(script):
         except KeyboardInterrupt:
             print("interrupted", flush=True)
         except dist.DistBackendError:
-            time.sleep(5)
+            stall_until_killed()  # The peer's Ctrl-C came first.
     """)
     with Program(torchrun(2, job)) as program:
         program.wait_for_output("stuck", count=2)
@@ -83,6 +92,6 @@ def test_an_exit_does_not_wait_long_for_a_send_that_nobody_receives(script):
         if rank == 0:
             dist.isend(data, 1)
             sys.exit(1)
-        time.sleep(3600)
+        stall_until_killed()
     """)
     assert "with a send unfinished" in run(torchrun(2, job), check=False, timeout=120).stderr

@@ -1,16 +1,16 @@
 """Sends and receives, alone and in batches."""
 
 import random
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from programs import quiet_period
 from torch.distributed import P2POp
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_equal, assert_group_works, connect, values
-from multiproc.verdicts import set_timeout
+from multiproc.verdicts import set_timeout, when_blocked
 
 pytestmark = pytest.mark.both_drivers
 
@@ -43,7 +43,7 @@ def test_a_send_does_not_end_before_its_receive(nodes):
         data = torch.full((1,), 7.0 * me.rank, device="npu")
         if me.rank == 1:
             work = dist.isend(data, 0)
-            time.sleep(0.2)
+            quiet_period(0.2)
             assert not work.is_completed()
             me.announce("checked")
             work.wait()
@@ -149,7 +149,7 @@ def test_an_open_receive_holds_nothing_up(nodes):
             first = dist.irecv(data, 1)
             dist.irecv(torch.zeros(1, device="npu"), 1)  # Never answered, and never awaited.
         assert_group_works()
-        time.sleep(1.5)  # Past the timeout.
+        quiet_period(1.5)  # Past the timeout.
         me.meet("slept")
         if me.rank == 1:
             dist.send(data + 5, 0)
@@ -158,7 +158,7 @@ def test_an_open_receive_holds_nothing_up(nodes):
         first.wait()
         assert data.item() == 5
         me.wait_for("gone")
-        time.sleep(0.3)
+        quiet_period(0.3)  # For this rank to notice that its peer has left.
         assert (data + 1).item() == 6
         dist.destroy_process_group()
         assert (data + 2).item() == 7
@@ -180,10 +180,9 @@ def test_destroying_the_group_lets_a_send_finish(nodes):
         data = values(0, 3_000_000)
         if me.rank == 0:
             dist.isend(data.npu(), 1)
-            me.announce("leaving")
-            return
+            when_blocked(me.announce, "leaving")
+            return dist.destroy_process_group()
         me.wait_for("leaving")
-        time.sleep(0.2)
         received = torch.zeros_like(data, device="npu")
         dist.recv(received, 0)
         assert_equal(received, data)

@@ -23,21 +23,24 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from programs import CHECKOUT, free_port, run, torchrun
-from scrapes import eventually, fetch
+from programs import CHECKOUT, eventually, free_port, run, torchrun
+from scrapes import fetch
 from torch._C._distributed_c10d import HashStore
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import _BackendRendezvousStateHolder
 
 from multiproc.harness import run_ranks
 from multiproc.verdicts import (
+    die,
     error_of,
+    freeze,
     gist,
     incidents,
     monitor_pid,
     ones,
     stderr_so_far,
     store_on_rank_0,
+    sum_of_ones,
 )
 from torch_npu._C._distributed_c10d import AuthenticatedStore, ProcessGroupHCCL
 from torch_npu.distributed import watchdog
@@ -51,11 +54,6 @@ from torch_npu_watchdog.rank import job
 SECRET = "correct horse battery staple"
 VERDICT = (CHECKOUT / "tests/samples/incident-sample-1-node0.json").read_bytes()
 NOBODY = 65534
-
-
-def total(group=None):
-    dist.all_reduce(data := ones(1), group=group)
-    return data.item()
 
 
 def contents(store, part="/hccl/"):
@@ -96,8 +94,8 @@ def test_who_can_stop_a_job_through_its_monitor(env, tmp_path, secret, guess):
             assert tell_monitor(guess, VERDICT) == (guess == secret)
         me.meet("told")
         if guess == secret:
-            return gist(error_of(lambda: eventually(lambda: total() != 2)))
-        return total(), incidents(tmp_path)
+            return gist(error_of(lambda: eventually(lambda: sum_of_ones() != 2, "an error")))
+        return sum_of_ones(), incidents(tmp_path)
 
     results = run_ranks(body, 2, nodes="ab", env={**env, "TORCH_NPU_JOB_SECRET": secret})
     assert results == [("mismatch", [2]) if guess == secret else (2, [])] * 2
@@ -105,7 +103,7 @@ def test_who_can_stop_a_job_through_its_monitor(env, tmp_path, secret, guess):
 
 def test_a_running_job_leaves_its_store_alone():
     def body(me):
-        assert total() == 2
+        assert sum_of_ones() == 2
         monitor_pid()
         me.meet("joined")
         return contents(me.store, "watchdog/")
@@ -151,18 +149,21 @@ def test_ranks_that_wait_to_connect_outlast_changes_to_their_counter(deed):
         if me.rank == 1:
             me.wait_for("rank 0 counted")
         if me.rank == 2:
-            ((key, first),) = eventually(counters).items()
+            ((key, first),) = eventually(counters, "a counter").items()
             me.announce("rank 0 counted")
-            eventually(lambda: counters()[key] != first)
+            eventually(lambda: counters()[key] != first, "the counter to change")
             if deed == "delete":
                 me.store.delete_key(key)
             else:
                 me.store.set(key, first if deed == "put back" else "3")
             # The count is a token, the number of writes and the sum.
             signed = AuthenticatedStore(me.store, SECRET)
-            eventually(lambda: signed.compare_set(key, "?", "?").endswith(b" 2 2"))
+            eventually(
+                lambda: signed.compare_set(key, "?", "?").endswith(b" 2 2"),
+                "the counter to be restored",
+            )
             assert not contents(me.store, "/root")  # Nobody has gone on without this rank.
-        return total()
+        return sum_of_ones()
 
     assert run_ranks(body, 3, env={"TORCH_NPU_JOB_SECRET": SECRET}) == [3] * 3
 
@@ -229,14 +230,14 @@ def test_the_secret_is_in_no_output_and_metrics_are_only_for_reading(env, tmp_pa
     port = free_port()
 
     def body(me):
-        assert total() == 2
-        page = eventually(lambda: "collectives_total" in (text := fetch(port)) and text)
+        assert sum_of_ones() == 2
+        page = eventually(lambda: "collectives_total" in (text := fetch(port)) and text, "metrics")
         without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with pytest.raises(urllib.error.HTTPError, match="501"):
             without_proxy.open(f"http://127.0.0.1:{port}/metrics", data=b"stop", timeout=60)
         me.meet("scraped")
         error = error_of(lambda: dist.all_reduce(ones(1 + me.rank)))
-        eventually(lambda: list(tmp_path.glob(f"trace-*/*_{me.rank}")))
+        eventually(lambda: list(tmp_path.glob(f"trace-*/*_{me.rank}")), "the dump")
         texts = [page, error, stderr_so_far(), json.dumps(watchdog.status())]
         return "".join(texts).encode() + b"".join(contents(me.store).values())
 
@@ -272,7 +273,7 @@ def test_gloos_port_admits_nobody_once_the_group_is_made():
         (address,) = [c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"]
         with pytest.raises(TimeoutError):
             socket.create_connection(address, timeout=0.2)
-        return total()
+        return sum_of_ones()
 
     assert run_ranks(body, 2, nodes="ab", init=False) == [2, 2]
 
@@ -313,7 +314,7 @@ def test_another_user_gets_neither_a_ranks_memory_nor_its_secret(tmp_path):
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
             channel.connect(address)
             channel.send((1).to_bytes(4, sys.byteorder))  # "I am the node's second rank."
-            os.kill(os.getpid(), signal.SIGSTOP)
+            freeze()
             with contextlib.suppress(ConnectionResetError):
                 assert socket.recv_fds(channel, 4, 1)[:2] == (b"", [])
 
@@ -322,7 +323,8 @@ def test_another_user_gets_neither_a_ranks_memory_nor_its_secret(tmp_path):
         if me.rank == 1:
             pid = int(me.store.get("pid 0"))
             (name,) = eventually(
-                lambda: [c.laddr for c in psutil.Process(pid).net_connections("unix") if c.laddr]
+                lambda: [c.laddr for c in psutil.Process(pid).net_connections("unix") if c.laddr],
+                "rank 0 to listen",
             )
             if (child := os.fork()) == 0:
                 status = 1
@@ -335,7 +337,7 @@ def test_another_user_gets_neither_a_ranks_memory_nor_its_secret(tmp_path):
             os.kill(child, signal.SIGCONT)
         torch.npu.set_device(me.rank)
         me.init()
-        assert total() == 2
+        assert sum_of_ones() == 2
         assert me.rank == 0 or os.waitpid(child, 0)[1] == 0
 
     run_ranks(body, 2, init=False, env={"TORCH_NPU_WATCHDOG": 0})
@@ -347,12 +349,12 @@ def test_no_frames_bury_the_verdict_when_the_stores_host_dies(env):
         meeting, me.store = me.store, store_on_rank_0(me)
         torch.npu.set_device(me.rank)
         me.init()
-        assert total() == 3
+        assert sum_of_ones() == 3
         lost, me.store = me.store, meeting
         me.meet("ready")
         if me.rank == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-        error = error_of(total)
+            die()
+        error = error_of(sum_of_ones)
         dist.destroy_process_group()
         ours = stderr_so_far()
         with pytest.raises(dist.DistError):

@@ -1,6 +1,5 @@
 """Ordering while communication is really pending: rank 1 holds back until rank 0 has looked."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from multiproc.harness import run_ranks
+from multiproc.verdicts import when_blocked
 
 
 def with_late_peer(look, nodes="aa", env=None):
@@ -77,7 +77,7 @@ def test_a_future_is_complete_at_once_and_orders_its_callbacks():
 def test_a_waiting_kernel_lets_other_python_threads_run():
     def look(data, release):
         dist.all_reduce(data, async_op=True).wait()
-        threading.Timer(0.2, release).start()
+        when_blocked(release)
         assert data.tolist() == [2, 2]
 
     with_late_peer(look)
@@ -86,7 +86,7 @@ def test_a_waiting_kernel_lets_other_python_threads_run():
 def test_blocking_wait_mode():
     def look(data, release):
         work = dist.all_reduce(data, async_op=True)
-        threading.Timer(0.2, release).start()
+        when_blocked(release)
         work.wait()
         assert work.is_completed()
 
@@ -163,7 +163,7 @@ def test_with_launch_blocking_a_copy_has_ended_when_it_returns():
     def look(data, release):
         pinned = torch.zeros(2).pin_memory()
         dist.all_reduce(data, async_op=True).wait()
-        threading.Timer(0.2, release).start()
+        when_blocked(release)
         assert pinned.copy_(data, non_blocking=True).tolist() == [2, 2]
 
     with_late_peer(look, env={"ASCEND_LAUNCH_BLOCKING": "1"})

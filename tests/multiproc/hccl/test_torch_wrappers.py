@@ -8,6 +8,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from programs import be_late
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel
@@ -116,7 +117,7 @@ def test_timeouts_reach_both_backends_of_a_group_and_can_be_extended():
             assert dist.group.WORLD._get_backend(torch.device(device)).options._timeout == limit
         c10d._add_ephemeral_timeout_for_all_pgs(timedelta(minutes=2))
         me.meet("ready")
-        threading.Event().wait(0.5 * me.rank)
+        be_late(0.5 * me.rank)
         dist.all_reduce(data := ones())
         assert data.tolist() == [2] * 4
 

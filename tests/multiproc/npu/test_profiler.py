@@ -1,7 +1,6 @@
 """Collectives in traces, and a slow rank found in them."""
 
 import json
-import time
 import warnings
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from profiler.traces import end_of, events_of, report_on, run_trace
-from scrapes import eventually
+from programs import be_late, eventually
 from torch.profiler import ProfilerActivity
 
 import torch_npu
@@ -34,8 +33,8 @@ def come_last(me):
         counts = [each["groups"][0]["queues"][0]["enqueued"] for each in ranks]
         return counts.pop(me.rank) < min(counts)
 
-    eventually(others_are_ahead)
-    time.sleep(DELAY)
+    eventually(others_are_ahead, "the others to make their call")
+    be_late(DELAY)
 
 
 @pytest.mark.both_drivers
@@ -150,7 +149,7 @@ def test_ranks_on_several_nodes_with_named_steps(tmp_path):
                 with torch.npu.mstx.annotate("train"):
                     if me.rank == step:
                         me.wait_for(f"in barrier {step}")
-                        time.sleep(DELAY)
+                        be_late(DELAY)
                     work = dist.barrier(async_op=True)
                     me.announce(f"in barrier {step}")
                     work.wait()

@@ -2,14 +2,12 @@
 
 import os
 import random
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
-from programs import CHECKOUT
-from scrapes import eventually
+from programs import CHECKOUT, quiet_period
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -18,7 +16,7 @@ import torch_npu
 from multiproc.examples.running import run_example_on_ranks
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
-from multiproc.verdicts import error_of, gist, incidents, ones, set_timeout
+from multiproc.verdicts import await_blocked, error_of, gist, incidents, ones, set_timeout
 from torch_npu.distributed import watchdog
 from torch_npu.npu import _recovery
 
@@ -128,8 +126,7 @@ def test_another_thread_stops_a_blocked_rank_and_nobody_is_blamed(env, tmp_path)
         if me.rank == 0:
             work = dist.all_reduce(data := ones(), async_op=True)
             with ThreadPoolExecutor() as monitor:
-                is_blocked = lambda: watchdog.status()["ranks"][0]["blocked"]  # noqa: E731
-                status = monitor.submit(lambda: (eventually(is_blocked), torch.npu.stop_device(0)))
+                status = monitor.submit(lambda: (await_blocked(0), torch.npu.stop_device(0)))
                 with pytest.raises(RuntimeError, match="FORCE STOP"):
                     work.wait()
                     data.cpu()
@@ -218,7 +215,7 @@ def test_the_methods_of_the_backend(env, tmp_path):
             work = dist.all_reduce(ones(), group=group, async_op=True)
             with pytest.raises(RuntimeError, match="under way"):
                 backend.clear_workmeta_list()
-            threading.Event().wait(0.5)
+            quiet_period(0.5)  # Past the timeout.
             assert not work.is_completed() and incidents(tmp_path) == []
             backend.set_watchdog_status(1)
             assert gist(error_of(work.wait)) == ("stalled", [1])

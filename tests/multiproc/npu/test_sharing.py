@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import time
 from multiprocessing.reduction import ForkingPickler
 
 import psutil
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from npu.memory.allocations import MIB, allocate
+from programs import wait_for_exit
 
 from multiproc.harness import run_ranks
 
@@ -33,13 +33,6 @@ def receive(me, name):
 def collected():
     torch.npu.ipc_collect()
     return torch.npu.memory_allocated()
-
-
-def wait_for_exit(pid):
-    deadline = time.monotonic() + 60
-    while psutil.pid_exists(pid):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def train_in_place(model, inbox, outbox):

@@ -1,7 +1,6 @@
 """`torch.compile` with collectives, FSDP2, DDP and DTensor."""
 
 import copy
-import time
 import warnings
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from inductor.compiling import chain, start
+from programs import be_late
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -52,7 +52,7 @@ def a_kernel_waits_for_its_stream(rank):
     with torch.npu.stream(torch.npu.Stream()):
         if rank.rank == 1:
             rank.wait_for("queued")
-            time.sleep(0.2)  # Only so that a kernel which does not wait reads the old value.
+            be_late(0.2)  # Only so that a kernel which does not wait reads the old value.
         dist.all_reduce(y)
         if rank.rank == 0:
             rank.announce("queued")

@@ -5,12 +5,12 @@ import functools
 import gc
 import inspect
 import json
-import time
 
 import pytest
 import torch
 import torch.distributed as dist
 from npu.memory.allocations import collect_garbage
+from programs import eventually
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
@@ -165,10 +165,7 @@ def pooled_buffers_are_allocated_once_and_go_with_the_model(me):
     saved = allocations_per_step(shard()) - allocations_per_step(shard(_use_mem_cache=True))
     assert saved == 7 + 4  # Every all-gather's output, and every reduce-scatter's input.
     # Autograd's thread lets go of a backward pass a moment after it has ended.
-    deadline = time.monotonic() + 30
-    while torch.npu.memory_allocated() > 0:
-        assert time.monotonic() < deadline
-        gc.collect()
+    eventually(lambda: gc.collect() >= 0 and not torch.npu.memory_allocated(), "all to be freed")
 
 
 @cases.add

@@ -1,14 +1,19 @@
 """Ranks disagree about a call, and the transport completes it with a wrong result."""
 
-import time
-
 import pytest
 import torch
 import torch.distributed as dist
 from programs import run, torchrun
 
 from multiproc.harness import run_ranks
-from multiproc.verdicts import assert_all_told, error_of, gist, incidents, monitor_pid
+from multiproc.verdicts import (
+    assert_all_told,
+    error_of,
+    gist,
+    incidents,
+    monitor_pid,
+    repeat_until_error,
+)
 from torch_npu.distributed.checkpoint import CheckpointFolder
 
 BACKENDS = ["gloo", pytest.param("hccl", marks=pytest.mark.cann_only)]
@@ -46,9 +51,7 @@ def test_a_job_that_goes_on_is_stopped(env, backend, layout):
     def body(me):
         def train():
             assert reduce(backend, me.rank == 2) != 3 or me.rank != 2
-            while True:
-                reduce(backend)
-                time.sleep(0.002)
+            repeat_until_error(lambda: reduce(backend), pause=0.002)
 
         join(me, backend)
         return error_of(train)

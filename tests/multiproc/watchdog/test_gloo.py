@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import threading
-import time
 import weakref
 from datetime import timedelta
 
@@ -14,8 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from programs import free_port
-from scrapes import eventually, fetch, series
+from programs import eventually, free_port, stall_until_killed, wait_for_exit, work_for
+from scrapes import fetch, series
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -24,14 +23,17 @@ from multiproc.harness import run_ranks
 from multiproc.verdicts import (
     HOUR,
     assert_all_told,
+    await_blocked,
     await_incident,
     die,
     error_of,
+    freeze,
     gist,
     hold_the_gil,
     incidents,
     monitor_pid,
-    sleep_for_ever,
+    repeat_until_error,
+    state_of,
 )
 from torch_npu_watchdog.cli import main
 
@@ -57,12 +59,6 @@ def on_gloo(body, size, env, timeout=HOUR, **options):
 def total(group=None):
     dist.all_reduce(data := torch.ones(4), group=group)
     return data[0].item()
-
-
-def train_for_ever():
-    while True:
-        total()
-        time.sleep(0.01)
 
 
 def test_every_call_gives_what_it_gives_unwatched(env, tmp_path):
@@ -123,7 +119,7 @@ def test_no_tensor_is_kept_alive_and_a_waits_own_limit_ends_nothing(env, tmp_pat
             me.announce("gave up")
         work.wait()
         del data, work
-        eventually(lambda: gc.collect() >= 0 and storage() is None)
+        eventually(lambda: gc.collect() >= 0 and storage() is None, "the tensor to be freed")
 
     on_gloo(body, 2, env)
     assert not incidents(tmp_path)
@@ -171,6 +167,7 @@ def test_a_listener_may_outlast_its_peer(env, tmp_path):
 def test_a_call_lets_go_of_the_gil(env):
     def body(me):
         if me.rank == 0:
+            # By the clock, since the board shows a call a moment before it is made.
             threading.Timer(0.2, me.announce, ["another thread has run"]).start()
         else:
             me.wait_for("another thread has run")
@@ -184,8 +181,9 @@ def test_a_call_lets_go_of_the_gil(env):
 def test_dead(env, nodes, fate):
     def body(me):
         total()
+        me.meet("healthy")
         if me.rank != 1:
-            return error_of(train_for_ever)
+            return error_of(lambda: repeat_until_error(total))
         try:
             fate()
         except ZeroDivisionError:
@@ -213,7 +211,7 @@ def test_a_mismatch_over_which_gloo_aborts_a_victim(env, tmp_path, nodes):
         total()
         try:
             dist.all_reduce(torch.ones(4000 if me.rank == 2 else 1000))
-            train_for_ever()
+            repeat_until_error(total)
         finally:
             os._exit(1)
 
@@ -231,7 +229,7 @@ def test_a_mismatch_over_which_gloo_aborts_a_victim(env, tmp_path, nodes):
 
 @pytest.mark.parametrize(
     ("stall", "nodes", "spies"),
-    [(sleep_for_ever, "abb", False), (hold_the_gil, "aaa", False), (hold_the_gil, "abb", True)],
+    [(stall_until_killed, "abb", False), (hold_the_gil, "aaa", False), (hold_the_gil, "abb", True)],
 )
 def test_stalled_with_its_stack_and_never_frozen(env, tmp_path, stall, nodes, spies):
     def body(me):
@@ -247,13 +245,14 @@ def test_stalled_with_its_stack_and_never_frozen(env, tmp_path, stall, nodes, sp
         stack = error.partition("Its Python stack")[2]
         assert f"in {stall.__name__}\n" in stack
         # Only faulthandler knows no names.
-        assert ("Thread MainThread" in stack) == (spies or stall is sleep_for_ever)
+        assert ("Thread MainThread" in stack) == (spies or stall is stall_until_killed)
 
 
 def test_frozen(env):
     def body(me):
         total()
-        return os.kill(os.getpid(), signal.SIGSTOP) if me.rank == 0 else error_of(total)
+        me.meet("healthy")
+        return freeze() if me.rank == 0 else error_of(total)
 
     env["TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"] = "2"
     assert_all_told(on_gloo(body, 3, env, nodes="aab", killed=[0]), "frozen", [0])
@@ -273,7 +272,7 @@ def test_a_deadlock_of_groups_spares_the_bystander(env):
 def test_a_rank_that_never_joins(env):
     def body(me):
         if me.rank == 1:
-            sleep_for_ever()
+            stall_until_killed()
         return error_of(lambda: dist.new_group(timeout=timedelta(seconds=1.5)))
 
     for error in assert_all_told(on_gloo(body, 2, env, killed=[1]), "stalled", [1]):
@@ -281,7 +280,9 @@ def test_a_rank_that_never_joins(env):
 
     def late(me):
         me.meet("started")
-        return sleep_for_ever() if me.rank == 1 else error_of(lambda: me.init("gloo", timeout=1))
+        return (
+            stall_until_killed() if me.rank == 1 else error_of(lambda: me.init("gloo", timeout=1))
+        )
 
     assert_all_told(run_ranks(late, 3, env=env, init=False, killed=[1]), "stalled", [1])
 
@@ -300,7 +301,7 @@ def test_straggler(env, tmp_path, style):
     def body(me):
         model = DistributedDataParallel(nn.Linear(4, 4))
         for _ in range(25):
-            time.sleep(0.08 if me.rank == 1 else 0.03)
+            work_for(0.08 if me.rank == 1 else 0.03)
             model(torch.ones(4)).sum().backward() if style == "DDP" else total()
         return await_incident(tmp_path, kind="straggler")["culprit_ranks"]
 
@@ -314,9 +315,9 @@ def test_a_listener_and_a_late_wait_are_no_fault(env, tmp_path):
         total()
         listener.start()
         for _ in range(20):  # Rank 0 waits at once, and rank 1 overlaps.
-            time.sleep(0.05 * (me.rank == 0))
+            work_for(0.05 * (me.rank == 0))
             work = dist.all_reduce(torch.ones(1), async_op=True)
-            time.sleep(0.05 * me.rank)
+            work_for(0.05 * me.rank)
             work.wait()
         dist.send(torch.ones(1), 1 - me.rank, control)
         listener.join()
@@ -337,7 +338,7 @@ def test_a_wait_is_followed_from_hccl_into_gloo(env, default):
         )
         me.meet("healthy")
         if me.rank == 2:
-            sleep_for_ever()
+            stall_until_killed()
         if me.rank == 1:
             return error_of(lambda: total(on_host))
         on_device.set_timeout(timedelta(seconds=1.5))
@@ -369,11 +370,11 @@ def test_metrics_status_and_dumps_are_those_of_hccl(env, tmp_path, capsys):
         for _ in range(3):
             total()
         counts = series(fetch(port), "collectives_total", "op", rank=str(me.rank))
-        (own,) = (each for each in watchdog.status()["ranks"] if each["rank"] == me.rank)
+        own = state_of(me.rank)
         entries = pickle.loads(watchdog.dump(tmp_path / f"own{me.rank}.x").read_bytes())["entries"]
         me.meet("looked")
         error_of(lambda: dist.barrier() if me.rank == 2 else total())
-        assert eventually(lambda: seen)[0]["kind"] == "mismatch"
+        assert eventually(lambda: seen, "the callback")[0]["kind"] == "mismatch"
         return counts, own["groups"][0]["queues"][0]["completed"], entries[-1]["profiling_name"]
 
     results = on_gloo(body, 3, env | {"TORCH_NPU_METRICS_PORT": port})
@@ -389,11 +390,11 @@ def test_a_rank_that_cannot_be_interrupted_is_ended(env, place):
         me.store.set(f"pid {me.rank}", str(os.getpid()))
         me.meet("ready")
         if me.rank == 1:
-            error = error_of(lambda: (me.wait_for("launched"), dist.barrier(side)))
-            eventually(lambda: not os.path.exists(f"/proc/{me.store.get('pid 0').decode()}/fd/1"))
+            await_blocked(0)
+            error = error_of(lambda: dist.barrier(side))
+            wait_for_exit(int(me.store.get("pid 0")))
             return error
         dist.all_reduce(torch.ones(1), group=side, async_op=True)
-        threading.Timer(0.3, me.announce, ["launched"]).start()
         if place == "backward":
             model(torch.ones(2)).sum().backward()
         dist.recv(torch.ones(1), 1) if place == "recv" else dist.monitored_barrier()
@@ -423,7 +424,7 @@ def test_a_rank_that_holds_the_gil_after_a_verdict_is_killed(env):
             hold_the_gil()
         error_of(total)
         dist.destroy_process_group()
-        eventually(lambda: not os.path.exists(f"/proc/{me.store.get('pid 0').decode()}/fd/1"))
+        wait_for_exit(int(me.store.get("pid 0")))
 
     on_gloo(body, 2, env | {"TORCH_HCCL_GRACE_PERIOD_SEC": "1"}, timeout=2, killed=[0])
 

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.parse
 import uuid
 from contextlib import contextmanager, suppress
@@ -17,11 +16,11 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from programs import CHECKOUT, Program, free_port, run, torchrun
-from scrapes import TORCH_NPU, eventually, exporter, fetch, prometheus_program, promtool, series
+from programs import CHECKOUT, Program, eventually, free_port, run, torchrun
+from scrapes import TORCH_NPU, exporter, fetch, prometheus_program, promtool, series
 
 from multiproc.harness import run_ranks
-from multiproc.verdicts import monitor_pid
+from multiproc.verdicts import die, monitor_pid
 
 TRAINING = """
 import os, time, torch, torch.distributed as dist
@@ -33,7 +32,7 @@ os.write(1, f"rank {dist.get_rank()} is process {os.getpid()}\\n".encode())
 while True:
     dist.all_reduce(data)
     data[0].item()
-    time.sleep(0.02)
+    time.sleep(0.02)  # A step's work.
 """
 
 
@@ -119,8 +118,10 @@ def test_the_endpoint_outlives_the_rank_that_started_it(env, port):
     def body(me):
         me.meet("started")
         if me.rank == 0:
-            os.kill(os.getpid(), signal.SIGKILL)
-        eventually(lambda: series(fetch(port), "rank_up", "rank") == {"0": 0, "1": 1})
+            die()
+        eventually(
+            lambda: series(fetch(port), "rank_up", "rank") == {"0": 0, "1": 1}, "rank 0 to be down"
+        )
         return series(fetch(port), "rank_finished", "rank")
 
     assert run_ranks(body, 2, env=env, killed=[0])[1] == {"0": 0, "1": 0}
@@ -148,11 +149,11 @@ def test_a_rank_that_holds_the_gil_is_up_and_suspect(env, port, tmp_path):
         page = None
         if me.rank == 1:
             work.wait()
-            eventually(lambda: series(fetch(port), "rank_suspect", "rank"))
+            eventually(lambda: series(fetch(port), "rank_suspect", "rank"), "a suspect")
             page = fetch(port)
             gate.write_text("")
         torch.npu.synchronize()
-        eventually(lambda: not series(fetch(port), "rank_suspect", "rank"))
+        eventually(lambda: not series(fetch(port), "rank_suspect", "rank"), "the warning to end")
         me.meet("recovered")
         return page
 
@@ -222,7 +223,9 @@ def test_a_killed_job_leaves_no_endpoint_open_pipe_or_board(env, port):
     assert outcome.returncode == -signal.SIGKILL, outcome.stderr
     pid, board = outcome.stdout.split()
     with suppress(psutil.NoSuchProcess):
-        eventually(lambda: psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE)
+        eventually(
+            lambda: psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE, "the monitor to end"
+        )
     socket.create_server(("127.0.0.1", port)).close()
     assert not os.path.exists(board)
 
@@ -262,10 +265,7 @@ def prometheus(tmp_path, target_port):
         return json.loads(answer)["data"]
 
     with Program(command) as server:
-        deadline = time.monotonic() + 60
-        while "ready to receive web requests" not in (outcome := server.outcome()).stderr:
-            assert outcome.status is None and time.monotonic() < deadline, str(outcome)
-            time.sleep(0.05)
+        server.wait_for_output("ready to receive web requests", stream="stderr")
         yield api
 
 
@@ -273,13 +273,14 @@ def test_prometheus_alerts_on_a_frozen_rank_and_answers_the_dashboard(env, port,
     dashboard = json.loads((CHECKOUT / "deploy/grafana-dashboard.json").read_text())
     with prometheus(tmp_path, port) as api, training(tmp_path, env) as (job, run_id):
         eventually(
-            lambda: api("query", query="rate(torch_npu_collectives_total[1m]) > 0")["result"]
+            lambda: api("query", query="rate(torch_npu_collectives_total[1m]) > 0")["result"],
+            "a rate of collectives",
         )
         assert not api("alerts")["alerts"]
 
         os.killpg(pid_of(job, 0), signal.SIGSTOP)  # torchrun gives each rank its own group.
         (alert,) = eventually(
-            lambda: [a for a in api("alerts")["alerts"] if a["state"] == "firing"]
+            lambda: [a for a in api("alerts")["alerts"] if a["state"] == "firing"], "an alert"
         )
         expected = {"alertname": "TorchNpuRankSuspect", "rank": "0", "kind": "frozen"}
         assert alert["labels"] == {**expected, "run_id": run_id, "severity": "warning"}

@@ -7,12 +7,10 @@ import signal
 import threading
 import time
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from programs import run
-from scrapes import eventually
+from programs import be_late, eventually, quiet_period, run, stall_until_killed, wait_for_exit
 
 from multiproc.harness import run_ranks
 from multiproc.verdicts import (
@@ -25,7 +23,6 @@ from multiproc.verdicts import (
     monitor_pid,
     ones,
     set_timeout,
-    sleep_for_ever,
     stderr_so_far,
     store_on_rank_0,
 )
@@ -61,8 +58,8 @@ def test_a_monitor_that_goes_is_replaced_and_nobody_is_blamed(env, tmp_path, bac
         me.meet("watched")
         if me.rank == 0:  # The others wait for it meanwhile.
             os.kill(old := monitor_pid(), getattr(signal, fate))
-            eventually(lambda: monitor_pid() != old)
-            eventually(lambda: not psutil.pid_exists(old))
+            eventually(lambda: monitor_pid() != old, "a new monitor")
+            wait_for_exit(old)
         assert total() == 3 and not incidents(tmp_path)
         me.meet("healthy")
         return die() if me.rank == 1 else error_of(total)
@@ -77,7 +74,7 @@ def test_deadlines_hold_without_a_monitor(env):
         me.meet("watched")
         if me.rank == 0:
             os.kill(monitor_pid(), signal.SIGKILL)
-            sleep_for_ever()
+            stall_until_killed()
         set_timeout(1)
         return error_of(total)
 
@@ -101,7 +98,7 @@ def test_the_others_name_the_node_that_had_the_store_and_the_judge(env, backend,
             for pid in pids:
                 os.kill(pid, getattr(signal, fate))
         if me.rank < 2:
-            sleep_for_ever()
+            stall_until_killed()
         error = error_of(total)
         me.announce(f"told {me.rank}")
         me.wait_for("told 2", "told 3")
@@ -121,17 +118,16 @@ def test_ranks_that_are_stopped_together_while_their_monitor_runs_are_not_frozen
             me.size = 2
             join(me, "hccl")
             me.announce(f"joined {me.rank}")
-            while not me.store.check(["test/resumed"]):
-                time.sleep(0.01)
+            eventually(lambda: me.store.check(["test/resumed"]), "the end of the stop")
             return total()
         me.wait_for("joined 0", "joined 1")
         first, second = (int(me.store.get(f"pid {rank}")) for rank in range(2))
         for pid in first, second:
             os.kill(pid, signal.SIGSTOP)
-        time.sleep(3.5)
+        quiet_period(3.5)  # Past the heartbeat limit.
         me.announce("resumed")
         os.kill(first, signal.SIGCONT)
-        time.sleep(0.5)
+        be_late(0.5)
         os.kill(second, signal.SIGCONT)
 
     env["TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"] = "3"
@@ -164,7 +160,7 @@ def test_a_hung_file_system_holds_back_neither_the_verdict_nor_the_exit(env, tmp
             die()
         error, monitor = error_of(total), monitor_pid()
         dist.destroy_process_group()
-        eventually(lambda: not psutil.pid_exists(monitor))
+        wait_for_exit(monitor)
         return error, stderr_so_far()
 
     with hung_file_system(tmp_path / "hung") as hung:

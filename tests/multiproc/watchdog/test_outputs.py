@@ -4,21 +4,36 @@ import json
 import os
 import pickle
 import re
-import signal
 import stat
 import sys
-import time
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from programs import Program, run, torchrun
-from scrapes import eventually
+from programs import (
+    Program,
+    eventually,
+    quiet_period,
+    run,
+    stall_until_killed,
+    torchrun,
+    wait_for_exit,
+)
 
 from multiproc.harness import run_ranks
 from multiproc.reference import assert_group_works
-from multiproc.verdicts import error_of, gist, incidents, ones, set_timeout, stderr_so_far
+from multiproc.verdicts import (
+    await_fatal_verdict,
+    die,
+    error_of,
+    gist,
+    incidents,
+    ones,
+    set_timeout,
+    state_of,
+    stderr_so_far,
+)
 from torch_npu._C._distributed_c10d import _dump_hccl_trace, _dump_hccl_trace_json, _set_label
 from torch_npu.cli import main
 from torch_npu.distributed import watchdog
@@ -26,6 +41,7 @@ from torch_npu_watchdog.rank import job
 
 
 def disagree(me, group=None):
+    me.meet("about to disagree")  # The verdict waits only briefly for a late rank's vote.
     return error_of(lambda: dist.all_reduce(ones(5 if me.rank == 2 else 4), group=group))
 
 
@@ -35,7 +51,8 @@ def test_each_node_has_the_whole_verdict_and_explain_repeats_it(env, tmp_path, c
         watchdog.on_incident(lambda _: 1 / 0)
         watchdog.on_incident(seen.append)
         error = disagree(me)
-        assert eventually(lambda: seen)[0]["summary"] == watchdog.status()["incident"]["summary"]
+        eventually(lambda: seen, "the callback")
+        assert seen[0]["summary"] == watchdog.status()["incident"]["summary"]
         me.meet("told")
         return error, stderr_so_far()
 
@@ -88,7 +105,7 @@ def test_status_files_blame_no_rank_that_waits_for_a_transfer(env, tmp_path, cap
         me.meet("healthy")
         set_timeout(1)
         if me.rank == 2:
-            eventually(lambda: (watchdog.status()["incident"] or {}).get("fatal"))
+            await_fatal_verdict()
         error_of(lambda: dist.recv(ones(), 2) if me.rank == 1 else dist.barrier())
 
     folder = tmp_path / "status"
@@ -120,7 +137,7 @@ def test_the_recorder_is_a_ring_and_is_dumped_on_request(tmp_path):
             assert active["profiling_name"] == "hccl:barrier" and not active["retired"]
             assert not pickle.loads(_dump_hccl_trace(includeCollectives=False))["entries"]
             (tmp_path / "trigger0.pipe").write_text("1")
-            eventually((tmp_path / "rank_0").exists)
+            eventually((tmp_path / "rank_0").exists, "the dump")
             me.announce("dumped")
         work.wait()
 
@@ -196,17 +213,17 @@ def test_boards_are_private_and_none_outlives_its_job():
     def killed(me):
         me.meet("healthy")
         if me.rank == 1:
-            os.kill(os.getpid(), signal.SIGKILL)
+            die()
         error_of(dist.barrier)
         return board()
 
     for folder in run_ranks(killed, 2, killed=[1])[0], run_ranks(lambda me: board(), 1)[0]:
-        eventually(lambda: not folder.exists())  # noqa: B023
+        eventually(lambda: not folder.exists(), "the board to go")  # noqa: B023
     # What a job leaves if its monitor is killed with its ranks. The next job removes it.
     folder.mkdir()
     (folder / "hccl-0").touch()
     os.utime(folder, (1, 1))
-    run_ranks(lambda me: eventually(lambda: not folder.exists()), 1)
+    run_ranks(lambda me: eventually(lambda: not folder.exists(), "the old board to go"), 1)
 
 
 def test_a_rank_that_ignores_the_verdict_is_terminated_after_the_grace_period(env):
@@ -214,11 +231,11 @@ def test_a_rank_that_ignores_the_verdict_is_terminated_after_the_grace_period(en
         me.store.set(f"pid{me.rank}", str(os.getpid()))
         disagree(me)
         if me.rank == 0:
-            time.sleep(3600)
+            stall_until_killed()
         if me.rank == 1:
             dist.destroy_process_group()
-        eventually(lambda: not os.path.exists(f"/proc/{me.store.get('pid0').decode()}/fd/1"))
-        time.sleep(0.5)
+        wait_for_exit(int(me.store.get("pid0")))
+        quiet_period(0.5)  # The others' grace period ends at about the same time.
         return "spared"
 
     def with_own_mode(me):
@@ -238,6 +255,7 @@ def test_a_job_can_start_over_after_a_verdict(env, tmp_path):
         me.init()
         assert_group_works()
         assert watchdog.status()["incident"] is None
+        me.meet("healthy again")
         return gist(disagree(me))
 
     assert run_ranks(body, 3, env=env) == [("mismatch", [2])] * 3
@@ -249,8 +267,7 @@ def test_status_describes_the_ranks_of_the_node():
         data = ones(1 << 20)
         dist.all_reduce(data)
         torch.npu.synchronize()
-        ranks = watchdog.status()["ranks"]
-        (own,) = (each for each in ranks if each["rank"] == me.rank)
+        ranks, own = watchdog.status()["ranks"], state_of(me.rank)
         assert (own["pid"], own["memory"]) == (os.getpid(), torch.npu.memory_allocated())
         assert own["groups"][0]["queues"][0]["completed"] == 1
         me.meet("looked")
@@ -281,7 +298,7 @@ dist.barrier()
 print("training", flush=True)
 if sys.argv[1] == "crash" and dist.get_rank() == 1:
     raise ValueError("a bad sample")
-time.sleep(3600)
+time.sleep(3600)  # Until torchrun ends it.
 """
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import typing_extensions
+from programs import quiet_period, stall_until_killed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial
 
@@ -139,14 +140,14 @@ def test_the_last_known_call_is_not_that_of_a_destroyed_group(env):
         old = dist.new_group()
         dist.broadcast(ones(), 0, old)
         dist.destroy_process_group(old)
-        time.sleep(0.1)  # More than a call takes, so that an age that stood still would show.
+        quiet_period(0.1)  # More than a call takes, so that an age that stood still would show.
         dist.all_reduce(ones())
         line = sys._getframe().f_lineno - 1
         torch.npu.synchronize()
-        time.sleep(0.1)
+        quiet_period(0.1)
         me.meet("healthy")
         if me.rank == 1:
-            time.sleep(3600)
+            stall_until_killed()
         set_timeout(0.5)
         with contextlib.redirect_stdout(io.StringIO()) as shown:
             assert main(["status", "--json"]) == 0
@@ -162,7 +163,7 @@ def test_the_last_known_call_is_not_that_of_a_destroyed_group(env):
 def test_a_stall_deep_in_torch_shows_the_users_frame(env):
     def train():
         model = torch.nn.Identity()
-        model.forward = time.sleep
+        model.forward = time.sleep  # A helper's frame would be the user's innermost one.
         for _ in range(20):
             model = torch.nn.Sequential(model)
         model(3600)

@@ -11,16 +11,24 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from profiler.traces import report_on
-from scrapes import eventually
+from programs import eventually, quiet_period, stall_until_killed, work_for
 
 from multiproc.harness import run_ranks
-from multiproc.verdicts import error_of, gist, incidents, ones, set_timeout
+from multiproc.verdicts import (
+    await_fatal_verdict,
+    awaited_queues,
+    error_of,
+    gist,
+    incidents,
+    ones,
+    set_timeout,
+    state_of,
+    sum_of_ones,
+)
 from torch_npu.distributed import watchdog
 from torch_npu.distributed.checkpoint import CheckpointFolder
 from torch_npu_watchdog.board import folders, reading
 from torch_npu_watchdog.dumps.incidents import explain
-
-HOUR = 3600
 
 
 def long(value):
@@ -59,19 +67,14 @@ def receive(me, group):
     return command.item()
 
 
-def reduce_and_read(group=None):
-    dist.all_reduce(data := ones(1), group=group)
-    return data.item()
-
-
-def own_queues(me):
-    (state,) = (each for each in watchdog.status()["ranks"] if each["rank"] == me.rank)
-    return [queue for group in state["groups"] for queue in group["queues"]]
+def await_own_call(me):
+    """That of another thread."""
+    eventually(lambda: awaited_queues(state_of(me.rank)), "a thread to wait in its call")
 
 
 def listen(me, group, **options):
     listener = in_thread(lambda: receive(me, group), **options)
-    eventually(lambda: any(each["awaited"] for each in own_queues(me)))
+    await_own_call(me)
     return listener
 
 
@@ -83,12 +86,12 @@ def test_threads_that_wait_for_commands_are_no_fault(env, tmp_path, nodes):
         me.meet("started")
         me.init()
         control, orders = control_group(me), control_group(me)
-        reduce_and_read()
+        sum_of_ones()
         listener = listen(me, control)
         order = lambda: (dist.broadcast(data := ones(1), 0, orders), data.item())[1]  # noqa: E731
         follower = in_thread(order) if me.rank == 1 else None
-        assert reduce_and_read() == 2
-        time.sleep(3)  # Past the stall limit, with no call at all.
+        assert sum_of_ones() == 2
+        quiet_period(3)  # Past the stall limit, with no call at all.
         assert watchdog.status()["incident"] is None
         jobs = reading.read_jobs(folders.running_boards(print), time.monotonic())
         (job,) = (each for each in jobs if each.info.job == watchdog.status()["job"])
@@ -118,12 +121,12 @@ def test_a_stall_beside_such_threads_is_named(env, tmp_path, thread):
         listen(me, control_group(me))
 
         def train():
-            reduce_and_read()
+            sum_of_ones()
             me.meet("healthy")
             set_timeout(1.5)
             if me.rank == 1:  # Not for ever, since its dump is wanted.
-                eventually(lambda: (watchdog.status()["incident"] or {}).get("fatal"))
-            return error_of(reduce_and_read)
+                await_fatal_verdict()
+            return error_of(sum_of_ones)
 
         return train_on(thread, train)
 
@@ -141,7 +144,7 @@ def test_a_deadlock_beside_such_threads_spares_the_bystander(env, thread):
         group = groups[me.rank] if me.rank < 2 else None
         me.meet("healthy")
         set_timeout(1, group)
-        return train_on(thread, lambda: error_of(lambda: reduce_and_read(group)))
+        return train_on(thread, lambda: error_of(lambda: sum_of_ones(group)))
 
     assert [gist(error) for error in run_ranks(body, 3, env=env)] == [("deadlock", [0, 1])] * 3
 
@@ -154,7 +157,7 @@ def test_such_threads_deadlock_a_rank_that_does_wait_for_them(env, blocker):
         set_timeout(1.5, control)
         listener = listen(me, control, own_stream=blocker != "the default stream")
         waits = {"synchronize": torch.npu.synchronize, "join": listener.result}
-        return error_of(waits.get(blocker, reduce_and_read))
+        return error_of(waits.get(blocker, sum_of_ones))
 
     assert [gist(error) for error in run_ranks(body, 2, env=env)] == [("deadlock", [0, 1])] * 2
 
@@ -166,7 +169,7 @@ def test_a_listeners_own_timeout_is_no_deadlock(env):
         me.meet("healthy")
         set_timeout(1.5, control)
         listener = listen(me, control)
-        reduce_and_read()
+        sum_of_ones()
         return error_of(listener.result)
 
     for error in run_ranks(body, 2, env=env):
@@ -178,13 +181,15 @@ def test_waits_of_different_threads_make_no_cycle(env):
 
     def body(me):
         side = control_group(me)
-        in_thread(lambda: reduce_and_read(side)).result()
-        me.meet("healthy")
+        in_thread(lambda: sum_of_ones(side)).result()
         if me.rank == 0:
-            in_thread(lambda: reduce_and_read(side))
-            time.sleep(HOUR)
+            in_thread(lambda: sum_of_ones(side))
+            await_own_call(me)
+            me.announce("waiting")
+            stall_until_killed()
+        me.wait_for("waiting")
         set_timeout(1)
-        return error_of(reduce_and_read)
+        return error_of(sum_of_ones)
 
     assert gist(run_ranks(body, 2, env=env, killed=[0])[1]) == ("stalled", [0])
 
@@ -194,7 +199,7 @@ def test_a_listener_does_not_wait_in_a_profile(tmp_path):
         control = control_group(me)
         with torch.profiler.profile() as recording:
             listener = listen(me, control)
-            time.sleep(0.5)
+            quiet_period(0.5)
             dist.send(ones(1), 1 - me.rank, control)
             listener.result()
         recording.export_chrome_trace(str(tmp_path / f"{me.rank}.json"))
@@ -208,7 +213,7 @@ def slow_commits(seconds):
     """What only the first rank does for a checkpoint, on a slow file system."""
     finish = dcp.FileSystemWriter.finish
     dcp.FileSystemWriter.finish = lambda *args, **kwargs: (
-        time.sleep(seconds),
+        work_for(seconds),
         finish(*args, **kwargs),
     )[1]
 
@@ -220,13 +225,13 @@ def test_checkpoints_make_no_straggler(env, tmp_path, saver):
         state = {"weight": ones()}
         folder = CheckpointFolder(tmp_path / "steps", keep=1)
         for step in range(30):
-            reduce_and_read()
+            sum_of_ones()
             if saver == "dcp":
                 dcp.save(state, checkpoint_id=tmp_path / f"step-{step}")
             else:
                 folder.save(state, step, blocking=saver == "folder")
         folder.wait()
-        time.sleep(0.5)  # For the watchdog to look.
+        quiet_period(0.5)  # For the watchdog to look.
         folder.close()
 
     run_ranks(body, 2, env=env)
@@ -241,7 +246,7 @@ def test_a_straggler_beside_checkpoints_is_named(env, tmp_path):
             step, is_named = 0, ones(1).zero_()
             while not is_named.item():
                 folder.save({"weight": ones()}, step := step + 1)
-                time.sleep(0.06 * me.rank)
+                work_for(0.06 * me.rank)
                 dist.all_reduce(is_named.fill_(bool(watchdog.status()["incident"])))
 
     run_ranks(body, 2, env=env, deadline=60)

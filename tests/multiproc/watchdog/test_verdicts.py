@@ -9,13 +9,12 @@ import os
 import signal
 import socket
 import threading
-import time
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from scrapes import eventually
+from programs import be_late, eventually, quiet_period, stall_until_killed, work_for
 from torch.distributed.fsdp import fully_shard
 
 import torch_npu
@@ -27,12 +26,14 @@ from multiproc.verdicts import (
     await_incident,
     die,
     error_of,
+    freeze,
     gist,
     hold_the_gil,
     incidents,
     ones,
+    repeat_until_error,
     set_timeout,
-    sleep_for_ever,
+    state_of,
     store_on_rank_0,
 )
 from torch_npu._C._distributed_c10d import _finish_all_groups, _set_label, _set_process_ending
@@ -90,7 +91,8 @@ def test_a_kill_in_the_middle_of_a_large_transfer(env, tmp_path, nodes, culprit)
 
     errors = run_ranks(body, 3, nodes=nodes, env=env, killed=[culprit], timeout=HOUR)
     assert_all_told(errors, "dead", [culprit])
-    eventually(lambda: len(incidents(tmp_path)) == len(set(nodes)))  # A monitor outlives its ranks.
+    # A monitor outlives its ranks.
+    eventually(lambda: len(incidents(tmp_path)) == len(set(nodes)), "a file from each node")
     assert all(each["culprit_ranks"] == [culprit] for each in incidents(tmp_path))
 
 
@@ -153,7 +155,7 @@ def run_an_endless_kernel():
 @pytest.mark.parametrize(
     ("stall", "nodes"),
     [
-        (sleep_for_ever, "aaa"),
+        (stall_until_killed, "aaa"),
         (hold_the_gil, "aaa"),
         (hold_the_gil, "abb"),
         pytest.param(run_an_endless_kernel, "aab", marks=pytest.mark.host_only),
@@ -183,7 +185,7 @@ def test_waits_are_followed_across_groups(env, nodes):
         pairs = [dist.new_group([rank, rank + 1]) for rank in range(3)]
         me.meet("healthy")
         if me.rank == 3:
-            sleep_for_ever()
+            stall_until_killed()
         # Rank 0 times out first, and waits only for a victim.
         set_timeout(1.5 if me.rank == 0 else HOUR, pairs[me.rank])
         return error_of(lambda: reduce_and_read(pairs[me.rank]))
@@ -196,12 +198,12 @@ def test_a_rank_that_never_joins_a_new_group(env, nodes):
     def body(me):
         me.meet("healthy")
         if me.rank == 0:
-            sleep_for_ever()
+            stall_until_killed()
         return error_of(lambda: dist.new_group(timeout=timedelta(seconds=1.5)))
 
     errors = run_ranks(body, 3, nodes=nodes, env=env, killed=[0])
     for error in assert_all_told(errors, "stalled", [0]):
-        assert "not joined" in error and "sleep_for_ever" in error and HERE in error
+        assert "not joined" in error and "stall_until_killed" in error and HERE in error
 
 
 @pytest.mark.parametrize("absent", [0, 2])
@@ -210,7 +212,7 @@ def test_a_rank_that_never_joins_the_job(env, tmp_path, absent):
         torch.npu.set_device(me.rank)
         me.meet("started")
         if me.rank == absent:
-            sleep_for_ever()
+            stall_until_killed()
         return error_of(lambda: me.init(timeout=2))
 
     assert_all_told(run_ranks(body, 3, env=env, init=False, killed=[absent]), "stalled", [absent])
@@ -226,7 +228,7 @@ def test_a_slow_loader_is_a_warning_until_the_users_timeout(env, tmp_path):
         me.meet("listening")
         if me.rank == 1:
             assert not await_incident(tmp_path, kind="stalled", culprit_ranks=[1])["fatal"]
-            eventually(lambda: len(list(tmp_path.glob("told *"))) == 2)
+            eventually(lambda: len(list(tmp_path.glob("told *"))) == 2, "both callbacks")
         assert reduce_and_read() == 2
         await_incident(tmp_path, resolved=True)
         return [(each["kind"], each["culprit_ranks"], each["fatal"]) for each in seen]
@@ -241,7 +243,7 @@ def test_a_stopped_rank_ends_the_job_at_the_heartbeat_limit(env, nodes):
         dist.barrier()
         me.meet("healthy")
         if me.rank == 0:
-            os.kill(os.getpid(), signal.SIGSTOP)
+            freeze()
         return error_of(reduce_and_read)
 
     env["TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"] = "2"
@@ -312,7 +314,7 @@ def test_a_straggler_is_named_and_ends_nothing(env, tmp_path, nodes):
     def body(me):
         is_named = ones(1).zero_()
         while not is_named.item():
-            time.sleep(0.08 if me.rank == 1 else 0.04)
+            work_for(0.08 if me.rank == 1 else 0.04)
             dist.all_reduce(is_named.fill_(bool(watchdog.status()["incident"])))
         assert_group_works()
 
@@ -326,9 +328,9 @@ def test_two_faults_at_once(env):
         dist.barrier()
         me.meet("healthy")
         if me.rank == 1:
-            os.kill(os.getpid(), signal.SIGSTOP)
+            freeze()
         if me.rank == 3:
-            eventually(lambda: watchdog.status()["ranks"][1]["silent"] > 2)
+            eventually(lambda: state_of(1)["silent"] > 2, "rank 1 to fall silent")
             die()
         return error_of(reduce_and_read)
 
@@ -361,7 +363,7 @@ def test_what_is_no_fault(env, tmp_path, nodes):
         connect(3 - me.rank)
         if me.rank == 1:
             dist.irecv(ones(), 2)  # Nobody awaits it.
-        time.sleep(1.5)
+        quiet_period(1.5)  # Past the stall limit.
         dist.barrier(pair)
         return watchdog.status()["incident"]
 
@@ -371,7 +373,7 @@ def test_what_is_no_fault(env, tmp_path, nodes):
 
 
 def step_with_many_gradients():
-    time.sleep(0.04 * (1 + dist.get_rank()))
+    work_for(0.04 * (1 + dist.get_rank()))
     for _ in range(12):
         dist.all_reduce(ones())
 
@@ -381,7 +383,7 @@ def sharded_model():
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(6))).npu()
     for layer in model:
         fully_shard(layer)
-        layer.register_forward_hook(lambda *_: time.sleep(0.02 * (1 + dist.get_rank())))
+        layer.register_forward_hook(lambda *_: work_for(0.02 * (1 + dist.get_rank())))
     return fully_shard(model)
 
 
@@ -404,10 +406,10 @@ def test_a_straggler_among_many_collectives_a_step(env, tmp_path, step):
 def test_loading_and_checkpoints_make_no_straggler(env, tmp_path):
     def body(me):
         for _ in range(20):
-            time.sleep(0.02 * (me.rank == 0))
+            work_for(0.02 * (me.rank == 0))
             dist.broadcast(ones(), 0)
         for step in range(40):
-            time.sleep(0.3 if me.rank == 0 and step % 8 == 0 else 0.005)
+            work_for(0.3 if me.rank == 0 and step % 8 == 0 else 0.005)
             reduce_and_read()
 
     run_ranks(body, 3, env=env)
@@ -416,7 +418,7 @@ def test_loading_and_checkpoints_make_no_straggler(env, tmp_path):
 
 def test_a_slow_callback_does_not_pass_for_a_held_gil(env):
     def body(me):
-        watchdog.on_incident(lambda _: time.sleep(HOUR))
+        watchdog.on_incident(lambda _: stall_until_killed())
         dist.barrier()
         set_timeout(3)
         while me.rank == 0:
@@ -435,7 +437,7 @@ def test_a_rank_that_waits_in_gloo_is_only_a_suspect(env):
         me.meet("healthy")
         set_timeout(1.5)
         if me.rank == 2:
-            sleep_for_ever()
+            stall_until_killed()
         return dist.barrier(side) if me.rank == 1 else error_of(reduce_and_read)
 
     error = run_ranks(body, 3, env=env, killed=[1, 2])[0]
@@ -449,7 +451,7 @@ def test_a_rank_that_waits_in_another_job_is_only_a_suspect(env):
         pairs = [dist.new_group([rank, rank + 1], backend="hccl") for rank in range(2)]
         me.meet("healthy")
         if me.rank > 0:
-            sleep_for_ever() if me.rank == 2 else reduce_and_read(pairs[1])
+            stall_until_killed() if me.rank == 2 else reduce_and_read(pairs[1])
         set_timeout(1.5, pairs[0])
         return error_of(lambda: reduce_and_read(pairs[0]))
 
@@ -473,13 +475,7 @@ def test_a_rank_that_has_used_no_group_is_told_too(env):
         me.meet("healthy")
         if me.rank < 2:
             return error_of(lambda: dist.all_reduce(data, group=pair))
-
-        def compute():
-            while True:
-                data.cpu()
-                time.sleep(0.01)
-
-        error = error_of(compute)
+        error = error_of(lambda: repeat_until_error(data.cpu))
         dist.destroy_process_group()
         assert data.tolist() == [1] * 6
         return error
@@ -494,7 +490,7 @@ def test_the_end_of_a_stall_blames_nobody_else(env, tmp_path):
             await_incident(tmp_path, kind="stalled")
         if me.rank > 0:
             reduce_and_read(pairs[1])
-            time.sleep(0.15)  # Rank 0 has waited past the limit, and now only for rank 1.
+            be_late(0.15)  # Rank 0 has waited past the limit, and now only for rank 1.
         if me.rank < 2:
             reduce_and_read(pairs[0])
         await_incident(tmp_path, resolved=True)
@@ -521,7 +517,7 @@ def test_a_crashed_rank_is_no_victim_of_what_its_own_exit_fails(env, nodes):
         _set_process_ending("exception", "ValueError: a bad sample")
         side._get_backend(torch.device("npu")).abort()
         me.announce("gone")
-        time.sleep(0.3)
+        work_for(0.3)
         _finish_all_groups(drain=False)
         os._exit(1)
 
