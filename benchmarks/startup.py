@@ -13,8 +13,7 @@ from pathlib import Path
 
 from benchmarks.outcome import against, run_benchmark
 from benchmarks.turns import in_turn
-from torch_npu.cli import _launch
-from torch_npu.cli import _options
+from torch_npu.cli import _launch, _options
 from torch_npu_watchdog.cli.errors import CommandError
 
 CHECKOUT = Path(__file__).resolve().parents[1]

@@ -26,8 +26,7 @@ import torch
 import torch_npu
 from benchmarks.outcome import against, run_benchmark
 from benchmarks.turns import in_turn
-from torch_npu.cli import _launch
-from torch_npu.cli import _options
+from torch_npu.cli import _launch, _options
 from torch_npu.cli._bench.cases import Case
 from torch_npu.cli._bench.measure import Communicator, Result, measure
 from torch_npu.cli._bench.process_group import process_group

@@ -27,8 +27,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_npu.distributed.fsdp
 from benchmarks.example_job import EXAMPLE, WIDTHS
 from benchmarks.outcome import against, run_benchmark
-from torch_npu.cli import _launch
-from torch_npu.cli import _options
+from torch_npu.cli import _launch, _options
 
 BACKENDS = {"npu": "hccl", "cpu": "gloo"}
 TIMEOUT = timedelta(minutes=10)

@@ -3,11 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from torch_npu.cli import _bench
-from torch_npu.cli import _info
-from torch_npu.cli import _preflight
-from torch_npu.cli import _selftest
-from torch_npu.cli import _trace
+from torch_npu.cli import _bench, _info, _preflight, _selftest, _trace
 from torch_npu_watchdog.cli import explain, exporter, run_command, status
 
 __all__ = ["main"]

@@ -10,8 +10,7 @@ import time
 from pathlib import Path
 from typing import NoReturn
 
-from torch_npu.cli import _info
-from torch_npu.cli import _options
+from torch_npu.cli import _info, _options
 from torch_npu_watchdog.cli.errors import CommandError
 from torch_npu_watchdog.cli.output import show
 
@@ -80,8 +79,8 @@ def _run(args: argparse.Namespace) -> int:
     from torch_npu.health.preflight import _output
     from torch_npu.health.preflight._baseline import read_baseline
     from torch_npu.health.preflight._device_workers import Options
-    from torch_npu.health.preflight._runner import run_preflight
     from torch_npu.health.preflight._report import VERDICTS
+    from torch_npu.health.preflight._runner import run_preflight
 
     try:
         baseline = read_baseline(args.baseline) if args.baseline else None

@@ -14,12 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from torch_npu import npu
-from torch_npu.cli import _info
-from torch_npu.cli import _options
-from torch_npu.health.selftest import _collectives
-from torch_npu.health.selftest import _runtime
-from torch_npu.cli._launch import Member, run_ranks
+from torch_npu.cli import _info, _options
 from torch_npu.cli._bench.process_group import process_group
+from torch_npu.cli._launch import Member, run_ranks
+from torch_npu.health.selftest import _collectives, _runtime
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show
 from torch_npu_watchdog.text import printable

@@ -34,7 +34,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 
 def _run(args: argparse.Namespace) -> int:
-    from torch_npu.cli._trace_report  # The other commands need none of it import 
+    from torch_npu.cli import _trace_report  # The other commands need none of it.
 
     _trace_report.run(args.paths, args.step, args.output, args.json)
     return 0

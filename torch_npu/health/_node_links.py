@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import PrefixStore
 from torch_npu._C._distributed_c10d import AuthenticatedStore, ProcessGroupHCCL, _fresh_store
 from torch_npu._process_groups import hccl_backend
 from torch_npu.health.checks import _speeds
-from torch_npu.health.checks._links import Pair, TransferStats, LinkTester, payload_bytes
+from torch_npu.health.checks._links import LinkTester, Pair, TransferStats, payload_bytes
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS
 
 _TIMEOUT_SECONDS = 300.0  # For a transfer or another rank's note.
@@ -63,7 +63,9 @@ class NodeLinks:
         """Describes the links that corrupt data and those that are slow, alike on all ranks."""
         self._renew_store()
         tester = self._prepare()
-        ends: dict[Pair, list[TransferStats]] = defaultdict(lambda: [TransferStats(), TransferStats()])
+        ends: dict[Pair, list[TransferStats]] = defaultdict(
+            lambda: [TransferStats(), TransferStats()]
+        )
 
         def visit_pairs(transfer: Any) -> None:
             me = self.group.rank()

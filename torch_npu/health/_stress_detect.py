@@ -7,11 +7,10 @@ from typing import TypeVar
 
 from torch_npu import npu
 from torch_npu._warnings import warn
-from torch_npu.health.checks import _failures
-from torch_npu.health.checks import _vendor
+from torch_npu.health._node_links import NodeLinks
+from torch_npu.health.checks import _failures, _vendor
 from torch_npu.health.checks._compute import ComputeCheck
 from torch_npu.health.checks._memory import check_memory
-from torch_npu.health._node_links import NodeLinks
 
 PASSED, NOT_RUN, FAULTY = 0, 1, 2
 

@@ -3,8 +3,8 @@
 import torch
 
 from torch_npu import _C, _driver
-from torch_npu.npu import _runtime
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu.npu import _runtime
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,

@@ -507,7 +507,9 @@ def test_a_malformed_rank_table_names_the_file_and_the_entry(tmp_path):
         good.replace('"server_count": 1', '"server_count": 2'): "server_count is 2",
         json.dumps(table([0, 0])): "device[1].rank_id repeats 0",
         json.dumps(table([0], [1])): "server_list[1].device[0].rank_id is 1, but the job has 1",
-        good.replace('"device": [', '"device": 7, "other": ['): "server_list[0].device must be a list",
+        good.replace(
+            '"device": [', '"device": 7, "other": ['
+        ): "server_list[0].device must be a list",
         "[" * 100_000 + "]" * 100_000: "nested more than 64 deep",
         good[:-9]: "at line 1, column",
         "": "at line 1, column 1",

@@ -20,12 +20,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import torch_npu
 from torch_npu import cli
-from torch_npu.health.preflight import _holders
-from torch_npu.health.preflight import _host
-from torch_npu.health.checks import _links
-from torch_npu.health.checks import _memory
-from torch_npu.health.checks import _speeds
-from torch_npu.health.preflight import _tester
+from torch_npu.health.checks import _links, _memory, _speeds
+from torch_npu.health.preflight import _holders, _host, _tester
 from torch_npu.health.preflight._baseline import read_baseline
 from torch_npu.testing import run_ranks
 
@@ -239,7 +235,10 @@ def test_interrupted_or_killed_it_leaves_no_process():
         assert running.wait().status == -signal.SIGKILL
 
     def interrupted():
-        _tester.DeviceTester.stress = lambda *_: (os.kill(os.getppid(), signal.SIGINT), time.sleep(600))
+        _tester.DeviceTester.stress = lambda *_: (
+            os.kill(os.getppid(), signal.SIGINT),
+            time.sleep(600),
+        )
         return command("--devices=0")
 
     assert in_fresh_process(interrupted) == (130, "")

@@ -10,9 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_npu.health.checks import _compute
-from torch_npu.health.checks import _workloads
 from torch_npu.health import _stress_detect
+from torch_npu.health.checks import _compute, _workloads
 from torch_npu.testing import run_ranks
 
 

@@ -13,11 +13,8 @@ from functools import partial
 import torch
 
 import torch_npu
-from torch_npu.cli._bench import cases
-from torch_npu.cli import _launch
-from torch_npu.cli._bench import measure
-from torch_npu.cli import _options
-from torch_npu.cli._bench import process_group
+from torch_npu.cli import _launch, _options
+from torch_npu.cli._bench import cases, measure, process_group
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show
 

@@ -57,7 +57,9 @@ def _prepare_sum(rows: int) -> Callable[[], object]:
 
 REFERENCE_SPEEDS = {
     "matrix": matrix_reference(torch.bfloat16),
-    "vector": ReferenceSpeed(size_steps(16, 1 << 18), _prepare_sum, lambda rows: 3 * 4 * rows * TERMS),
+    "vector": ReferenceSpeed(
+        size_steps(16, 1 << 18), _prepare_sum, lambda rows: 3 * 4 * rows * TERMS
+    ),
 }
 
 

@@ -25,7 +25,9 @@ def start() -> None:
 
         checksums = MatmulChecker(config.cooldown * 60, config.checksum_cooldown * 60)
     strikes = StrikeCounter(config, checksums.request if checksums else None)
-    GradientMonitor(lambda: SpikeRule(config, strikes), config.grad_sample_interval).follow_modules()
+    GradientMonitor(
+        lambda: SpikeRule(config, strikes), config.grad_sample_interval
+    ).follow_modules()
 
 
 @functools.cache

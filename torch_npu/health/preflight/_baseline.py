@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from torch_npu.health.checks._links import Pair
-from torch_npu.health.preflight._report import SCHEMA
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS
+from torch_npu.health.preflight._report import SCHEMA
 from torch_npu_watchdog.files import read_bounded
 
 _LARGEST_FILE = 4 << 20

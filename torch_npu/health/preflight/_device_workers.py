@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch_npu.health.preflight._baseline import Baseline
+from torch_npu.health._workers import Workers
 from torch_npu.health.checks._failures import Failure
+from torch_npu.health.preflight._baseline import Baseline
 from torch_npu.health.preflight._report import Device
 from torch_npu.health.preflight._tester import DeviceTester
-from torch_npu.health._workers import Workers
 
 SAMPLING_SECONDS = 10.0  # After which no further pass of speed samples starts.
 VENDOR_TIMEOUTS = 20  # The vendor's tests may take this many times as long as a step of ours.

@@ -4,9 +4,13 @@ import itertools
 import time
 
 from torch_npu.health.checks import _speeds
-from torch_npu.health.preflight._device_workers import SAMPLING_SECONDS, VENDOR_TIMEOUTS, DeviceWorkers
 from torch_npu.health.checks._failures import Failure
 from torch_npu.health.checks._links import Pair, TransferStats, rounds
+from torch_npu.health.preflight._device_workers import (
+    SAMPLING_SECONDS,
+    VENDOR_TIMEOUTS,
+    DeviceWorkers,
+)
 from torch_npu.health.preflight._report import Link, Report
 
 _TIME_TO_COMPLAIN = 3.0  # For a transfer's own timeout to reach us.
@@ -43,7 +47,9 @@ class LinkTests:
         if len(members) < 2:
             return
         calls = dict.fromkeys(members, ("join", members, workers.ports[members[0]]))
-        for each, answer in workers.call(calls, workers.options.timeout + _TIME_TO_COMPLAIN).items():
+        for each, answer in workers.call(
+            calls, workers.options.timeout + _TIME_TO_COMPLAIN
+        ).items():
             if each not in workers:  # Any other failure may be the echo of this one.
                 workers.exclude(each, answer.status, answer.reason)
 

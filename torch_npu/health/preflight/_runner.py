@@ -6,14 +6,19 @@ from collections import defaultdict
 
 from torch_npu import _C, _driver
 from torch_npu.health.checks import _speeds
-from torch_npu.health.preflight._device_workers import SAMPLING_SECONDS, VENDOR_TIMEOUTS, DeviceWorkers, Options
 from torch_npu.health.checks._failures import Failure
+from torch_npu.health.checks._links import payload_bytes
+from torch_npu.health.checks._timing import REFERENCE_SPEEDS
+from torch_npu.health.preflight._device_workers import (
+    SAMPLING_SECONDS,
+    VENDOR_TIMEOUTS,
+    DeviceWorkers,
+    Options,
+)
 from torch_npu.health.preflight._holders import find_holders
 from torch_npu.health.preflight._host import check_host
-from torch_npu.health.checks._links import payload_bytes
 from torch_npu.health.preflight._link_tests import LinkTests
 from torch_npu.health.preflight._report import Device, Report
-from torch_npu.health.checks._timing import REFERENCE_SPEEDS
 
 # Of the duration.
 _COMPUTE_SHARE, _MEMORY_SHARE, _LINK_SHARE = 0.6, 0.2, 0.2
@@ -64,7 +69,9 @@ def _open(workers: DeviceWorkers, holders: dict[int, list[str]]) -> None:
     workers.options.progress("opening the devices")
     if workers.devices:
         _C.register_operators()  # Once, and not in each process.
-    for each, used in workers.start([each for each in workers.devices if each not in holders]).items():
+    for each, used in workers.start(
+        [each for each in workers.devices if each not in holders]
+    ).items():
         # The job may be in another container, or another user's.
         if used > _MOST_USED_WHEN_IDLE:
             workers.exclude(each, "busy", f"not tested, because {used:.0%} of its memory is in use")
@@ -83,7 +90,9 @@ def _stress_detect(workers: DeviceWorkers) -> None:
             break
     workers.options.progress("memory patterns")
     seconds = min(_MEMORY_SHARE * workers.options.duration, _LONGEST_MEMORY_TEST)
-    for each, result in workers.ask(workers.present, "check_memory", seconds, extra=2 * seconds).items():
+    for each, result in workers.ask(
+        workers.present, "check_memory", seconds, extra=2 * seconds
+    ).items():
         workers.devices[each].memory_tested_bytes = result.tested_bytes
         if result.problem:  # It would spoil whatever its links deliver.
             workers.exclude(each, "wrong", result.problem)

@@ -10,9 +10,7 @@ from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from torch_npu import npu
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
-from torch_npu.health.checks import _links
-from torch_npu.health.checks import _memory
-from torch_npu.health.checks import _vendor
+from torch_npu.health.checks import _links, _memory, _vendor
 from torch_npu.health.checks._compute import ComputeCheck
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS, best_time
 
@@ -63,7 +61,9 @@ class DeviceTester:
 
     def measure(self, sizes: dict[str, int]) -> dict[str, float]:
         if not self._kernels:
-            self._kernels = {name: each.prepare(sizes[name]) for name, each in REFERENCE_SPEEDS.items()}
+            self._kernels = {
+                name: each.prepare(sizes[name]) for name, each in REFERENCE_SPEEDS.items()
+            }
         return {
             name: REFERENCE_SPEEDS[name].amount(sizes[name]) / best_time(kernel)
             for name, kernel in self._kernels.items()

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
-from torch_npu.health.selftest._runtime import expect
 from torch_npu.distributed import all_gather_into_tensor_uneven, reduce_scatter_tensor_uneven
+from torch_npu.health.selftest._runtime import expect
 
 _COUNT = 1001
 

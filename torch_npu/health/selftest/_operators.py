@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_npu import _C
-from torch_npu.health.selftest._samples import FLOATS, SAMPLES, TensorMaker, OnHost, Sample
+from torch_npu.health.selftest._samples import FLOATS, SAMPLES, OnHost, Sample, TensorMaker
 
 # Of the largest element. The CPU and a card round at different places.
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

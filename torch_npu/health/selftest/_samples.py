@@ -97,7 +97,9 @@ def _interpolations(r: TensorMaker) -> list[Sample]:
     return [*usual, (r.positive(5) * 1000, r(5), 0.9999)]  # Half precision rounds this to 1.
 
 
-def _scaled_products(r: TensorMaker, bias: tuple[int, ...], *sizes: tuple[int, ...]) -> list[Sample]:
+def _scaled_products(
+    r: TensorMaker, bias: tuple[int, ...], *sizes: tuple[int, ...]
+) -> list[Sample]:
     """In the second, the product overflows fp16 unless it is scaled first."""
     factors = [r(*each) for each in sizes]
     return [(r(*bias), *factors, 0.5, 2), (r(*bias), *(x * 4096 for x in factors), 1, 2**-24)]
