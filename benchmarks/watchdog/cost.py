@@ -162,12 +162,10 @@ def print_cost(label: str, pairs: Pairs, costs: list[float], unit: str, floor: f
     print(
         f"  costs {cost:+.2f}{unit} (95% interval {costs[outside]:+.2f} to"
         f" {costs[-1 - outside]:+.2f}; {len(costs)} pairs, {costs[0]:+.2f} to {costs[-1]:+.2f})",
-        f"(floor {floor}{unit}: within the interval)"
-        if costs[outside] <= floor < costs[-1 - outside]
-        else against(f"floor {floor}{unit}", cost <= floor),
+        against(f"floor {floor}{unit}", cost <= floor),
         flush=True,
     )
-    return costs[outside] <= floor
+    return cost <= floor
 
 
 def measure_calls(args: argparse.Namespace, backend: str) -> bool:

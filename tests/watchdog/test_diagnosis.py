@@ -11,6 +11,7 @@ from torch_npu_watchdog.board.records import (
     RankState,
     Roster,
     Snapshot,
+    Timings,
     pack_ranks,
     unpack_ranks,
 )
@@ -115,6 +116,36 @@ def test_a_rank_has_not_stalled_for_as_long_as_it_was_waiting_itself(age, waited
     stage.groups[0].queues.append(Queue("recv", 0, 0, 1, 1, 1, calls=[received]))
     verdict = diagnose(Snapshot([in_barrier(0, 30), stage]))
     assert (verdict.kind, verdict.culprit_ranks, verdict.due_in) == ("stalled", [1], due_in)
+
+
+def after_steps(work_of, size=8, steps=32):
+    """`work_of(rank, step)` is in milliseconds. A collective ends when its last rank comes."""
+    work = [[1000 * work_of(rank, step) for step in range(steps)] for rank in range(size)]
+    longest = [max(step) for step in zip(*work, strict=True)]
+    queue = Queue("collective", -1, 0, steps, steps, steps, calls=[Call("barrier", steps)])
+    ranks = [member(rank, queue, size=size) for rank in range(size)]
+    for state, own in zip(ranks, work, strict=True):
+        waits = [last - spent for last, spent in zip(longest, own, strict=True)]
+        state.groups[0].timings = [Timings(1, steps, own, waits)]
+    return diagnose(Snapshot(ranks))
+
+
+def test_a_straggler_is_named_although_each_step_has_a_peer_that_is_late_too():
+    verdict = after_steps(lambda rank, step: 80 if rank in (7, step % 7) else 40)
+    assert (verdict.kind, verdict.culprit_ranks, verdict.fatal) == ("straggler", [7], False)
+
+
+@pytest.mark.parametrize(
+    "work_of",
+    [
+        pytest.param(lambda rank, step: 80 if rank == step % 8 else 40, id="late in turns"),
+        pytest.param(lambda rank, step: 5000 if rank == step % 8 == 0 else 40, id="checkpoints"),
+        pytest.param(lambda rank, step: 80 if rank < 2 else 40, id="two alike"),
+        pytest.param(lambda rank, step: 48 if rank == 0 else 40, id="a fifth slower"),
+    ],
+)
+def test_uneven_work_makes_no_straggler(work_of):
+    assert not after_steps(work_of).kind
 
 
 def test_signatures_are_compared_where_ranks_share_a_mark():

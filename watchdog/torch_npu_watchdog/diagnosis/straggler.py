@@ -16,8 +16,8 @@ _WINDOWS = 16, 24, 32, 48, 64  # The latest blocks are judged in windows of thes
 _LATE_BLOCKS = 14
 _LEAST_MARGIN_US = 500
 _LEAST_LOSS_US = 200_000
-# Even the last but one must have waited this share of the straggler's work. Working twice as long
-# as the others gives 0.5.
+# Every peer must have waited this share of the straggler's work. Working twice as long as the
+# others gives 0.5.
 _LATE_SHARE = 0.3
 _LEAST_IDLE_SECONDS = 3
 
@@ -80,17 +80,22 @@ def _find_at_scale(job: JobIndex, group: Group, scale: int) -> Finding | None:
     return None
 
 
+def _regular_loss(peer_waits: list[int], own_waits: list[int]) -> int:
+    """How much longer a peer waited than the suspect, or 0 if a few blocks explain it."""
+    margins = sorted(theirs - own for theirs, own in zip(peer_waits, own_waits, strict=True))
+    loss, typical = sum(margins), margins[-_LATE_BLOCKS]
+    without_outliers = sum(min(margin, 3 * typical) for margin in margins)
+    return loss if typical >= _LEAST_MARGIN_US and 2 * without_outliers >= loss else 0
+
+
 def _find_in_window(job: JobIndex, group: Group, windows: list[_Window]) -> Finding | None:
     *others, (work, rank, waits) = windows
     # One that is late without having worked longer was kept waiting elsewhere.
     if others[-1].total_work > (1 - _LATE_SHARE) * work or not _is_recent(group.views[rank], work):
         return None
-    next_to_last = map(min, zip(*(other.waits for other in others), strict=True))
-    margins = sorted(theirs - own for theirs, own in zip(next_to_last, waits, strict=True))
-    loss, typical = sum(margins), margins[-_LATE_BLOCKS]
-    regular_loss = sum(min(margin, 3 * typical) for margin in margins)
-    is_costly = loss >= max(_LEAST_LOSS_US, _LATE_SHARE * work)
-    if typical < _LEAST_MARGIN_US or not is_costly or 2 * regular_loss < loss:
+    # Peer by peer, since on busy cores each block has another peer that happens to be late too.
+    loss = min(_regular_loss(other.waits, waits) for other in others)
+    if loss < max(_LEAST_LOSS_US, _LATE_SHARE * work):
         return None
     # The stages of a pipeline differ, and wait for each other, by design.
     for view in job.ranks[rank].groups:
