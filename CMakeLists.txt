@@ -7,31 +7,47 @@ include(cmake/torch.cmake)
 
 add_subdirectory(csrc/driver)
 
-# Everything but the bindings, so that a C++ program can use it without Python.
-add_library(torch_npu SHARED csrc/install.cpp csrc/api/api.cpp)
-# Torch's headers cost seconds per file even when precompiled, so each folder compiles as one file.
-set_target_properties(torch_npu PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder core core/runtime core/memory core/graph profiler ops/common ops/host ops/cann
-               distributed/progress distributed/bootstrap distributed/watchdog distributed/backend)
-  file(GLOB sources CONFIGURE_DEPENDS csrc/${folder}/*.cpp)
-  string(MAKE_C_IDENTIFIER ${folder} group)
-  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-  target_sources(torch_npu PRIVATE ${sources})
-endforeach()
-set_source_files_properties(csrc/profiler/kineto.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-                            COMPILE_OPTIONS "-isystem;${torch_folder}/include/kineto")
-target_link_libraries(torch_npu PRIVATE npu_driver nlohmann_json torch_cpp)
-target_precompile_headers(torch_npu PRIVATE csrc/pch.h)
-target_compile_options(torch_npu PRIVATE -fno-semantic-interposition)
+# Torch's headers cost seconds for each file even when precompiled, so the files that match the
+# patterns compile as one. Each such unit is small enough for an edit to build in under 30 s.
+function(add_unit target name)
+  list(TRANSFORM ARGN PREPEND csrc/)
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
+  target_sources(${target} PRIVATE ${sources})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+
+# All that shares the precompiled header must agree on this.
+add_compile_options(-fno-semantic-interposition)
+
+add_library(hot_path OBJECT)
+add_unit(hot_path backend distributed/backend/*.cpp)
+add_unit(hot_path cann_ops ops/cann/*.cpp)
+add_unit(hot_path host_ops ops/host/*.cpp)
+add_unit(hot_path common_ops ops/common/*.cpp profiler/*.cpp)
+add_unit(hot_path memory core/memory/*.cpp)
+add_unit(hot_path runtime core/*.cpp core/graph/*.cpp core/runtime/*.cpp distributed/progress/*.cpp)
+target_link_libraries(hot_path PUBLIC npu_driver torch_cpp)
+target_precompile_headers(hot_path PRIVATE csrc/pch.h)
+
+# Everything but the bindings, so that a C++ program can use it without Python. No operator or
+# collective runs the sources that are added here, and -O1 saves a third of their compile time.
+add_library(torch_npu SHARED csrc/profiler/kineto/plugin.cpp)
+add_unit(torch_npu setup *.cpp api/*.cpp distributed/bootstrap/*.cpp distributed/watchdog/*.cpp)
+target_compile_options(torch_npu PRIVATE -O1)
+target_include_directories(torch_npu SYSTEM PRIVATE ${torch_folder}/include/kineto)
+target_link_libraries(torch_npu PRIVATE hot_path nlohmann_json)
+target_precompile_headers(torch_npu REUSE_FROM hot_path)
 set_target_properties(torch_npu PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 
-file(GLOB binding_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
-python_add_library(_C MODULE WITH_SOABI ${binding_sources})
+python_add_library(_C MODULE WITH_SOABI)
+add_unit(_C bindings python/*.cpp)
+target_compile_options(_C PRIVATE -O1)
 target_include_directories(_C PRIVATE csrc)
 target_link_libraries(_C PRIVATE torch_npu torch_cpp torch_python)
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 CXX_VISIBILITY_PRESET hidden
+target_precompile_headers(_C REUSE_FROM hot_path)
+set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden
                       INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
-target_compile_options(_C PRIVATE -O1)
 
 install(TARGETS torch_npu LIBRARY DESTINATION torch_npu/lib)
 install(TARGETS _C LIBRARY DESTINATION torch_npu)

@@ -84,6 +84,8 @@ lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/python tools/check_includes.py csrc
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
 format: $(TOOLS)

@@ -14,7 +14,7 @@ std::mutex current_mutex;
 // Never destroyed, since its events must not outlive the vendor's runtime.
 auto& current_recording = *new std::shared_ptr<Recording>;
 
-bool has_reached(const StreamClock::Stamp& stamp, Time timeout) try {
+bool has_reached(const StreamClock::Timestamp& stamp, Time timeout) try {
   return !stamp || stamp.event->query() || (timeout > Time() && stamp.event->synchronize(timeout));
 } catch (const std::exception&) {
   return true;  // To read it will fail too.
@@ -22,7 +22,7 @@ bool has_reached(const StreamClock::Stamp& stamp, Time timeout) try {
 
 // A card's launch status knows how long the operation took, but only when its end was noticed.
 void time_collective(Span& span, const driver::LaunchStatus& status,
-                     const StreamClock::Stamp* end) {
+                     const StreamClock::Timestamp* end) {
   const driver::Stage stage = status.stage();
   const bool has_ended = stage >= driver::Stage::kDone;
   span.end = has_ended ? status.ended_at() : steady_now();
@@ -36,7 +36,7 @@ void time_collective(Span& span, const driver::LaunchStatus& status,
   }
 }
 
-// An end that an event gave can be late: by the anchor's error, or by the rest of a batch.
+// An end that an event gave can be late: by the sync point's error, or by the rest of a batch.
 void remove_overlaps(std::vector<Span>& spans) {
   std::ranges::stable_sort(spans, {}, &Span::end);
   std::unordered_map<c10::Stream, Time> next_start;
@@ -74,18 +74,18 @@ std::shared_ptr<Recording> Recording::current() {
   return current_recording;
 }
 
-StreamClock::Stamp Recording::place(c10::Stream stream) {
+StreamClock::Timestamp Recording::place(c10::Stream stream) {
   const std::lock_guard lock(mutex_);
   return try_to_place(stream);
 }
 
-StreamClock::Stamp Recording::try_to_place(c10::Stream stream) try {
+StreamClock::Timestamp Recording::try_to_place(c10::Stream stream) try {
   if (has_finished_) return {};
   std::deque<Pending>& queue = pending_[stream];
   for (; !queue.empty() && has_reached(queue.front().end, {}); queue.pop_front()) {
     collect(queue.front(), {});
   }
-  return queue.size() < kMaxPending ? clock_.place(stream) : StreamClock::Stamp();
+  return queue.size() < kMaxPending ? clock_.place(stream) : StreamClock::Timestamp();
 } catch (const std::exception&) {
   return {};
 }
@@ -95,7 +95,7 @@ void Recording::add_timed(Span span) {
   if (!has_finished_) result_.spans.push_back(std::move(span));
 }
 
-void Recording::add_enqueued(Span span, StreamClock::Stamp start) {
+void Recording::add_enqueued(Span span, StreamClock::Timestamp start) {
   const std::lock_guard lock(mutex_);
   follow({std::move(span), std::move(start), {}, nullptr});
 }

@@ -43,23 +43,23 @@ class Recording {
   static std::shared_ptr<Recording> current();
 
   // Empty if the stream cannot be timed.
-  StreamClock::Stamp place(c10::Stream stream);
+  StreamClock::Timestamp place(c10::Stream stream);
   void add_timed(Span span);
   // These end where the stream is now.
-  void add_enqueued(Span span, StreamClock::Stamp start);
+  void add_enqueued(Span span, StreamClock::Timestamp start);
   void add_collective(Collective collective, c10::Stream stream);
 
  private:
   struct Pending {
     Span span;
-    StreamClock::Stamp start, end;
+    StreamClock::Timestamp start, end;
     std::shared_ptr<driver::LaunchStatus> status;  // In place of `start`.
   };
 
   Result finish();
 
   // These need the mutex.
-  StreamClock::Stamp try_to_place(c10::Stream stream);
+  StreamClock::Timestamp try_to_place(c10::Stream stream);
   void follow(Pending pending);
   void collect(Pending& pending, Time timeout);
 

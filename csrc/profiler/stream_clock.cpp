@@ -4,9 +4,9 @@ namespace npu::trace {
 namespace {
 
 // Clocks drift apart, and the vendor gives intervals in single precision.
-constexpr auto kAnchorLife = std::chrono::seconds(1);
-constexpr auto kAnchorTimeout = std::chrono::seconds(2);
-constexpr int kAnchorTries = 3;
+constexpr auto kSyncLife = std::chrono::seconds(1);
+constexpr auto kSyncTimeout = std::chrono::seconds(2);
+constexpr int kSyncTries = 3;
 
 Time between(const driver::Event& first, const driver::Event& second) {
   return duration_cast<Time>(
@@ -14,16 +14,16 @@ Time between(const driver::Event& first, const driver::Event& second) {
 }
 
 // The try that took the least time has the least error.
-std::shared_ptr<const StreamClock::Anchor> drop_anchor(DeviceIndex device) {
+std::shared_ptr<const StreamClock::ClockSync> sync_clock(DeviceIndex device) {
   const StreamLease idle(device);
   driver::Stream& stream = driver_stream(idle.get());
-  auto best = std::make_shared<StreamClock::Anchor>();
+  auto best = std::make_shared<StreamClock::ClockSync>();
   Time least = Time::max();
-  for (int i = 0; i < kAnchorTries; ++i) {
+  for (int i = 0; i < kSyncTries; ++i) {
     auto event = open_device(device).create_event(/*timing=*/true);
     const Time before = steady_now();
     event->record(stream);
-    if (!event->synchronize(kAnchorTimeout)) throw std::runtime_error("The device is stuck.");
+    if (!event->synchronize(kSyncTimeout)) throw std::runtime_error("The device is stuck.");
     const Time after = steady_now();
     if (after - before >= least) continue;
     least = after - before;
@@ -34,34 +34,34 @@ std::shared_ptr<const StreamClock::Anchor> drop_anchor(DeviceIndex device) {
 
 }  // namespace
 
-Time StreamClock::Stamp::time() const {
-  return anchor->seen_at + between(*anchor->event, *event);
+Time StreamClock::Timestamp::time() const {
+  return sync->seen_at + between(*sync->event, *event);
 }
 
-Time StreamClock::Stamp::since(const Stamp& earlier) const {
+Time StreamClock::Timestamp::since(const Timestamp& earlier) const {
   return between(*earlier.event, *event);
 }
 
-StreamClock::Stamp StreamClock::place(c10::Stream stream) {
+StreamClock::Timestamp StreamClock::place(c10::Stream stream) {
   const DeviceIndex device = stream.device_index();
-  auto& [anchor, spare] = devices_[device];
-  if (!anchor || steady_now() - anchor->seen_at > kAnchorLife) {
+  auto& [sync, spare] = devices_[device];
+  if (!sync || steady_now() - sync->seen_at > kSyncLife) {
     try {
-      anchor = drop_anchor(device);
+      sync = sync_clock(device);
     } catch (const std::exception&) {
       // Or every later kernel would wait as long.
-      anchor = std::make_shared<Anchor>(Anchor{nullptr, steady_now() + 30 * kAnchorTimeout});
+      sync = std::make_shared<ClockSync>(ClockSync{nullptr, steady_now() + 30 * kSyncTimeout});
     }
   }
-  if (!anchor->event) throw std::runtime_error("The device's clock cannot be read.");
+  if (!sync->event) throw std::runtime_error("The device's clock cannot be read.");
   if (spare.empty()) spare.push_back(open_device(device).create_event(/*timing=*/true));
-  Stamp stamp{std::move(spare.back()), anchor};
+  Timestamp stamp{std::move(spare.back()), sync};
   spare.pop_back();
   stamp.event->record(driver_stream(stream));
   return stamp;
 }
 
-void StreamClock::recycle(Stamp stamp, DeviceIndex device) {
+void StreamClock::recycle(Timestamp stamp, DeviceIndex device) {
   if (stamp) devices_[device].spare.push_back(std::move(stamp.event));
 }
 

@@ -26,7 +26,7 @@ std::atomic<bool> is_recording{false};
 struct Scope::Open {
   std::shared_ptr<Recording> recording;
   Span span;
-  StreamClock::Stamp start;
+  StreamClock::Timestamp start;
 };
 
 void Scope::begin(Work work, std::string_view name, c10::Stream stream, size_t bytes) noexcept {

@@ -3,6 +3,7 @@
 
 #include "distributed/bootstrap/job_secret.h"
 #include "distributed/progress/flight_recorder.h"
+#include "distributed/watchdog/as_json.h"
 #include "distributed/watchdog/jobs.h"
 #include "python/bindings.h"
 

@@ -140,7 +140,7 @@ TEST(ranks_that_disagree_move_no_data) {
   }
 }
 
-TEST(a_holdup_names_the_missing_and_fail_ends_the_wait) {
+TEST(pending_peers_names_the_missing_and_fail_ends_the_wait) {
   run_job("aaa", [](Rank& me) {
     check(me.run({.kind = Kind::kBarrier}) == Stage::kDone);
     if (me.rank == 2) {

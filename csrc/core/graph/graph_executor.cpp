@@ -59,7 +59,7 @@ void GraphExecutor::launch_steps(c10::Stream caller) {
   c10::Stream stream = caller;
   for (size_t i = 0; i < places_.size(); ++i) {
     const GraphNode& node = recording_.nodes[i];
-    Place& place = places_[i];
+    StepStream& place = places_[i];
     const c10::Stream wanted = place.side ? place.side->get() : caller;
     if (wanted != stream) exchange_stream(stream = wanted);
     for (const Dependency& dependency : node.after) {

@@ -20,7 +20,7 @@ class GraphExecutor {
   DeviceIndex device() const { return device_; }
 
  private:
-  struct Place {
+  struct StepStream {
     const StreamLease* side = nullptr;  // Null for the current stream.
     std::optional<Event> reached;       // If a step on another stream follows this one.
   };
@@ -30,7 +30,7 @@ class GraphExecutor {
 
   const DeviceIndex device_;
   Recording recording_;
-  std::vector<Place> places_;  // Of each node.
+  std::vector<StepStream> places_;  // Of each node.
   std::vector<Step*> detached_;
   std::map<c10::StreamId, StreamLease> sides_;
   Event ended_;

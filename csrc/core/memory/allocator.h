@@ -144,7 +144,7 @@ class Allocator final : public c10::DeviceAllocator {
     std::function<bool(c10::Stream)> applies;
   };
 
-  struct Watch {
+  struct StreamUses {
     int count = 0;
     std::vector<c10::Stream> streams;
   };
@@ -180,7 +180,7 @@ class Allocator final : public c10::DeviceAllocator {
   uint64_t serial_ = 0;
   std::vector<Route> routes_;
   std::optional<MemorySource> source_;
-  std::map<void*, Watch> watched_;
+  std::map<void*, StreamUses> watched_;
   std::unordered_map<const void*, ByteRanges> unsafe_;
   HistoryOptions history_;
 

@@ -26,7 +26,7 @@ void Allocator::note_watched_use(void* data, c10::Stream stream) {
 
 std::vector<c10::Stream> Allocator::unwatch(void* data) {
   std::lock_guard lock(mutex_);
-  Watch& watch = watched_.at(data);
+  StreamUses& watch = watched_.at(data);
   std::vector<c10::Stream> streams = watch.streams;
   if (--watch.count == 0) watched_.erase(data);
   return streams;

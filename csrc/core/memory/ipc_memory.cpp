@@ -27,7 +27,7 @@ struct KeyedSegment {
 };
 
 // The context of a shared storage's DataPtr. It outlives the storage for as long as it must.
-struct Share {
+struct SharedAllocation {
   SharedStorage handle;
   c10::DataPtr memory{};  // The sender's allocation; empty at a receiver.
   std::shared_ptr<IpcRefCounts> ref_counts{};
@@ -56,8 +56,9 @@ struct IpcState {
   std::map<FileAddress, std::weak_ptr<IpcRefCounts>> peer_ref_counts;
   std::map<std::byte*, std::weak_ptr<KeyedSegment>> exports;
   std::map<std::string, std::weak_ptr<KeyedSegment>> imports;
-  std::map<Identity, std::pair<const Share*, c10::weak_intrusive_ptr<c10::StorageImpl>>> storages;
-  std::list<std::unique_ptr<Share>> dropped;  // Their storages are gone.
+  std::map<Identity, std::pair<const SharedAllocation*, c10::weak_intrusive_ptr<c10::StorageImpl>>>
+      storages;
+  std::list<std::unique_ptr<SharedAllocation>> dropped;  // Their storages are gone.
   size_t shares_until_collection = 0;
 };
 
@@ -71,7 +72,7 @@ IpcState::Identity identity_of(const SharedStorage& shared) {
 }
 
 // Needs the mutex. Leaves only the sender's allocation to be freed.
-bool try_to_end(Share& share) {
+bool try_to_end(SharedAllocation& share) {
   const IpcRefCounts::Entry entry = share.handle.entry;
   if (share.memory ? !share.ref_counts->try_close(entry)
                    : !std::ranges::all_of(share.last_uses, &Event::query)) {
@@ -85,7 +86,7 @@ bool try_to_end(Share& share) {
 
 void drop_share(void* context) {
   if (in_bad_fork()) return;
-  std::unique_ptr<Share> share(static_cast<Share*>(context));
+  std::unique_ptr<SharedAllocation> share(static_cast<SharedAllocation*>(context));
   if (!share->memory) {
     std::vector<c10::Stream> streams = allocator().unwatch(share->data());
     streams.push_back(current_stream(static_cast<DeviceIndex>(share->handle.device)));
@@ -102,12 +103,12 @@ void drop_share(void* context) {
   if (!try_to_end(*share)) state.dropped.push_back(std::move(share));
 }
 
-Share* share_of(const c10::Storage& storage) {
-  return storage.data_ptr().cast_context<Share>(drop_share);
+SharedAllocation* share_of(const c10::Storage& storage) {
+  return storage.data_ptr().cast_context<SharedAllocation>(drop_share);
 }
 
 // Needs the mutex.
-void attach(std::unique_ptr<Share> share, const c10::Storage& storage) {
+void attach(std::unique_ptr<SharedAllocation> share, const c10::Storage& storage) {
   const auto entry = std::pair(share.get(), storage.getWeakStorageImpl());
   ipc_state().storages.insert_or_assign(identity_of(share->handle), entry);
   void* data = share->data();
@@ -135,9 +136,10 @@ void start_sharing(const c10::Storage& storage, const Allocator::Placement& plac
                              offset,
                              storage.nbytes(),
                              storage.device().index()};
-  attach(std::make_unique<Share>(Share{handle, std::move(storage.mutable_data_ptr()),
-                                       state.own_ref_counts, std::move(segment)}),
-         storage);
+  attach(
+      std::make_unique<SharedAllocation>(SharedAllocation{
+          handle, std::move(storage.mutable_data_ptr()), state.own_ref_counts, std::move(segment)}),
+      storage);
 }
 
 void check_same_device(const KeyedSegment& segment, const SharedStorage& shared) {
@@ -148,9 +150,9 @@ void check_same_device(const KeyedSegment& segment, const SharedStorage& shared)
 }
 
 // Needs the mutex.
-std::unique_ptr<Share> open_share(const SharedStorage& shared, driver::Device& device) {
+std::unique_ptr<SharedAllocation> open_share(const SharedStorage& shared, driver::Device& device) {
   IpcState& state = ipc_state();
-  auto share = std::make_unique<Share>(Share{shared});
+  auto share = std::make_unique<SharedAllocation>(SharedAllocation{shared});
   share->ref_counts = find_or_create(state.peer_ref_counts, shared.ref_counts,
                                      [&] { return new IpcRefCounts(shared.ref_counts); });
   if (!share->ref_counts->hold(shared.entry)) {
@@ -208,7 +210,7 @@ SharedStorage share_storage(const c10::Storage& storage) {
     }
     with_torch_errors([&] { start_sharing(storage, *placement, device); });
   }
-  const Share& share = *share_of(storage);
+  const SharedAllocation& share = *share_of(storage);
   share.ref_counts->count_sent(share.handle.entry);
   return share.handle;
 }
@@ -255,7 +257,8 @@ void decline_storage(const FileAddress& address, IpcRefCounts::Entry entry) {
 void collect_shared_memory() {
   if (in_bad_fork()) return;
   IpcState& state = ipc_state();
-  std::list<std::unique_ptr<Share>> ended;  // Outlasts the lock, because it frees memory.
+  std::list<std::unique_ptr<SharedAllocation>>
+      ended;  // Outlasts the lock, because it frees memory.
   std::lock_guard lock(state.mutex);
   for (auto entry = state.dropped.begin(); entry != state.dropped.end();) {
     const auto share = entry++;

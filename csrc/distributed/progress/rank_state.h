@@ -119,7 +119,4 @@ struct Trace {
 // As runs of three: first, step, count.
 std::vector<int> pack_ranks(const std::vector<int>& ranks);
 
-std::string as_json(const RankState& state);
-std::string as_json(const Trace& trace);
-
 }  // namespace npu::watchdog

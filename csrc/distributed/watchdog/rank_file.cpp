@@ -6,6 +6,7 @@
 
 #include <cstring>
 
+#include "distributed/watchdog/as_json.h"
 #include "util/error.h"
 
 namespace npu::watchdog {

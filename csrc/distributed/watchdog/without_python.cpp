@@ -80,24 +80,24 @@ Placement start_job(const hccl::GroupIdentity& group, hccl::Rendezvous& rendezvo
                      {"port", reserve_port()},
                      {"pid", getpid()},
                      {"salt", hccl::random_token() + hccl::random_token()}};
-  std::vector<json> cards;
+  std::vector<json> members;
   for (const std::string& text : rendezvous.all_gather(mine.dump()))
-    cards.push_back(json::parse(text));
+    members.push_back(json::parse(text));
   const bool is_one_machine = std::ranges::all_of(
-      cards, [&](const json& card) { return card["machine"] == mine["machine"]; });
+      members, [&](const json& member) { return member["machine"] == mine["machine"]; });
 
   json nodes = json::array();
   std::map<json, size_t> numbers;
-  for (size_t rank = 0; rank < cards.size(); ++rank) {
-    const json& card = cards[rank];
-    const auto [entry, is_new] = numbers.try_emplace(card["node"], nodes.size());
+  for (size_t rank = 0; rank < members.size(); ++rank) {
+    const json& member = members[rank];
+    const auto [entry, is_new] = numbers.try_emplace(member["node"], nodes.size());
     if (is_new) {
-      nodes.push_back({{"host", card["host"]},
-                       {"address", is_one_machine ? "127.0.0.1" : card["address"]},
-                       {"port", card["port"]}});
+      nodes.push_back({{"host", member["host"]},
+                       {"address", is_one_machine ? "127.0.0.1" : member["address"]},
+                       {"port", member["port"]}});
     }
     nodes[entry->second]["ranks"].push_back(group.global_ranks[rank]);
-    nodes[entry->second]["pids"].push_back(card["pid"]);
+    nodes[entry->second]["pids"].push_back(member["pid"]);
   }
   const size_t node = numbers.at(mine["node"]);
   const Path board = boards_folder() / concat(rendezvous.token(), "-node", node);
@@ -105,8 +105,10 @@ Placement start_job(const hccl::GroupIdentity& group, hccl::Rendezvous& rendezvo
   if (mkfifo((board / "wake").c_str(), S_IRUSR | S_IWUSR) != 0 && errno != EEXIST)
     throw system_error("create the status board");
   if (nodes[node]["ranks"][0] == group.global_ranks[group.rank]) {
-    const json roster = {
-        {"job", rendezvous.token()}, {"salt", cards[0]["salt"]}, {"node", node}, {"nodes", nodes}};
+    const json roster = {{"job", rendezvous.token()},
+                         {"salt", members[0]["salt"]},
+                         {"node", node},
+                         {"nodes", nodes}};
     write_whole(board / "roster.json", roster.dump());
     start_monitor(board);
   }

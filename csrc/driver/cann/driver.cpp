@@ -9,7 +9,7 @@ namespace npu::cann {
 namespace {
 
 constexpr size_t kOverflowBytes = 64;
-constexpr auto kOverflowPatience = std::chrono::seconds(30);
+constexpr auto kOverflowTimeout = std::chrono::seconds(30);
 
 class Driver final : public driver::Driver, private driver::OperatorControls {
  public:
@@ -102,7 +102,7 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
   static void on_own_stream(Device& device, const Enqueue& enqueue) {
     Stream stream(device);
     enqueue(stream.handle());
-    if (!stream.synchronize(kOverflowPatience))
+    if (!stream.synchronize(kOverflowTimeout))
       throw framework_error(Code::kTimeout, "The card did not give its overflow flag.");
     device.fault().check();
   }

@@ -53,14 +53,14 @@ Tensor download(const Tensor& tensor) {
   return copy;
 }
 
-struct Mirror {
+struct CpuCopy {
   Tensor on_device;
   Tensor on_cpu;
   bool is_written;
 };
 
-void write_back(const Mirror& mirror) {
-  const auto& [on_device, on_cpu, _] = mirror;
+void write_back(const CpuCopy& copy) {
+  const auto& [on_device, on_cpu, _] = copy;
   if (on_device.sizes() != on_cpu.sizes()) {
     on_device.resize_(on_cpu.sizes());
     if (on_cpu.is_non_overlapping_and_dense()) {
@@ -108,28 +108,28 @@ void run_on_cpu(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::S
   const size_t base = stack.size() - values.size();
   note_fallback(Call(op, values), /*is_dry_run=*/false);
 
-  std::vector<Mirror> mirrors;
+  std::vector<CpuCopy> copies;
   for (size_t i = 0; i < values.size(); ++i) {
     const c10::Argument& argument = op.schema().arguments()[i];
     if (redirect_to_cpu(values[i], argument, device)) continue;
     convert_tensors(values[i], [&](Tensor tensor) {
       if (!tensor.defined() || !tensor.is_privateuseone()) return tensor;
       auto known =
-          std::ranges::find_if(mirrors, [&](auto& m) { return m.on_device.is_same(tensor); });
-      if (known == mirrors.end()) known = mirrors.insert(known, {tensor, download(tensor), false});
+          std::ranges::find_if(copies, [&](auto& m) { return m.on_device.is_same(tensor); });
+      if (known == copies.end()) known = copies.insert(known, {tensor, download(tensor), false});
       known->is_written |= is_updated(argument);
       return known->on_cpu;
     });
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  for (const Mirror& mirror : mirrors) {
-    if (mirror.is_written) write_back(mirror);
+  for (const CpuCopy& copy : copies) {
+    if (copy.is_written) write_back(copy);
   }
   for (c10::IValue& result : std::span(stack).subspan(base)) {
     convert_tensors(result, [&](Tensor tensor) {
       if (!tensor.defined()) return tensor;
-      for (const Mirror& mirror : mirrors) {
-        if (mirror.is_written && mirror.on_cpu.is_same(tensor)) return mirror.on_device;
+      for (const CpuCopy& copy : copies) {
+        if (copy.is_written && copy.on_cpu.is_same(tensor)) return copy.on_device;
       }
       return tensor.to(c10::Device(kNpu, device));
     });

@@ -1,5 +1,11 @@
 // Operators that touch only sizes and strides, so ATen's own work on any device.
-#include <ATen/NativeFunctions.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
 
 #include "ops/registration.h"
 

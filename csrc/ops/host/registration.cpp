@@ -1,8 +1,8 @@
 // Which operators take which path on the host driver.
 #include "ops/registration.h"
 
-#include <ATen/NativeFunctions.h>
 #include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice_native.h>
 
 #include "core/graph/capture.h"
 #include "ops/common/stream_copy.h"

@@ -10,7 +10,7 @@
 namespace npu::cann {
 namespace {
 
-constexpr auto kDestroyPatience = std::chrono::seconds(10);
+constexpr auto kDestroyTimeout = std::chrono::seconds(10);
 // The field has 16 bits in HCCL's kernel, which adds a margin.
 constexpr auto kLongestDeadline = std::chrono::seconds(65'000);
 
@@ -120,7 +120,7 @@ HcclComm::HcclComm(std::shared_ptr<HcclComm> world, const std::vector<int>& glob
 }
 
 HcclComm::~HcclComm() {
-  const auto deadline = std::chrono::steady_clock::now() + kDestroyPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kDestroyTimeout;
   while (!try_destroy()) {
     if (std::chrono::steady_clock::now() >= deadline) {
       std::fputs("torch_npu: HCCL kept a busy communicator, with its memory and name.\n", stderr);

@@ -9,7 +9,7 @@ namespace {
 
 constexpr uint32_t kAbortMilliseconds = 30'000;
 // A destroy that takes longer is itself waiting for the abort.
-constexpr auto kListPatience = std::chrono::seconds(10);
+constexpr auto kListTimeout = std::chrono::seconds(10);
 constexpr size_t kMostBadRanges = 128;
 
 }  // namespace
@@ -87,7 +87,7 @@ void Device::abort(const Error& reason) {
   read_damage();
   expect_abort();
   {
-    const std::unique_lock walking(communicator_list_mutex(), kListPatience);
+    const std::unique_lock walking(communicator_list_mutex(), kListTimeout);
     ++aborts_;
     aclrtDeviceTaskAbort(index_, kAbortMilliseconds);
   }

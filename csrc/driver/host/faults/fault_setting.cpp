@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kLongestSetting = 16 << 10;
 constexpr double kLargestFactor = 1e9;
 
-struct Form {
+struct FaultSyntax {
   std::string_view name;
   FaultKind kind;
   bool is_link;
@@ -21,7 +21,7 @@ struct Form {
   const char* example;
 };
 
-constexpr Form kForms[] = {
+constexpr FaultSyntax kForms[] = {
     {"bitflip", FaultKind::kBitFlip, false, false, "device=3"},
     {"slow_device", FaultKind::kSlowDevice, false, true, "device=2,factor=5"},
     {"bad_link", FaultKind::kBadLink, true, false, "devices=1-2"},
@@ -42,7 +42,7 @@ class Entry {
  public:
   explicit Entry(std::string_view text) : text_(text) {
     const std::string_view name = take_until(text, ':');
-    const Form* form = std::ranges::find(kForms, name, &Form::name);
+    const FaultSyntax* form = std::ranges::find(kForms, name, &FaultSyntax::name);
     if (form == std::end(kForms)) {
       refuse("it must start with bitflip, slow_device, bad_link, slow_link or uce, and a colon");
     }
@@ -100,7 +100,7 @@ class Entry {
 
   template <typename... Parts>
   [[noreturn]] void refuse(const Parts&... reason) const {
-    const Form& form = form_ ? *form_ : kForms[0];
+    const FaultSyntax& form = form_ ? *form_ : kForms[0];
     throw framework_error(Code::kValue, "The fault '", text_,
                           "' in TORCH_NPU_FAULTS is not valid: ", reason..., ". Write it like ",
                           form.name, ":", form.example,
@@ -108,7 +108,7 @@ class Entry {
   }
 
   const std::string_view text_;
-  const Form* form_ = nullptr;
+  const FaultSyntax* form_ = nullptr;
   std::map<std::string_view, std::string_view> options_;
 };
 

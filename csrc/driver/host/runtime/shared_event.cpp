@@ -100,7 +100,7 @@ struct RecordTask : Task {
   const uint64_t record;
 };
 
-struct Finish final : RecordTask {
+struct SignalTask final : RecordTask {
   using RecordTask::RecordTask;
 
   bool advance(Deadline) noexcept override {
@@ -109,7 +109,7 @@ struct Finish final : RecordTask {
   }
 };
 
-struct Await final : RecordTask {
+struct WaitTask final : RecordTask {
   using RecordTask::RecordTask;
 
   bool advance(Deadline pause) noexcept override {
@@ -134,10 +134,10 @@ class SharedEvent final : public ForeignEvent {
 
   void record(driver::Stream& stream) override {
     start_on(static_cast<Stream&>(stream),
-             std::make_unique<Finish>(member_, member_->start_record()));
+             std::make_unique<SignalTask>(member_, member_->start_record()));
   }
   void block(Stream& stream) const override {
-    start_on(stream, std::make_unique<Await>(member_, member_->latest()));
+    start_on(stream, std::make_unique<WaitTask>(member_, member_->latest()));
   }
   bool query() const override { return synchronize({}); }
   bool synchronize(driver::Timeout timeout) const override {
