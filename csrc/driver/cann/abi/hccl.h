@@ -10,7 +10,7 @@ namespace npu::cann {
 inline constexpr int kHcclTryAgain = 20;
 
 // HcclCommDestroy changes HCCL's list of communicators, and both a device's abort and HcclSetConfig
-// walk that list without its lock. Nothing else is locked under this.
+// walk that list without its lock.
 inline std::timed_mutex& communicator_list_mutex() {
   static auto& mutex = *new std::timed_mutex;
   return mutex;
