@@ -95,11 +95,11 @@ def _run(args: argparse.Namespace) -> int:
     report = run_preflight(Options(indices, args.duration, args.timeout, baseline, progress))
     if problem and (missing or not args.devices):
         report.node.mark("not_run", problem)
-    show(json.dumps(report.as_json(), indent=2) if args.json else _preflight_output.tables(report))
+    show(json.dumps(report.as_json(), indent=2) if args.json else _output.tables(report))
     status = VERDICTS.index(report.verdict)
     if args.prometheus:
         try:
-            _preflight_output.write_metrics(report, args.prometheus)
+            _output.write_metrics(report, args.prometheus)
         except OSError as error:
             print(f"cannot write {args.prometheus}: {error.strerror}", file=sys.stderr)
             return max(status, 1)

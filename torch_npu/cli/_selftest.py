@@ -91,33 +91,38 @@ class _Journal:
         }
 
 
-def _runtime(journal: _Journal, timeout: timedelta, member: Member) -> None:
-    journal.run(_selftest_runtime.checks(npu.device_count()))
+def _check_runtime(journal: _Journal, timeout: timedelta, member: Member) -> None:
+    journal.run(_runtime.checks(npu.device_count()))
 
 
-def _operators(journal: _Journal, timeout: timedelta, member: Member) -> None:
+def _check_operators(journal: _Journal, timeout: timedelta, member: Member) -> None:
     from torch_npu.health.selftest._operators import check_operators
 
     for name, problem in check_operators():
         journal.note(name, problem)
 
 
-def _collectives(journal: _Journal, timeout: timedelta, member: Member) -> None:
+def _check_collectives(journal: _Journal, timeout: timedelta, member: Member) -> None:
     # Shorter than the part's, so that a hang ends in the watchdog's verdict.
     with process_group("hccl", member, timeout / 2):
-        journal.run(_selftest_collectives.CHECKS, member.rank)
+        journal.run(_collectives.CHECKS, member.rank)
 
 
-def _run_part(
-    part: Callable[[_Journal, timedelta, Member], None], ranks: int, timeout: timedelta
-) -> list[_Result]:
+_PARTS = {
+    "runtime": _check_runtime,
+    "operators": _check_operators,
+    "collectives": _check_collectives,
+}
+
+
+def _run_part(part: str, ranks: int, timeout: timedelta) -> list[_Result]:
     with tempfile.TemporaryDirectory() as folder:
         journal = _Journal(Path(folder, "journal"))
         try:
-            run_ranks(partial(part, journal, timeout), ranks, timeout / 2, 0)
+            run_ranks(partial(_PARTS[part], journal, timeout), ranks, timeout / 2, 0)
         except CommandError as error:
             journal.note("process", str(error))
-        return [_Result(part.__name__[1:], *each) for each in journal.problems().items()]
+        return [_Result(part, *each) for each in journal.problems().items()]
 
 
 def _survey(timeout: timedelta) -> tuple[dict[str, Any], int]:
@@ -132,9 +137,9 @@ def _run(args: argparse.Namespace) -> int:
         raise UsageError(f"--ranks is {args.ranks}, but there are only {devices} devices")
     ranks = args.ranks or devices
     parts = [
-        (_runtime, 1),
-        *[(_operators, 1)] * (devices > 0),
-        *[(_collectives, ranks)] * (ranks > 1),
+        ("runtime", 1),
+        *[("operators", 1)] * (devices > 0),
+        *[("collectives", ranks)] * (ranks > 1),
     ]
     results: list[_Result] = []
     for part, size in parts:

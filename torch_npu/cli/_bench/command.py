@@ -1,4 +1,4 @@
-"""``torch-npu bench``: latency and bandwidth of collectives, as nccl-tests reports them."""
+"""The options of ``torch-npu bench``, its ranks and its table."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ import torch
 
 import torch_npu
 from torch_npu.cli import _launch, _options
-from torch_npu.cli._bench import cases, measure, process_group
+from torch_npu.cli._bench.cases import DTYPES, OPERATIONS, Case
+from torch_npu.cli._bench.measure import Result, measure
+from torch_npu.cli._bench.process_group import DEVICE_TYPES, process_group
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show
 
@@ -36,7 +38,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.set_defaults(run=_run)
     parser.add_argument(
         "--backend",
-        choices=_process_group.DEVICE_TYPES,
+        choices=DEVICE_TYPES,
         default="hccl",
         help="hccl on npu tensors (default) or gloo on CPU tensors",
     )
@@ -48,10 +50,10 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument(
         "--ops",
         action=_options.ListOf,
-        item=_options.one_of(_cases.OPERATIONS),
-        default=_cases.OPERATIONS,
+        item=_options.one_of(OPERATIONS),
+        default=OPERATIONS,
         metavar="OP",
-        help=f"any of {', '.join(_cases.OPERATIONS)} (default: all)",
+        help=f"any of {', '.join(OPERATIONS)} (default: all)",
     )
     parser.add_argument(
         "--sizes",
@@ -62,9 +64,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         help="sizes of the larger buffer, rounded down to whole elements; K, M and G are powers of"
         f" 1024 (default: {', '.join(map(_options.format_size, _DEFAULT_SIZES))})",
     )
-    parser.add_argument(
-        "--dtype", choices=_cases.DTYPES, default="float32", help="default: %(default)s"
-    )
+    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: %(default)s")
     parser.add_argument(
         "--time-ms",
         type=_options.positive_int,
@@ -88,7 +88,7 @@ def _run(args: argparse.Namespace) -> int:
     under_torchrun = all(name in os.environ for name in _TORCHRUN_VARIABLES)
     ranks = _ranks_in_job(args) if under_torchrun else _ranks_to_start(args)
     dtype = getattr(torch, args.dtype)
-    cases = [_cases.Case.of_size(op, size, dtype, ranks) for op in args.ops for size in args.sizes]
+    cases = [Case.of_size(op, size, dtype, ranks) for op in args.ops for size in args.sizes]
 
     # Ranks may be a whole timed loop apart without anything being wrong.
     timeout = timedelta(seconds=args.timeout, milliseconds=2 * args.time_ms)
@@ -128,20 +128,20 @@ def _ranks_to_start(args: argparse.Namespace) -> int:
 
 def _measure_cases(
     args: argparse.Namespace,
-    cases: Sequence[_cases.Case],
+    cases: Sequence[Case],
     timeout: timedelta,
     member: _launch.Member,
 ) -> int:
     """Do one rank's part, with rank 0 printing, and return the job's count of wrong elements."""
     prints_table = member.rank == 0 and not args.json
     results = []
-    with _process_group.process_group(args.backend, member, timeout) as comm:
+    with process_group(args.backend, member, timeout) as comm:
         driver = torch_npu.driver_name() if args.backend == "hccl" else None
         if prints_table:
             show(f"# {_describe(driver)}, {member.ranks} ranks, {args.dtype}")
             show(_ROW.format(*_HEADINGS))
         for case in cases:
-            results.append(_measure.measure(comm, case, args.time_ms / 1000))
+            results.append(measure(comm, case, args.time_ms / 1000))
             if prints_table:
                 show(_format_row(results[-1]))
 
@@ -165,7 +165,7 @@ def _describe(driver: str | None) -> str:
     return f"hccl on the {driver} driver" + (" (CPU memory, no card)" if driver == "host" else "")
 
 
-def _format_row(result: _measure.Result) -> str:
+def _format_row(result: Result) -> str:
     return _ROW.format(
         result.op,
         result.size_bytes,

@@ -21,7 +21,9 @@ _SLICE = 0.2
 _REAPING = 5.0
 
 
-class Workers:
+class WorkerPool:
+    """Processes that each run the methods of one object, and are known by a key."""
+
     def __init__(self) -> None:
         self._pids: dict[int, int] = {}
         self._pipes: dict[int, Connection] = {}
@@ -29,16 +31,16 @@ class Workers:
     def __contains__(self, key: int) -> bool:
         return key in self._pids
 
-    def start(self, key: int, servant: object) -> None:
-        """Forks a process that runs the methods of `servant` on request."""
+    def fork(self, key: int, handler: object) -> None:
+        """Forks a process that runs the methods of `handler` on request."""
         ours, theirs = Pipe()
         parent = os.getpid()
         if (pid := os.fork()) == 0:
-            _serve(theirs, servant, parent)
+            _serve(theirs, handler, parent)
         theirs.close()
         self._pids[key], self._pipes[key] = pid, ours
 
-    def ask(self, calls: Mapping[int, Call], seconds: float) -> dict[int, Any]:
+    def call(self, calls: Mapping[int, Call], seconds: float) -> dict[int, Any]:
         """Each worker's answer, or a Failure. One that is late or has died is stopped."""
         for key, call in calls.items():
             with contextlib.suppress(OSError):  # The read below finds out.
@@ -81,7 +83,7 @@ class Workers:
         self.stop(*self._pids)
 
 
-def _serve(pipe: Connection, servant: object, parent: int) -> NoReturn:
+def _serve(pipe: Connection, handler: object, parent: int) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers it.
@@ -89,7 +91,7 @@ def _serve(pipe: Connection, servant: object, parent: int) -> NoReturn:
         while os.getppid() == parent:
             name, *arguments = pipe.recv()
             try:
-                answer = getattr(servant, name)(*arguments)
+                answer = getattr(handler, name)(*arguments)
             except Exception as error:
                 answer = explain(error)
             pipe.send(answer)
