@@ -73,7 +73,7 @@ def test_no_state_replaces_a_newer_one():
     [
         (lambda record: record.update(format=2), "format 2"),
         (lambda record: record["state"].update(failures=-1), "out of range"),
-        (lambda record: record["state"].update(blames={"a": "1"}), "expected int"),
+        (lambda record: record["state"].update(blames={"a": "1"}), "Expected `int`"),
         (lambda record: record["state"].pop("working"), "lacks working"),
     ],
 )

@@ -173,8 +173,13 @@ def test_messages_come_back_as_they_were_or_are_refused():
     for text in (b"\x80\x04", "[]", "{}", "[" * 10**5, good.replace("[1]", '["1"]'), good[:-1]):
         with pytest.raises(MalformedError, match="a NodeReport in the store"):
             decode(NodeReport, text)
-    with pytest.raises(MalformedError, match="lacks action"):
+    with pytest.raises(MalformedError, match="missing required field `action`"):
         decode(Decision, good)
+
+
+def test_a_name_that_is_not_utf_8_comes_back_too():
+    state = RunState("run-\udcff", blames={"node-\udcff": 1})
+    assert decode(RunState, encode(state)) == state
 
 
 def pair_up(size, test, suspects=()):

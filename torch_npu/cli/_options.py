@@ -11,17 +11,19 @@ from torch_npu_watchdog.cli.options import positive_int as positive_int
 from torch_npu_watchdog.cli.options import seconds as seconds
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMG])(?:I?B)?|B)?")
+_DECIMAL_UNITS = {"K": 10**3, "M": 10**6, "G": 10**9}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([KMG])(I?B)?|B)?")
 
 
 def byte_size(text: str) -> int:
-    """Parse ``64``, ``64B``, ``64 KiB`` or ``1m``. All units are powers of 1024."""
+    """Parse ``64``, ``64 KiB`` or ``1m``. As in the settings, KB is 1000, K and KiB 1024."""
     match = _SIZE.fullmatch(text.strip().upper())
     if not match:
         raise argparse.ArgumentTypeError(
             f"{text!r} is not a size: give a number and an optional unit, as in 64, 64KiB or 1m"
         )
-    size = Fraction(match[1]) * _UNITS[match[2] or ""]
+    units = _DECIMAL_UNITS if match[3] == "B" else _UNITS
+    size = Fraction(match[1]) * units[match[2] or ""]
     if size < 1 or size.denominator != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number of bytes")
     return int(size)

@@ -7,29 +7,22 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from torch_npu import npu
 from torch_npu.cli import _info, _options
 from torch_npu.cli._bench.process_group import process_group
 from torch_npu.cli._launch import Member, run_ranks
 from torch_npu.health.selftest import _collectives, _runtime
+from torch_npu.health.selftest._report import SCHEMA, Report, Result
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show
 from torch_npu_watchdog.text import printable
-
-_SCHEMA = 1
-
-
-@dataclass
-class _Result:
-    part: str
-    name: str
-    problem: str | None
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
@@ -57,7 +50,7 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     parser.add_argument("--json", action="store_true", help="print the report instead of a table")
 
 
-class _Journal:
+class _ResultLog:
     """Results, written as they come, so that those before a crash survive it."""
 
     def __init__(self, path: Path) -> None:
@@ -91,21 +84,21 @@ class _Journal:
         }
 
 
-def _check_runtime(journal: _Journal, timeout: timedelta, member: Member) -> None:
-    journal.run(_runtime.checks(npu.device_count()))
+def _check_runtime(log: _ResultLog, timeout: timedelta, member: Member) -> None:
+    log.run(_runtime.checks(npu.device_count()))
 
 
-def _check_operators(journal: _Journal, timeout: timedelta, member: Member) -> None:
+def _check_operators(log: _ResultLog, timeout: timedelta, member: Member) -> None:
     from torch_npu.health.selftest._operators import check_operators
 
     for name, problem in check_operators():
-        journal.note(name, problem)
+        log.note(name, problem)
 
 
-def _check_collectives(journal: _Journal, timeout: timedelta, member: Member) -> None:
+def _check_collectives(log: _ResultLog, timeout: timedelta, member: Member) -> None:
     # Shorter than the part's, so that a hang ends in the watchdog's verdict.
     with process_group("hccl", member, timeout / 2):
-        journal.run(_collectives.CHECKS, member.rank)
+        log.run(_collectives.CHECKS, member.rank)
 
 
 _PARTS = {
@@ -115,41 +108,41 @@ _PARTS = {
 }
 
 
-def _run_part(part: str, ranks: int, timeout: timedelta) -> list[_Result]:
+def _run_part(part: str, ranks: int, timeout: timedelta) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        journal = _Journal(Path(folder, "journal"))
+        log = _ResultLog(Path(folder, "log"))
         try:
-            run_ranks(partial(_PARTS[part], journal, timeout), ranks, timeout / 2, 0)
+            run_ranks(partial(_PARTS[part], log, timeout), ranks, timeout / 2, 0)
         except CommandError as error:
-            journal.note("process", str(error))
-        return [_Result(part, *each) for each in journal.problems().items()]
+            log.note("process", str(error))
+        return [Result(part, *each) for each in log.problems().items()]
 
 
-def _survey(timeout: timedelta) -> tuple[dict[str, Any], int]:
+def _inspect_machine(timeout: timedelta) -> tuple[dict[str, Any], int]:
     """In a child, since this process must stay fit to fork."""
     return run_ranks(lambda _: (_info.gather(), npu.device_count()), 1, timeout / 2, 0)
 
 
 def _run(args: argparse.Namespace) -> int:
     timeout = timedelta(seconds=args.timeout)
-    machine, devices = _survey(timeout)
+    machine, devices = _inspect_machine(timeout)
     if (args.ranks or 0) > devices > 0:
         raise UsageError(f"--ranks is {args.ranks}, but there are only {devices} devices")
     ranks = args.ranks or devices
-    parts = [
-        ("runtime", 1),
-        *[("operators", 1)] * (devices > 0),
-        *[("collectives", ranks)] * (ranks > 1),
-    ]
-    results: list[_Result] = []
-    for part, size in parts:
+    parts = {"runtime": 1}  # With the number of ranks.
+    if devices > 0:
+        parts["operators"] = 1
+    if ranks > 1:
+        parts["collectives"] = ranks
+    results: list[Result] = []
+    for part, size in parts.items():
         found = _run_part(part, size, timeout)
         results += found
         if not args.json:
             _print_part(found)
     passed = not any(each.problem for each in results)
-    report = {"schema": _SCHEMA, "passed": passed, "ranks": ranks, "info": machine}
-    text = json.dumps(report | {"results": [asdict(each) for each in results]}, indent=2)
+    report = Report(SCHEMA, passed, ranks, machine, results)
+    text = json.dumps(msgspec.to_builtins(report), indent=2)
     _write_private(args.report, text + "\n")
     if ranks < 2 and not args.json:
         show("collectives: not run, since they need two devices")
@@ -157,7 +150,7 @@ def _run(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _print_part(results: list[_Result]) -> None:
+def _print_part(results: list[Result]) -> None:
     failures = [each for each in results if each.problem]
     show(f"{results[0].part}: {len(results) - len(failures)} of {len(results)} passed")
     for each in failures:

@@ -65,7 +65,7 @@ class Agent(LocalAgent):
     ) -> None:
         super().__init__(spec, config, tree, signals, options.warm_start)
         self._options = options
-        self._rendezvous = cast(Rendezvous, spec.rdzv_handler)
+        self._rdzv = cast(Rendezvous, spec.rdzv_handler)
         self._preflight = None
         if options.preflight:
             self._preflight = Preflight(tree, spec.local_world_size, options.preflight_seconds)
@@ -89,7 +89,7 @@ class Agent(LocalAgent):
             self._leave_on(error.sigval)
             raise
         except RendezvousGracefulExitError as error:
-            outcome = self._rendezvous.outcome
+            outcome = self._rdzv.outcome
             has_failed = not outcome.succeeded if outcome else self._last_result.is_failed()
             if has_failed:
                 raise LaunchError(first_line(error)) from None
@@ -105,7 +105,7 @@ class Agent(LocalAgent):
                 self._stop(signal.SIGTERM, self._options.seconds_after_failure, self._is_cut_off)
             finally:
                 with contextlib.suppress(Exception):
-                    self._rendezvous.leave(reason)
+                    self._rdzv.leave(reason)
                 if self._consensus:
                     self._consensus.close()
 
@@ -115,10 +115,10 @@ class Agent(LocalAgent):
         if self._options.limits.has_substitutes:
             say("waiting for the other nodes")
         with self.record_duration("RENDEZVOUS"):
-            info = self._rendezvous.next_rendezvous()
+            info = self._rdzv.next_rendezvous()
         assert info.bootstrap_store_info is not None
         host = info.bootstrap_store_info.master_addr
-        lease = getattr(self._rendezvous, "lease_remaining", float)()  # Only etcd has one.
+        lease = getattr(self._rdzv, "lease_remaining", float)()  # Only etcd has one.
         self._consensus = consensus = RoundConsensus(info, self._is_round_over, lease)
         has_succeeded = False
         try:
@@ -161,11 +161,11 @@ class Agent(LocalAgent):
             self._announce(consensus, plan.overdue)
         # There every node has its own --master-addr, which is known to lead to the first.
         return (
-            replace(plan, store_host=host) if self._rendezvous.get_backend() == "static" else plan
+            replace(plan, store_host=host) if self._rdzv.get_backend() == "static" else plan
         )
 
     def _newest_state(self, consensus: RoundConsensus) -> RunState:
-        own, rendezvous = self._metrics.state, self._rendezvous
+        own, rendezvous = self._metrics.state, self._rdzv
         # What anybody may have written is for a launcher that knows nothing better.
         if rendezvous.run_store is None or (own.revision and not rendezvous.is_protected):
             return own
@@ -181,8 +181,8 @@ class Agent(LocalAgent):
 
     def _record(self, state: RunState) -> None:
         """May block, so the main thread must not call it."""
-        if self._rendezvous.run_store is not None:
-            _history.save(self._rendezvous.run_store, state)
+        if self._rdzv.run_store is not None:
+            _history.save(self._rdzv.run_store, state)
 
     def _record_leaving(self) -> None:
         """Or the next launchers would count this generation as lost."""
@@ -194,7 +194,7 @@ class Agent(LocalAgent):
         state = plan.state
         unfit = {node.name: _EXCLUDED for node in plan.nodes if state.excludes(node.name)}
         if self._preflight and not unfit and not all(node.is_checked for node in plan.nodes):
-            findings = self._preflight.run(consensus, plan, self._rendezvous.secret)
+            findings = self._preflight.run(consensus, plan, self._rdzv.secret)
             unfit = {
                 name: f"has failed the preflight: {why}" for name, why in findings.faulty.items()
             }
@@ -219,7 +219,7 @@ class Agent(LocalAgent):
         incidents, name = IncidentReader(plan.state.run_id), plan.nodes[consensus.index].name
         self._metrics.state = plan.state
         consensus.call_with_retries(lambda: self._record(plan.state))
-        self._launch(plan, consensus.index, self._rendezvous.secret)
+        self._launch(plan, consensus.index, self._rdzv.secret)
         self._metrics.note_start(consensus.size)
         if consensus.size > 1 or plan.state.generation:
             ranks = plan.ranks_of(consensus.index)
@@ -265,14 +265,14 @@ class Agent(LocalAgent):
 
     def _is_round_over(self) -> bool:
         self._signals.check()
-        return self._rendezvous.num_nodes_waiting() > 0
+        return self._rdzv.num_nodes_waiting() > 0
 
     def _is_cut_off(self) -> bool:
         """Whether workers that are being stopped must lose the rest of their time."""
-        if self._rendezvous.get_backend() != "etcd-v3":
+        if self._rdzv.get_backend() != "etcd-v3":
             return False  # The store's host may simply have been the first to stop.
         try:
-            self._rendezvous.num_nodes_waiting()
+            self._rdzv.num_nodes_waiting()
         except RendezvousConnectionError:
             return True
         return False
@@ -301,7 +301,7 @@ class Agent(LocalAgent):
         self._signals.defer()
         consensus.await_readers()
         try:
-            self._rendezvous.finish(succeeded, reason)
+            self._rdzv.finish(succeeded, reason)
         except Exception as error:
             say(
                 f"warning: could not tell the spares that the run has finished: {first_line(error)}"

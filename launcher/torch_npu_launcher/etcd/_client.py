@@ -16,8 +16,10 @@ from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from torch_npu_launcher.etcd._messages import Message, Reply
 from torch_npu_launcher.etcd._settings import Endpoint, Settings
+from torch_npu_watchdog.text import printable
 
 _PAUSE = 0.1
+_LONGEST_QUOTE = 300
 # gRPC's invalid argument, not found, permission denied, failed precondition and unimplemented.
 _FINAL_CODES = (3, 5, 7, 9, 12)
 _NO_LEASE = "lease not found"
@@ -58,11 +60,6 @@ class _Unusable(_Failure):
 
 class _Refusal(_Failure):
     """etcd says no, and all its members would."""
-
-
-def printable(text: str, limit: int = 2000) -> str:
-    """Others' text, fit for a log."""
-    return "".join(c if c.isprintable() else " " for c in text[:limit]).strip()
 
 
 def new_lease_id() -> int:
@@ -219,9 +216,9 @@ def _failure_in(body: str, passing: bool) -> _Failure:
         if isinstance(error.get("error"), dict):
             error = error["error"]
         is_final = error.get("grpc_code", error.get("code")) in _FINAL_CODES
-        return (_Refusal if is_final else _Failure)(printable(error["message"], 300))
+        return (_Refusal if is_final else _Failure)(_quoted(error["message"]))
     except (ValueError, AttributeError, KeyError, TypeError):
-        text = f"not a reply of the v3 API of etcd 3.4 or later: {printable(body, 300)!r}"
+        text = f"not a reply of the v3 API of etcd 3.4 or later: {body[:_LONGEST_QUOTE].strip()!r}"
         return _Failure(text) if passing else _Unusable(text)
 
 
@@ -238,4 +235,8 @@ def _network_failure(gateway: Etcd3Client, error: OSError) -> _Failure:
         other = "http" if gateway.protocol == "https" else "https"
         return _Failure(f"it closed the connection (is it down, or does it expect {other}?)")
     cause = re.search(r"\[Errno -?\d+\] ([\w ]+)", text)
-    return _Failure(cause[1] if cause else printable(text, 300))
+    return _Failure(cause[1] if cause else _quoted(text))
+
+
+def _quoted(text: str) -> str:
+    return printable(text[:_LONGEST_QUOTE].strip())

@@ -24,7 +24,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError, printable
+from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError
 from torch_npu_launcher.etcd._membership import Membership, NodeSpec, log
 from torch_npu_launcher.etcd._messages import one, read
 from torch_npu_launcher.etcd._settings import (
@@ -33,7 +33,7 @@ from torch_npu_launcher.etcd._settings import (
     parse_settings,
     seconds,
 )
-from torch_npu_launcher.etcd._state import Round, State
+from torch_npu_launcher.etcd._state import Round, State, bounded_text
 from torch_npu_launcher.etcd._store import KeysExpiredError, LeasedStore
 from torch_npu_launcher.state._outcome import Outcome
 from torch_npu_launcher.util import _secret
@@ -171,7 +171,7 @@ class EtcdHandler(RendezvousHandler):
         """Ends the run for every node, and leaves it. The first outcome counts."""
         try:
             if self._membership and not self._left:
-                outcome = Outcome(bool(succeeded), printable(reason))
+                outcome = Outcome(bool(succeeded), bounded_text(reason))
                 self._outcome = self._membership.finish(outcome)
         finally:
             self._leave(reason)
@@ -308,4 +308,4 @@ class EtcdHandler(RendezvousHandler):
     def _leave(self, reason: str, succeeded_in: int = 0) -> None:
         was_in, self._left = not self._left, True
         if was_in and self._membership:
-            self._membership.leave(printable(reason), succeeded_in)
+            self._membership.leave(bounded_text(reason), succeeded_in)

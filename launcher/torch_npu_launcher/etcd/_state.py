@@ -13,41 +13,48 @@ RUN and NODE are the numbers of their leases.
 
 import json
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 from torch.distributed.elastic.rendezvous import RendezvousStateError
 
-from torch_npu_launcher.etcd._client import printable
 from torch_npu_launcher.etcd._messages import Entry, Reply
 from torch_npu_launcher.state._outcome import Outcome
+from torch_npu_watchdog.text import printable
 
 _FORMAT = 1
+_LONGEST_TEXT = 2000
+_Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 @dataclass(frozen=True)
 class Run:
-    lease: int
+    lease: _Number
     terms: str  # The settings that all nodes must share.
 
 
 @dataclass(frozen=True)
 class Node:
     name: str
-    done_with: int = 0  # The last round that it has given up, with its workers stopped.
+    done_with: _Number = 0  # The last round that it has given up, with its workers stopped.
 
 
 @dataclass(frozen=True)
 class Departure:
     name: str
     reason: str
-    succeeded_in: int = 0  # The round whose work it completed, if any.
+    succeeded_in: _Number = 0  # The round whose work it completed, if any.
 
 
 @dataclass(frozen=True)
 class Round:
-    generation: int = 0
+    generation: _Number = 0
     members: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not len(set(self.members)) == len(self.members) == len(self.names):
+            raise ValueError("it does not list each member once")
 
 
 Record = TypeVar("Record", Run, Node, Departure, Round, Outcome)
@@ -63,27 +70,25 @@ def decode(kind: type[Record], entry: Entry) -> Record:
         content = json.loads(entry.value)
         if not isinstance(content, dict) or content.pop("format", None) != _FORMAT:
             raise ValueError(f"it is not in format {_FORMAT}")
-        types = {declared.name: declared.type for declared in fields(kind)}
-        if content.keys() != types.keys():
-            raise ValueError(f"its fields are not {', '.join(types)}")
-        record = kind(**{name: _checked(name, content[name], types[name]) for name in types})
-        if isinstance(record, Round) and not (
-            len(set(record.members)) == len(record.members) == len(record.names)
-        ):
-            raise ValueError("it does not list each member once")
-        return record
-    except (ValueError, RecursionError) as error:
+        names = [declared.name for declared in fields(kind)]
+        if content.keys() != set(names):
+            raise ValueError(f"its fields are not {', '.join(names)}")
+        return msgspec.convert({name: _sanitized(content[name]) for name in names}, kind)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise RendezvousStateError(
             f"etcd's key {entry.key!r} was not written by this version of etcd-v3: {error}"
         ) from None
 
 
-def _checked(name: str, value: Any, declared: Any) -> Any:
-    if declared == list[str] and type(value) is list:
-        return [_checked(name, item, str) for item in value]
-    if type(value) is not declared or (declared is int and not 0 <= value < 2**63):
-        raise ValueError(f"{name} has a wrong value")
-    return printable(value) if declared is str else value
+def bounded_text(text: str) -> str:
+    """A name or a reason, fit for a record and for the other nodes' logs."""
+    return printable(text[:_LONGEST_TEXT].strip())
+
+
+def _sanitized(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_sanitized(each) for each in value]
+    return bounded_text(value) if isinstance(value, str) else value
 
 
 @dataclass

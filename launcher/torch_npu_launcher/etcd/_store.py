@@ -12,7 +12,6 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import Store
 from torch.distributed import DistStoreError
 
 from torch_npu_launcher.etcd._client import Client, EtcdError
@@ -28,6 +27,7 @@ from torch_npu_launcher.etcd._messages import (
     under,
 )
 from torch_npu_launcher.etcd._settings import CONNECTION_OPTIONS, known_options, parse_settings
+from torch_npu_launcher.util._torch_private import Store
 
 # Unless told otherwise, etcd takes 128 operations and 1.5 MiB in a request.
 _BATCH = 100

@@ -10,11 +10,11 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from torch_npu.health.checks._links import exchange
 from torch_npu_launcher.preflight._runner import LINK_SECONDS
 from torch_npu_launcher.util._console import first_line
+from torch_npu_launcher.util._torch_private import PrefixStore, TCPStore
 
 
 def _probe(store: PrefixStore, end: int, devices: int) -> float:

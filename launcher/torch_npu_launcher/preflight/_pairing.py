@@ -1,9 +1,10 @@
 """Which nodes test the link between them next, and who is at fault. Pure functions."""
 
-import itertools
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+
+from torch_npu.health.checks._blame import blame_ends
 
 SLOW_FACTOR = 5
 _TRIES = 3  # Tests that a node gets to pass one, while no node is known to be good.
@@ -21,7 +22,7 @@ class Link:
 def next_pairs(size: int, links: Sequence[Link]) -> list[tuple[int, int]]:
     """Disjoint pairs, or none when all is known. Healthy nodes need one round, or two if odd."""
     failed = _failed(links)
-    good = _good(links)
+    good = {node for ends in _passed(links) for node in ends}
     tests = {node: [link for link in links if node in link.nodes] for node in range(size)}
     pairs: list[tuple[int, int]] = []
     free = set(range(size))
@@ -54,13 +55,12 @@ def judge(
     When nothing tells the two ends of a bad link apart, one has to go. That is the later one,
     unless the other has been in this position before.
     """
-    failed, good = _failed(links), _good(links)
+    failed = _failed(links)
     faulty: dict[int, str] = {}
+    for node, other in blame_ends(_passed(links), failed).items():
+        problem = failed[min(node, other), max(node, other)]
+        faulty[node] = f"its link to node {names[other]}, which is healthy, {problem}"
     stayed = []
-    for ends, problem in failed.items():
-        for node, other in itertools.permutations(ends):
-            if node not in good and other in good:
-                faulty[node] = f"its link to node {names[other]}, which is healthy, {problem}"
     for ends, problem in failed.items():
         if faulty.keys().isdisjoint(ends):
             other, node = sorted(ends, key=lambda each: (names[each] in suspects, each))
@@ -69,32 +69,25 @@ def judge(
     return faulty, stayed
 
 
-def _problems(links: Sequence[Link]) -> list[str]:
-    usual = statistics.median_high(
-        [link.bytes_per_second for link in links if not link.problem] or [0]
-    )
-    slow = "is slow: {:.0f} MB/s, where {:.0f} is usual"
-    return [
-        link.problem
-        or (link.bytes_per_second * SLOW_FACTOR < usual)
-        * slow.format(link.bytes_per_second / 1e6, usual / 1e6)
-        for link in links
-    ]
+def _judged(links: Sequence[Link]) -> Iterator[tuple[tuple[int, int], str]]:
+    """Each test's pair, and its problem if it has failed or was slow."""
+    rates = [link.bytes_per_second for link in links if not link.problem]
+    usual = statistics.median_high(rates or [0])
+    for link in links:
+        problem, rate = link.problem, link.bytes_per_second
+        if not problem and rate * SLOW_FACTOR < usual:
+            problem = f"is slow: {rate / 1e6:.0f} MB/s, where {usual / 1e6:.0f} is usual"
+        yield (link.nodes[0], link.nodes[1]), problem
 
 
-def _good(links: Sequence[Link]) -> set[int]:
-    judged = zip(links, _problems(links), strict=True)
-    return {node for link, problem in judged if not problem for node in link.nodes}
+def _passed(links: Sequence[Link]) -> set[tuple[int, int]]:
+    return {ends for ends, problem in _judged(links) if not problem}
 
 
 def _failed(links: Sequence[Link]) -> dict[tuple[int, int], str]:
     """The pairs that have never passed."""
-    judged = [
-        ((link.nodes[0], link.nodes[1]), problem)
-        for link, problem in zip(links, _problems(links), strict=True)
-    ]
-    passed = {ends for ends, problem in judged if not problem}
-    return {ends: problem for ends, problem in judged if ends not in passed}
+    passed = _passed(links)
+    return {ends: problem for ends, problem in _judged(links) if ends not in passed}
 
 
 def _other(link: Link, node: int) -> int:

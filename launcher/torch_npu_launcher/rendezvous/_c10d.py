@@ -6,33 +6,31 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousConnectionError,
     RendezvousInfo,
     RendezvousParameters,
     RendezvousTimeoutError,
 )
-from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import (
-    DEFAULT_PORT,
-    _create_file_store,
-)
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import DEFAULT_PORT
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
     RendezvousBackend,
-    _NodeDesc,
-    _RendezvousState,
     create_handler,
 )
-from torch.distributed.elastic.rendezvous.utils import (
-    _matches_machine_hostname,
-    parse_rendezvous_endpoint,
-)
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from torch_npu.distributed._own_address import is_loopback
 from torch_npu.distributed._parallel_store import ParallelStore
 from torch_npu_launcher.rendezvous._key_exchange import GivenSecret
 from torch_npu_launcher.state._codec import decode, encode
 from torch_npu_launcher.util._console import first_line
+from torch_npu_launcher.util._torch_private import (
+    NodeDesc,
+    PrefixStore,
+    RendezvousState,
+    create_file_store,
+    matches_machine_hostname,
+)
 
 _STATE = "launcher/state"
 
@@ -73,7 +71,7 @@ class C10dRendezvous:
 def _connect(parameters: RendezvousParameters) -> Any:
     kind = parameters.get("store_type", "tcp").strip().lower()
     if kind == "file":
-        return _create_file_store(parameters)
+        return create_file_store(parameters)
     if kind != "tcp":
         raise ValueError(f"c10d: store_type must be tcp or file, not {kind!r}")
     seconds = parameters.get_as_int("read_timeout", 60) or 0
@@ -83,7 +81,7 @@ def _connect(parameters: RendezvousParameters) -> Any:
     if is_loopback(host):
         parameters.local_addr = parameters.local_addr or host
     is_host, timeout = parameters.get_as_bool("is_host"), timedelta(seconds=seconds)
-    if is_host or (is_host is None and _matches_machine_hostname(host)):
+    if is_host or (is_host is None and matches_machine_hostname(host)):
         try:
             return ParallelStore(host, port, is_server=True, timeout=timeout)
         except (OSError, dist.DistError) as error:
@@ -122,7 +120,7 @@ class JsonBackend(RendezvousBackend):
 
     def __init__(self, store: Any) -> None:
         self._store = store
-        self.state, self._seen = _RendezvousState(), encode(_State()).encode()
+        self.state, self._seen = RendezvousState(), encode(_State()).encode()
 
     @property
     def name(self) -> str:
@@ -150,7 +148,7 @@ class JsonBackend(RendezvousBackend):
         return pickle.dumps(self.state), self._seen
 
 
-def _to_record(state: _RendezvousState) -> _State:
+def _to_record(state: RendezvousState) -> _State:
     nodes = [
         _Node(
             node.addr,
@@ -167,13 +165,13 @@ def _to_record(state: _RendezvousState) -> _State:
     return _State(state.round, state.complete, state.closed, deadline, nodes)
 
 
-def _from_record(record: _State) -> _RendezvousState:
-    state = _RendezvousState()
+def _from_record(record: _State) -> RendezvousState:
+    state = RendezvousState()
     state.round, state.complete, state.closed = record.round, record.complete, record.closed
     if record.deadline is not None:
         state.deadline = datetime.fromtimestamp(record.deadline, timezone.utc)
     for each in record.nodes:
-        node = _NodeDesc(each.addr, each.pid, each.local_id)
+        node = NodeDesc(each.addr, each.pid, each.local_id)
         state.last_heartbeats[node] = datetime.fromtimestamp(each.last_heartbeat, timezone.utc)
         if each.rank is not None:
             state.participants[node] = each.rank

@@ -6,7 +6,6 @@ from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.elastic.rendezvous import (
     RendezvousInfo,
     RendezvousParameters,
@@ -21,6 +20,7 @@ from torch_npu.distributed._parallel_store import ParallelStore
 from torch_npu_launcher.rendezvous._key_exchange import GivenSecret
 from torch_npu_launcher.util import _secret
 from torch_npu_launcher.util._console import LaunchError, first_line
+from torch_npu_launcher.util._torch_private import PrefixStore
 from torch_npu_launcher.util._waiting import POLL_SECONDS
 
 

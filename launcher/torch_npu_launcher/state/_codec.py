@@ -2,15 +2,15 @@
 
 import dataclasses
 import json
-import types
-import typing
 from typing import Any, TypeVar
+
+import msgspec
 
 _T = TypeVar("_T")
 
 
 class MalformedError(ValueError):
-    pass
+    """What the store holds is not the message that was expected."""
 
 
 def encode(message: Any) -> str:
@@ -19,25 +19,21 @@ def encode(message: Any) -> str:
 
 def decode(kind: type[_T], text: bytes | str) -> _T:
     try:
-        message: _T = _build(kind, json.loads(text))
-    except (ValueError, RecursionError) as error:
+        content = json.loads(text)  # Unlike msgspec's parser, it takes names that are not UTF-8.
+        message = msgspec.convert(content, kind)
+        _refuse_defaults(msgspec.to_builtins(message), content)
+    except (ValueError, msgspec.ValidationError, RecursionError) as error:
         raise MalformedError(f"a {kind.__name__} in the store is malformed: {error}") from None
     return message
 
 
-def _build(kind: Any, value: Any) -> Any:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:
-        return None if value is None else _build(parts[0], value)
-    if origin is list and isinstance(value, list):
-        return [_build(parts[0], each) for each in value]
-    if origin is dict and isinstance(value, dict):
-        return {key: _build(parts[1], each) for key, each in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = typing.get_type_hints(kind)
-        if missing := fields.keys() - value.keys():
+def _refuse_defaults(decoded: Any, content: Any) -> None:
+    """msgspec fills in a missing field, and a history would then lose its counts unnoticed."""
+    if isinstance(decoded, dict):
+        if missing := decoded.keys() - content.keys():
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-        return kind(**{name: _build(fields[name], value[name]) for name in fields})
-    if type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise ValueError(f"expected {getattr(kind, '__name__', kind)}, got {type(value).__name__}")
+        for name, value in decoded.items():
+            _refuse_defaults(value, content[name])
+    elif isinstance(decoded, list):
+        for value, given in zip(decoded, content, strict=True):
+            _refuse_defaults(value, given)

@@ -67,7 +67,7 @@ def test_a_spare_outwaits_the_join_timeout_and_takes_the_rank_of_a_node_that_lea
     wait_until(stayer.num_nodes_waiting)
     assert run.rendezvous(stayer)[0].rank == 1 and asked.result(120).rank == 0
     assert spare.generation == stayer.generation == 2
-    assert "has left: npu:3 is faulty [2J" in caplog.text
+    assert r"has left: npu:3 is faulty\x1b[2J" in caplog.text
     assert not stayer.is_closed()
     with pytest.raises(RendezvousClosedError):
         leaver.next_rendezvous()

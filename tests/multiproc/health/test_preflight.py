@@ -10,6 +10,7 @@ import sys
 import time
 import uuid
 
+import msgspec
 import programs
 import psutil
 import pytest
@@ -23,6 +24,7 @@ from torch_npu import cli
 from torch_npu.health.checks import _links, _memory, _speeds
 from torch_npu.health.preflight import _holders, _host, _tester
 from torch_npu.health.preflight._baseline import read_baseline
+from torch_npu.health.preflight._report import Report
 from torch_npu.testing import run_ranks
 
 SAMPLE = SAMPLES / "preflight-v1.json"
@@ -258,6 +260,13 @@ def test_metrics_never_replace_what_is_no_file(tmp_path, capsys):
     with pytest.raises(SystemExit):
         cli.main(["preflight", f"--prometheus={tmp_path / 'pipe'}"])
     assert "is not a regular file" in capsys.readouterr().err
+
+
+def test_the_sample_is_written_again_as_it_was():
+    sample = json.loads(SAMPLE.read_text())
+    written = msgspec.convert(sample, Report).as_json()
+    assert json.dumps({name: written[name] for name in sample}) == json.dumps(sample)
+    assert [name for name in written if name in sample] == list(sample)
 
 
 def test_the_sample_serves_as_a_baseline_however_it_was_saved(tmp_path):

@@ -62,7 +62,8 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         default=_DEFAULT_SIZES,
         metavar="SIZE",
         help="sizes of the larger buffer, rounded down to whole elements; K, M and G are powers of"
-        f" 1024 (default: {', '.join(map(_options.format_size, _DEFAULT_SIZES))})",
+        " 1024, and KB, MB and GB of 1000"
+        f" (default: {', '.join(map(_options.format_size, _DEFAULT_SIZES))})",
     )
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: %(default)s")
     parser.add_argument(

@@ -4,11 +4,12 @@ import json
 import statistics
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from torch_npu.health.checks._links import Pair
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS
-from torch_npu.health.preflight._report import SCHEMA
+from torch_npu.health.preflight._report import SCHEMA, Report
 from torch_npu_watchdog.files import read_bounded
 
 _LARGEST_FILE = 4 << 20
@@ -30,7 +31,7 @@ class Baseline:
 
 
 def read_baseline(path: Path) -> Baseline:
-    """Raises ValueError with the reason."""
+    """Reads the file that `--baseline` names. Raises ValueError if it cannot serve."""
     try:
         report = json.loads(read_bounded(path, _LARGEST_FILE))
     except OSError as error:
@@ -44,36 +45,29 @@ def read_baseline(path: Path) -> Baseline:
     if report["verdict"] != "healthy":
         raise ValueError(f"its verdict is {report['verdict']!r}. Use a healthy node's report")
     try:
-        return _parse(report)
+        return _baseline_of(msgspec.convert(report, Report))
     except KeyError as error:
         raise ValueError(f"it lacks the field {error}") from None
-    except (TypeError, ValueError) as error:
+    except (msgspec.ValidationError, ValueError) as error:
         raise ValueError(f"its measurements are damaged: {error}") from None
 
 
-def _parse(report: dict[str, Any]) -> Baseline:
-    sizes, devices = report["sizes"], report["devices"]
-    for name, yardstick in REFERENCE_SPEEDS.items():
-        if sizes[name] not in yardstick.sizes:
-            raise ValueError(f"{sizes[name]!r} is no size of the {name} test")
+def _baseline_of(report: Report) -> Baseline:
+    for name, reference in REFERENCE_SPEEDS.items():
+        if report.sizes[name] not in reference.sizes:
+            raise ValueError(f"{report.sizes[name]} is no size of the {name} test")
     return Baseline(
-        {str(device["name"]) for device in devices},
-        {name: int(sizes[name]) for name in REFERENCE_SPEEDS},
+        {device.name for device in report.devices},
+        {name: report.sizes[name] for name in REFERENCE_SPEEDS},
         {
-            name: statistics.median_low([_speed(device["speeds"][name]) for device in devices])
+            name: statistics.median_low(_speed(device.speeds[name]) for device in report.devices)
             for name in REFERENCE_SPEEDS
         },
-        {_pair(*link["devices"]): _speed(link["bandwidth"]) for link in report["links"]},
+        {(min(link.devices), max(link.devices)): _speed(link.bandwidth) for link in report.links},
     )
 
 
-def _pair(one: Any, other: Any) -> Pair:
-    if not isinstance(one, int) or not isinstance(other, int):
-        raise ValueError(f"{one!r} and {other!r} are no pair of devices")
-    return min(one, other), max(one, other)
-
-
-def _speed(value: Any) -> float:
-    if not isinstance(value, int | float) or not 1 < value < 1e30:
-        raise ValueError(f"{value!r} is no speed")
-    return float(value)
+def _speed(value: float | None) -> float:
+    if value is None or not 1 < value < 1e30:
+        raise ValueError(f"{value} is no speed")
+    return value

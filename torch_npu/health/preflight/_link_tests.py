@@ -4,6 +4,7 @@ import itertools
 import time
 
 from torch_npu.health.checks import _speeds
+from torch_npu.health.checks._blame import blame_ends
 from torch_npu.health.checks._failures import Failure
 from torch_npu.health.checks._links import Pair, TransferStats, rounds
 from torch_npu.health.preflight._device_workers import (
@@ -13,13 +14,14 @@ from torch_npu.health.preflight._device_workers import (
 )
 from torch_npu.health.preflight._report import Link, Report
 
-_TIME_TO_COMPLAIN = 3.0  # For a transfer's own timeout to reach us.
+_ERROR_GRACE_SECONDS = 3.0  # For a transfer's own timeout to reach us.
 
 
 class LinkTests:
     def __init__(self, workers: DeviceWorkers, report: Report) -> None:
         self._workers, self._report = workers, report
-        self._links = {pair: Link(pair) for pair in itertools.combinations(workers.devices, 2)}
+        pairs = itertools.combinations(workers.devices, 2)
+        self._links = {pair: Link(devices=pair) for pair in pairs}
         self._ends = {pair: (TransferStats(), TransferStats()) for pair in self._links}
         self._failed: set[Pair] = set()
 
@@ -47,9 +49,8 @@ class LinkTests:
         if len(members) < 2:
             return
         calls = dict.fromkeys(members, ("join", members, workers.ports[members[0]]))
-        for each, answer in workers.call(
-            calls, workers.options.timeout + _TIME_TO_COMPLAIN
-        ).items():
+        answers = workers.call(calls, workers.options.timeout + _ERROR_GRACE_SECONDS)
+        for each, answer in answers.items():
             if each not in workers:  # Any other failure may be the echo of this one.
                 workers.exclude(each, answer.status, answer.reason)
 
@@ -69,7 +70,7 @@ class LinkTests:
             for pair in pairs
             for each in pair
         }
-        answers = workers.call(calls, workers.options.timeout + _TIME_TO_COMPLAIN)
+        answers = workers.call(calls, workers.options.timeout + _ERROR_GRACE_SECONDS)
         for pair in pairs:
             failures = {each: answers[each] for each in pair if isinstance(answers[each], Failure)}
             if failures:
@@ -127,13 +128,13 @@ class LinkTests:
         if len(tested) > 1 and all(link.status == "broken" for link in tested):
             for link in tested:  # Rather a setting, or the vendor's library.
                 link.status = "not_run"
-        if not any(link.status == "healthy" for link in tested):
-            return
+        passed = [link.devices for link in tested if link.status == "healthy"]
         faulty = {link.devices: link.status for link in tested if link.verdict == "faulty"}
-        for each, device in self._workers.devices.items():
+        for each in blame_ends(passed, faulty):
             own = [link for link in tested if each in link.devices]
-            if len(own) > 1 and all(link.devices in faulty for link in own):
-                device.mark(faulty[own[0].devices], f"all its {len(own)} links are faulty")
+            if len(own) > 1:
+                reason = f"all its {len(own)} links are faulty"
+                self._workers.devices[each].mark(faulty[own[0].devices], reason)
                 for link in own:
                     link.status = "skipped"
 

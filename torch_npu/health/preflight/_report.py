@@ -1,8 +1,9 @@
 """What a pre-flight check has found. Its JSON form is a format that users keep."""
 
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
 from typing import Any
+
+import msgspec
 
 from torch_npu.health.checks._links import Pair
 
@@ -18,8 +19,7 @@ _VERDICT_OF = {
 }
 
 
-@dataclass(kw_only=True)
-class Part:
+class Part(msgspec.Struct, kw_only=True):
     status: str = "healthy"
     reason: str = ""
 
@@ -34,46 +34,42 @@ class Part:
             self.status, self.reason = status, reason
 
 
-@dataclass
-class Device(Part):
+class Device(Part, kw_only=True):
     id: int
     name: str = ""
     operations: int = 0
     memory_tested_bytes: int = 0
-    speeds: dict[str, float] = field(default_factory=dict)
-    """By yardstick: operations or bytes per second."""
+    speeds: dict[str, float] = msgspec.field(default_factory=dict)
+    """By kind of work: operations or bytes per second."""
     vendor_test: str | None = None
 
 
-@dataclass
-class Link(Part):
+class Link(Part, kw_only=True):
     devices: Pair
     transfers: int = 0
     wrong: int = 0
     bandwidth: float | None = None
 
 
-@dataclass
-class HostCheck:
+class HostCheck(msgspec.Struct):
     name: str
     ok: bool
     detail: str
 
 
-@dataclass
-class Report:
+class Report(msgspec.Struct, kw_only=True):
     host: str
     driver: str | None
     started_at: float
     seconds: float = 0
-    sizes: dict[str, int] = field(default_factory=dict)
-    node: Part = field(default_factory=Part)
+    sizes: dict[str, int]
+    node: Part = msgspec.field(default_factory=Part)
     """Findings that belong to no one device or link."""
-    devices: list[Device] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
+    devices: list[Device]
+    links: list[Link]
     vendor_link_test: str | None = None
-    host_checks: list[HostCheck] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    host_checks: list[HostCheck] = msgspec.field(default_factory=list)
+    notes: list[str] = msgspec.field(default_factory=list)
     """What the verdict cannot tell."""
 
     @property
@@ -102,5 +98,5 @@ class Report:
             "summary": "; ".join(self.findings()) or "no fault was found",
             "faulty_devices": [each.id for each in self.devices if each.verdict == "faulty"],
             "faulty_links": [list(each.devices) for each in self.links if each.verdict == "faulty"],
-            **asdict(self),
+            **msgspec.to_builtins(self),
         }

@@ -29,15 +29,21 @@ _MOST_USED_WHEN_IDLE = 0.2  # A card's firmware keeps some of its memory.
 
 def run_preflight(options: Options) -> Report:
     start = time.monotonic()
-    report = Report(socket.gethostname(), _driver.chosen().name, time.time())
-    report.devices = [Device(each) for each in sorted(options.indices)]
+    report = Report(
+        host=socket.gethostname(),
+        driver=_driver.chosen().name,
+        started_at=time.time(),
+        sizes={},
+        devices=[Device(id=each) for each in sorted(options.indices)],
+        links=[],
+    )
     holders = find_holders(report.driver or "")
     holders = {each: names for each, names in holders.items() if each in options.indices}
     report.host_checks = check_host(holders)
     workers = DeviceWorkers(options, report.devices)
     try:
         _open(workers, holders)
-        _stress_detect(workers)
+        _run_stress_tests(workers)
         _compare_speeds(workers, report)
         _run_vendors_test(workers)
         LinkTests(workers, report).run(_LINK_SHARE * options.duration)
@@ -69,15 +75,14 @@ def _open(workers: DeviceWorkers, holders: dict[int, list[str]]) -> None:
     workers.options.progress("opening the devices")
     if workers.devices:
         _C.register_operators()  # Once, and not in each process.
-    for each, used in workers.start(
-        [each for each in workers.devices if each not in holders]
-    ).items():
+    free = [each for each in workers.devices if each not in holders]
+    for each, used in workers.start(free).items():
         # The job may be in another container, or another user's.
         if used > _MOST_USED_WHEN_IDLE:
             workers.exclude(each, "busy", f"not tested, because {used:.0%} of its memory is in use")
 
 
-def _stress_detect(workers: DeviceWorkers) -> None:
+def _run_stress_tests(workers: DeviceWorkers) -> None:
     left = total = _COMPUTE_SHARE * workers.options.duration
     while workers.present:
         workers.options.progress(f"matrix and vector work, {total - left:.0f} of {total:.3g} s")
@@ -90,9 +95,8 @@ def _stress_detect(workers: DeviceWorkers) -> None:
             break
     workers.options.progress("memory patterns")
     seconds = min(_MEMORY_SHARE * workers.options.duration, _LONGEST_MEMORY_TEST)
-    for each, result in workers.ask(
-        workers.present, "check_memory", seconds, extra=2 * seconds
-    ).items():
+    results = workers.ask(workers.present, "check_memory", seconds, extra=2 * seconds)
+    for each, result in results.items():
         workers.devices[each].memory_tested_bytes = result.tested_bytes
         if result.problem:  # It would spoil whatever its links deliver.
             workers.exclude(each, "wrong", result.problem)
