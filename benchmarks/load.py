@@ -1,4 +1,4 @@
-"""Other work on the cores, under which a check must not cry wolf."""
+"""Other work on the cores, under which a check must not raise a false alarm."""
 
 import contextlib
 import multiprocessing
@@ -15,6 +15,7 @@ def _compute_and_copy(parent: int) -> None:
 
 @contextlib.contextmanager
 def busy_loops(count: int) -> Iterator[None]:
+    """Keep ``count`` processes computing and copying memory inside the block."""
     context = multiprocessing.get_context("fork")
     loops = [context.Process(target=_compute_and_copy, args=(os.getpid(),)) for _ in range(count)]
     for process in loops:

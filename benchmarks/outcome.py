@@ -9,6 +9,7 @@ from torch_npu_watchdog.cli.errors import CommandError
 
 
 def against(bound: str, is_met: bool) -> str:
+    """The note that follows a figure, such as "(floor 2x: met)"."""
     return f"({bound}: {'met' if is_met else 'MISSED'})"
 
 

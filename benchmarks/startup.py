@@ -29,6 +29,7 @@ print(time.perf_counter() - start, "torch_npu" in sys.modules)
 
 
 def output_of(command: list[str], folder: Path, **env: str) -> str:
+    """Run ``command`` in ``folder`` and return its stdout. Raise if it fails."""
     done = subprocess.run(
         command, cwd=folder, env=os.environ | env, capture_output=True, text=True, timeout=120
     )
@@ -48,6 +49,7 @@ def import_ms(autoload: bool, folder: Path) -> float:
 
 
 def report_import(rounds: int, folder: Path) -> None:
+    """Print the time of `import torch` with and without autoloading."""
     import_ms(True, folder)  # Fills the page cache and the bytecode caches.
     times: dict[bool, list[float]] = {False: [], True: []}
     for number in range(rounds):
@@ -64,6 +66,7 @@ def report_import(rounds: int, folder: Path) -> None:
 
 
 def report_build(folder: Path) -> None:
+    """Print the time to build a wheel from a clean copy of the checkout."""
     source = folder / "source"
     # Only what git does not ignore, so that no earlier build comes along.
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
@@ -83,6 +86,7 @@ def report_build(folder: Path) -> None:
 
 
 def main() -> None:
+    """Measure the import, and the build if asked to."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=_options.positive_int, default=15, help="default: 15")
     parser.add_argument("--build", action="store_true", help="also build a wheel, without ccache")

@@ -12,6 +12,7 @@ _Contender = TypeVar("_Contender")
 
 
 def in_turn(contenders: Iterable[_Contender], round_number: int) -> list[_Contender]:
+    """The contenders in the order of this round, which is the reverse of the last."""
     return list(contenders)[:: -1 if round_number % 2 else 1]
 
 

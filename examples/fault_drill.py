@@ -39,6 +39,7 @@ LIMITS = {
 
 
 def load_batch(fault: str | None) -> torch.Tensor:
+    """Stand in for a data loader, which may hang, be slow or deliver NaN."""
     if fault == "stalled":
         time.sleep(3 * TIMEOUT_SECONDS)
     time.sleep(STEP_SECONDS * (3 if fault == "straggler" else 1))
@@ -46,6 +47,7 @@ def load_batch(fault: str | None) -> torch.Tensor:
 
 
 def freeze() -> None:
+    """Stop this process for a few seconds."""
     # torchrun would wait 30 s for a stopped rank to answer its SIGTERM. This helper wakes the
     # rank once the verdict is out.
     wake = "import os, signal, sys, time; time.sleep(6); os.kill(int(sys.argv[1]), signal.SIGCONT)"
@@ -57,6 +59,7 @@ def freeze() -> None:
 
 
 def train_step(fault: str | None) -> None:
+    """Reduce one gradient, unless the fault gets in the way."""
     gradient = load_batch(fault)
     if fault == "dead":
         os.kill(os.getpid(), signal.SIGKILL)
@@ -70,12 +73,14 @@ def train_step(fault: str | None) -> None:
 
 
 def swap_in_the_wrong_order(peer: int) -> None:
+    """Receive before sending. If the peer does the same, both wait for ever."""
     activations = torch.ones(1024, device="npu")
     dist.recv(activations, src=peer)
     dist.send(activations, dst=peer)
 
 
 def train(fault: str, culprit: int) -> None:
+    """Take the steps, with the fault on the culprit from FAULTY_STEP on."""
     rank = dist.get_rank()
     neighbour = (culprit + 1) % dist.get_world_size()
     for step in range(STEPS):
@@ -87,6 +92,7 @@ def train(fault: str, culprit: int) -> None:
 
 
 def parse_args() -> argparse.Namespace:
+    """Read the options, and check them against the job's size."""
     parser = argparse.ArgumentParser(
         description="Plant a fault in a small training job, and read the watchdog's verdict.",
         epilog="\n".join(f"{name:<11}The rank {effect}." for name, effect in FAULTS.items()),
@@ -105,6 +111,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def main() -> None:
+    """Train until the watchdog raises its verdict."""
     args = parse_args()
     os.environ.update(LIMITS)
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))  # type: ignore[attr-defined]

@@ -35,11 +35,13 @@ RANKS = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else 1
 
 
 def log(message: str) -> None:
+    """Print on rank 0 only."""
     if RANK == 0:
         print(message, flush=True)
 
 
 def load_model(name: str) -> Any:
+    """Load the whole model on the CPU, in float32."""
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
@@ -61,6 +63,7 @@ def tensor_parallel_plan(config: Any, ways: int) -> dict[str, Any]:
 
 
 def split(model: Any, mesh: DeviceMesh) -> None:
+    """Apply tensor parallelism, then FSDP2."""
     if not hasattr(model.base_model, "layers"):
         raise SystemExit(f"error: {type(model).__name__} is not laid out as Llama is")
     if mesh["tensor"].size() > 1:
@@ -72,6 +75,7 @@ def split(model: Any, mesh: DeviceMesh) -> None:
 
 
 def read_tokens(args: argparse.Namespace, tokenizer: Any) -> Tensor:
+    """Tokenize the text file."""
     try:
         text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -85,6 +89,7 @@ def read_tokens(args: argparse.Namespace, tokenizer: Any) -> Tensor:
 
 
 def global_batches(args: argparse.Namespace, tokens: Tensor) -> Iterator[Tensor]:
+    """Yield random passages, the same on all ranks."""
     generator = torch.Generator().manual_seed(args.seed)
     passages = tokens.unfold(0, args.seq_len, 1)
     while True:
@@ -92,6 +97,7 @@ def global_batches(args: argparse.Namespace, tokens: Tensor) -> Iterator[Tensor]
 
 
 def train(args: argparse.Namespace, model: Any, tokens: Tensor) -> list[float]:
+    """Take the optimizer steps, and return each one's mean loss."""
     group, groups = RANK // args.tp, RANKS // args.tp
     torch.manual_seed(args.seed + group)  # The ranks of a group must draw the same dropout masks.
     # A foreach step cannot mix split parameters with those that tensor parallelism left whole.
@@ -114,6 +120,7 @@ def train(args: argparse.Namespace, model: Any, tokens: Tensor) -> list[float]:
 
 
 def save(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
+    """Gather the weights on rank 0, and save them in Hugging Face's format."""
     on_rank_0 = StateDictOptions(full_state_dict=True, cpu_offload=True)
     weights = get_model_state_dict(model, options=on_rank_0)
     if RANK == 0:
@@ -125,6 +132,7 @@ def save(args: argparse.Namespace, model: Any, tokenizer: Any) -> None:
 
 
 def parse_args() -> argparse.Namespace:
+    """Read the options, and check them against the job's size."""
     parser = argparse.ArgumentParser(
         description="Fine-tune a Hugging Face language model with FSDP2 and tensor parallelism.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -158,6 +166,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def main() -> None:
+    """Load, split, train and save the model."""
     args = parse_args()
     logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(args.model)

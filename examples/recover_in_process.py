@@ -36,11 +36,13 @@ class Snapshots:
         self.kept: collections.deque[tuple[int, list[Tensor]]] = collections.deque(maxlen=2)
 
     def tensors(self) -> list[Tensor]:
+        """This rank's shards of the parameters and of the optimizer's state."""
         moments = [each for state in self.optimizer.state.values() for each in state.values()]
         tensors = [each.detach() for each in (*self.model.parameters(), *moments)]
         return [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
 
     def save(self, step: int) -> None:
+        """Copy the state to host memory, in place of the oldest copy."""
         self.kept.append((step, [each.to("cpu", copy=True) for each in self.tensors()]))
 
     def restore(self) -> int:
@@ -58,6 +60,7 @@ class Snapshots:
 
 
 def recover(device: int, model: Any) -> None:
+    """Bring the device and the process group back after a memory error."""
     torch_npu.npu.stop_device(device)
     if torch_npu.npu.check_uce_in_memory(device) == OUTSIDE_THE_POOL:
         raise SystemExit("error: the damage is beyond repair, so the job must be restarted")
@@ -69,6 +72,7 @@ def recover(device: int, model: Any) -> None:
 
 
 def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> float:
+    """Train on the step's batch and return the mean loss over all ranks."""
     # A batch depends only on the step, so a step can be done again.
     generator = torch.Generator().manual_seed(step * dist.get_world_size() + dist.get_rank())
     inputs = torch.randn(BATCH_SIZE, WIDTH, generator=generator).to("npu")
@@ -82,6 +86,7 @@ def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, step: int) ->
 
 
 def train(device: int, steps: int) -> None:
+    """Take the steps, and go back to a snapshot after each memory error."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
     for module in (model[0], model[2], model):
@@ -111,11 +116,13 @@ def train(device: int, steps: int) -> None:
 
 
 def log(message: str) -> None:
+    """Print on rank 0 only."""
     if dist.get_rank() == 0:
         print(message, flush=True)
 
 
 def main() -> None:
+    """Join the job and train."""
     parser = argparse.ArgumentParser(description="Train with FSDP2, and survive a memory error.")
     parser.add_argument("--steps", type=int, default=20, help="optimizer steps (default: 20)")
     args = parser.parse_args()

@@ -63,6 +63,8 @@ class Rotary(nn.Module):
 
 
 class Attention(nn.Module):
+    """Causal self-attention with rotary positions."""
+
     def __init__(self, dim: int, heads: int, seq_len: int) -> None:
         super().__init__()
         self.heads = heads
@@ -81,6 +83,8 @@ class Attention(nn.Module):
 
 
 class SwiGLU(nn.Module):
+    """The gated feed-forward layer."""
+
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
         self.gate_and_up = nn.Linear(dim, 2 * hidden, bias=False)
@@ -93,6 +97,8 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and feed-forward, each with a norm before it and a residual around it."""
+
     def __init__(self, dim: int, heads: int, seq_len: int) -> None:
         super().__init__()
         self.attention = nn.Sequential(nn.RMSNorm(dim, eps=1e-5), Attention(dim, heads, seq_len))
@@ -105,6 +111,8 @@ class Block(nn.Module):
 
 
 class Llama(nn.Module):
+    """A decoder that predicts each next token."""
+
     def __init__(self, layers: int, dim: int, heads: int, seq_len: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(VOCABULARY, dim)
@@ -129,6 +137,7 @@ def global_batches(size: int, seq_len: int, seed: int) -> Iterator[Tensor]:
 
 
 def build_model(args: argparse.Namespace, device: torch.device) -> Llama:
+    """Make the model on `device`, sharded with FSDP2 under torchrun."""
     # Initialised on the CPU, so that every kind of device starts from the same weights.
     torch.manual_seed(args.seed)
     model = Llama(args.layers, args.dim, args.heads, args.seq_len)
@@ -154,6 +163,7 @@ def prefetch(model: Any, depth: int) -> None:
 
 
 def open_checkpoints(args: argparse.Namespace) -> "CheckpointFolder":
+    """Open the folder of `--checkpoints`."""
     # Not at the top, so that `--device cpu` otherwise runs on PyTorch alone.
     from torch_npu.distributed.checkpoint import CheckpointFolder
 
@@ -163,6 +173,7 @@ def open_checkpoints(args: argparse.Namespace) -> "CheckpointFolder":
 def training_state(
     args: argparse.Namespace, model: Llama, optimizer: torch.optim.Optimizer
 ) -> dict[str, Any]:
+    """What a checkpoint holds."""
     weights, moments = get_state_dict(model, optimizer)
     recipe = {name: getattr(args, name) for name in RECIPE}
     return {"model": weights, "optimizer": moments, "recipe": recipe}
@@ -209,12 +220,14 @@ def train_step(model: Llama, optimizer: torch.optim.Optimizer, tokens: Tensor) -
 
 
 def peak_memory_bytes(device: torch.device) -> int:
+    """The device's peak of allocated memory, or on the CPU the process's peak RSS."""
     if device.type == "npu":
         return int(torch.npu.max_memory_allocated())  # type: ignore[attr-defined]
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def log(message: str) -> None:
+    """Print on rank 0 only."""
     if RANK == 0:
         print(message, flush=True)
 
@@ -222,6 +235,7 @@ def log(message: str) -> None:
 def train(
     args: argparse.Namespace, device: torch.device, checkpoints: "CheckpointFolder | None"
 ) -> None:
+    """Take the steps that remain, and write the report if one is asked for."""
     model = build_model(args, device)
     # The default for foreach depends on the device; this way all devices do the same work.
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, foreach=True)
@@ -264,6 +278,7 @@ def train(
 
 
 def parse_args() -> argparse.Namespace:
+    """Read the options, and check them against the job's size."""
     parser = argparse.ArgumentParser(
         description="Train a small Llama-style model with FSDP2 on synthetic text.",
         formatter_class=argparse.ArgumentDefaultsHelpFormatter,
@@ -308,6 +323,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def main() -> None:
+    """Join the job, if there is one, and train."""
     args = parse_args()
     on_npu = args.device == "npu"
     device = torch.device("npu", LOCAL_RANK) if on_npu else torch.device("cpu")

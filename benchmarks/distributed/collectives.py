@@ -61,6 +61,7 @@ class Target:
     min_size: int = 0
 
     def speedups(self, times: Times) -> list[float]:
+        """The peer's time over the contender's, in each case that both have run."""
         return [
             row[self.peer] / row[self.contender]
             for case, row in times.items()
@@ -113,14 +114,17 @@ class MpiCommunicator:
 
 
 def cases_for(args: argparse.Namespace, ranks: int) -> list[Case]:
+    """Every operation at every size that the options name."""
     return [Case.of_size(op, size, torch.float32, ranks) for op in args.ops for size in args.sizes]
 
 
 def measure_all(args: argparse.Namespace, comm: Communicator, ranks: int) -> list[Result]:
+    """Do one rank's part of a turn."""
     return [measure(comm, case, args.time_ms / 1000) for case in cases_for(args, ranks)]
 
 
 def torch_rank(args: argparse.Namespace, contender: str, member: _launch.Member) -> list[Result]:
+    """One rank of a turn of hccl or Gloo."""
     if contender == TWO_NODES:
         os.environ["TORCH_NPU_NODE_ID"] = str(member.rank // (TWO_NODE_RANKS // 2))
     with process_group("gloo" if contender == "gloo" else "hccl", member, TIMEOUT) as comm:
@@ -128,6 +132,7 @@ def torch_rank(args: argparse.Namespace, contender: str, member: _launch.Member)
 
 
 def mpi_rank(args: argparse.Namespace) -> None:
+    """One rank of a turn of Open MPI. Rank 0 writes the results to a file."""
     comm = MpiCommunicator()
     results = measure_all(args, comm, comm.ranks)
     if comm.rank == 0:
@@ -135,6 +140,7 @@ def mpi_rank(args: argparse.Namespace) -> None:
 
 
 def mpi_turn(ranks: int, timeout: timedelta) -> list[Result]:
+    """Run this script again under mpirun, and return what it has measured."""
     mpirun = ["mpirun", "-n", str(ranks), "--host", f"localhost:{CORES}"]
     if ranks > CORES:
         # Otherwise ranks that wait spin on the cores that the others need.
@@ -172,6 +178,7 @@ def take_turns(args: argparse.Namespace) -> dict[Case, dict[str, list[float]]]:
 
 
 def print_cases(times: Times, contenders: list[str]) -> None:
+    """Print a row of times and speed-ups for each case."""
     pairs = dict.fromkeys((target.peer, target.contender) for target in TARGETS)
     ratios = {
         f"{peer}/{ours}": (peer, ours) for peer, ours in pairs if {peer, ours} <= {*contenders}
@@ -238,6 +245,7 @@ def plot(times: Times, title: str, path: Path) -> None:
 
 
 def parse_args() -> argparse.Namespace:
+    """Read the options, and refuse those that this machine cannot serve."""
     parser = argparse.ArgumentParser(description=__doc__)
     for option, item, default in (
         ("--contenders", _options.one_of(CONTENDERS), tuple(CONTENDERS)),
@@ -270,6 +278,7 @@ def parse_args() -> argparse.Namespace:
 
 
 def main() -> None:
+    """Measure all contenders, and report them against the floors."""
     args = parse_args()
     if args.mpi_output:
         mpi_rank(args)

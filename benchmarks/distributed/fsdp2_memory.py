@@ -28,6 +28,7 @@ import torch_npu.distributed.fsdp
 from benchmarks.example_job import EXAMPLE, WIDTHS
 from benchmarks.outcome import against, run_benchmark
 from torch_npu.cli import _launch, _options
+from torch_npu.cli._bench.process_group import process_group
 
 BACKENDS = {"npu": "hccl", "cpu": "gloo"}
 TIMEOUT = timedelta(minutes=10)
@@ -52,23 +53,22 @@ class Training:
         self._batches = self._example["global_batches"](BATCH_SIZE, SEQ_LEN, seed=0)
 
     def tokens(self) -> torch.Tensor:
+        """This rank's share of the next batch."""
         batch: torch.Tensor = next(self._batches)
         return batch.chunk(dist.get_world_size())[dist.get_rank()].to(self.device)
 
     def step(self) -> None:
+        """Train on one batch."""
         self._example["train_step"](self.model, self.optimizer, self.tokens())
 
 
 def on_ranks(device: str, ranks: int, work: Callable[[], Any]) -> list[Any]:
+    """Run ``work`` on new ranks that have joined a group, and return each one's result."""
+
     def join_and_work(member: _launch.Member) -> list[Any]:
-        if device == "npu":
-            torch.accelerator.set_device_index(member.rank)
-        dist.init_process_group(
-            BACKENDS[device], store=member.store, rank=member.rank, world_size=ranks
-        )
         results = [None] * ranks
-        dist.all_gather_object(results, work())
-        dist.destroy_process_group()
+        with process_group(BACKENDS[device], member, TIMEOUT):
+            dist.all_gather_object(results, work())
         return results
 
     return _launch.run_ranks(join_and_work, ranks, TIMEOUT, steps=1)
@@ -92,6 +92,7 @@ def state_bytes(device: str, size: str) -> tuple[int, float]:
 
 
 def show_state(args: argparse.Namespace) -> None:
+    """Print the part ``state``."""
     print("MiB of parameters, gradients and AdamW state on the fullest rank")
     print("model   ranks      1/N  npu, hccl  cpu, Gloo  npu over 1/N")
     for size in WIDTHS:
@@ -108,6 +109,7 @@ def show_state(args: argparse.Namespace) -> None:
 
 
 def memory_by_step(device: str, steps: int) -> list[tuple[int, int]]:
+    """The reserved and the resident bytes after each step."""
     training, process, samples = Training(device), psutil.Process(), []
     for _ in range(steps):
         training.step()
@@ -117,6 +119,7 @@ def memory_by_step(device: str, steps: int) -> list[tuple[int, int]]:
 
 
 def show_steady(args: argparse.Namespace) -> None:
+    """Print the part ``steady``."""
     shown = sorted({min(step, args.steps) for step in (1, 2, 10, 100, args.steps)})
     print(f"MiB on the fullest of {args.ranks} ranks")
     print(f"{'after step':<20}", *(f"{step:8}" for step in shown))
@@ -130,6 +133,7 @@ def show_steady(args: argparse.Namespace) -> None:
 
 
 def with_hooks(module: Any, **options: Any) -> None:
+    """Shard with torch_npu's ``fully_shard`` and its memory cache."""
     module._use_mem_cache = True
     torch_npu.distributed.fsdp.fully_shard(module, **options)
 
@@ -192,6 +196,7 @@ def counts_per_step(device: str, shard: Any) -> list[tuple[int, int, int]]:
 
 
 def show_hooks(args: argparse.Namespace) -> None:
+    """Print the part ``hooks``."""
     gloo, stock, hooks = (
         on_ranks(device, args.ranks, functools.partial(counts_per_step, device, shard))[0]
         for device, shard in (
@@ -213,6 +218,7 @@ PARTS = {"state": show_state, "steady": show_steady, "hooks": show_hooks}
 
 
 def main() -> None:
+    """Run the parts that the options name."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -37,6 +37,7 @@ def measure(ranks: int, options: list[str], rounds: int) -> dict[str, list[float
 
 
 def main() -> None:
+    """Print the speed-up for each model and number of ranks."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )

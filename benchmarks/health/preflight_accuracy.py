@@ -1,4 +1,4 @@
-"""How often `torch-npu preflight` places a seeded fault exactly, and how often it cries wolf.
+"""How often `torch-npu preflight` places a seeded fault exactly, and raises a false alarm.
 
 Each run is the command's own `main` with its default options, on 8 host devices. The runs share one
 import of torch. Every other run has the cores loaded by processes that compute and copy memory.
@@ -28,6 +28,8 @@ KINDS = ("bitflip", "slow_device", "bad_link", "slow_link")
 
 @dataclass
 class Case:
+    """A value of TORCH_NPU_FAULTS, and the devices and links that must be blamed for it."""
+
     kind: str = "healthy"
     setting: str = ""
     devices: list[int] = field(default_factory=list)
@@ -51,6 +53,7 @@ def seeded_fault(seed: int) -> Case:
 
 
 def is_judged_right(case: Case) -> bool:
+    """Run the preflight with the case's fault, and compare its findings with the truth."""
     os.environ["TORCH_NPU_FAULTS"] = case.setting
     with contextlib.redirect_stdout(io.StringIO()) as output:
         status = cli.main(["preflight", "--json"])
@@ -63,6 +66,7 @@ def is_judged_right(case: Case) -> bool:
 
 
 def main() -> None:
+    """Print the share of right verdicts, by fault and load."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--healthy", type=int, default=50)

@@ -93,6 +93,7 @@ def causes(log: str) -> list[str]:
 
 
 def main() -> None:
+    """Train with and without faults, and print the cause that was named for each."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--faults", type=int, default=20)

@@ -21,7 +21,8 @@ _WAIT_SECONDS = 10  # The timeout, for faults that only a timeout makes fatal.
 _OPERATIONS_BEFORE_UCE = 3000
 
 
-def strike(kind: str, actor: int) -> None:
+def trigger(kind: str, actor: int) -> None:
+    """Make this rank or its node fail now, in the way that `kind` names."""
     data = torch.ones(8, device="npu")
     match kind:
         case "kill" | "segfault" | "freeze":
@@ -50,7 +51,8 @@ def strike(kind: str, actor: int) -> None:
             os.kill(os.getpid(), signal.SIGSTOP)
 
 
-def plant(example: Any, number: int, kind: str, actor: int, step: int) -> None:
+def inject(example: Any, number: int, kind: str, actor: int, step: int) -> None:
+    """Wrap the example's functions, so that rank `actor` fails at `step`."""
     resume, train_step = example.resume, example.train_step
     done = 0
     mark = FOLDER / f"fired-{number}"
@@ -75,9 +77,9 @@ def plant(example: Any, number: int, kind: str, actor: int, step: int) -> None:
                 backend._set_default_timeout(timedelta(seconds=_WAIT_SECONDS))
             if actor == RANK:
                 mark.touch()
-                strike(kind, actor)
+                trigger(kind, actor)
             elif kind == "deadlock" and actor ^ 1 == RANK:
-                strike(kind, RANK)
+                trigger(kind, RANK)
             dist.all_reduce(torch.ones(8, device="npu"))
         return train_step(*arguments)
 
@@ -85,11 +87,12 @@ def plant(example: Any, number: int, kind: str, actor: int, step: int) -> None:
 
 
 def main() -> None:
+    """Run the example, with the first fault that has not fired yet."""
     sys.path.append(str(Path(__file__).resolve().parents[2] / "examples"))
     example = importlib.import_module("train_fsdp2")
     plan = json.loads((FOLDER / "plan.json").read_text())
     if (number := len(list(FOLDER.glob("fired-*")))) < len(plan):
-        plant(example, number, *plan[number])
+        inject(example, number, *plan[number])
     example.main()
 
 

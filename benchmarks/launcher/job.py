@@ -13,14 +13,16 @@ from pathlib import Path
 
 import psutil
 
+from torch_npu.cli._launch import ONE_MACHINE_ENV
+
 CHECKOUT = Path(__file__).resolve().parents[2]
-EXAMPLE = CHECKOUT / "examples" / "train_fsdp2.py"
 OURS = [sys.executable, "-m", "torch_npu_launcher.run"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 LAYOUT = ["--nnodes=2", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
 
 
 def free_port() -> int:
+    """A loopback port that nobody uses at this moment."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -50,19 +52,21 @@ class Cluster(contextlib.ExitStack):
         return [*options, f"--rdzv-id={self._id}", "--rdzv-conf=ttl=15"]
 
     def start_node(self, command: Sequence[str], **env: str) -> None:
+        """Starts a launcher with a node id and an incident folder of its own."""
         env |= {
             "TORCH_NPU_NODE_ID": f"{self._id}-{len(self.nodes)}",
             "TORCH_NPU_INCIDENT_DIR": str(self.folder / f"incidents-{len(self.nodes)}"),
             "TORCH_NPU_DRIVER": "host",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "OMP_NUM_THREADS": "1",
+            **ONE_MACHINE_ENV,
         }
         self.nodes.append(self._start(command, "log", env))
 
     def log(self) -> str:
+        """All that the nodes have printed."""
         return (self.folder / "log").read_text(errors="replace")
 
     def wait_until(self, condition: Callable[[], object], seconds: float) -> None:
+        """Ends the benchmark, with the log, if the nodes end or the time passes first."""
         deadline = time.monotonic() + seconds
         while not condition():
             has_ended = all(node.poll() is not None for node in self.nodes)

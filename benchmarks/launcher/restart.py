@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.launcher.job import EXAMPLE, LAYOUT, OURS, TORCHRUN, Cluster, free_port
+from benchmarks.example_job import EXAMPLE
+from benchmarks.launcher.job import LAYOUT, OURS, TORCHRUN, Cluster, free_port
 
 SETUPS = {
     "etcd-v3": "torch_npu_run, etcd-v3",
@@ -24,6 +25,7 @@ SETUPS = {
 
 
 def start(cluster: Cluster, setup: str) -> None:
+    """Starts the two nodes of a job, with the launcher and rendezvous of `setup`."""
     port = free_port()
     etcd = cluster.start_etcd() if setup == "etcd-v3" else []
     script = [str(EXAMPLE), "--steps=1000000", "--log-every=1", "--save-every=5"]
@@ -33,12 +35,12 @@ def start(cluster: Cluster, setup: str) -> None:
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     for node in range(2):
         if setup in ("c10d", "torchrun"):
-            consensus = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
-            consensus += [f"--rdzv-conf=is_host={node == 0}"]
+            rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+            rendezvous += [f"--rdzv-conf=is_host={node == 0}"]
         else:
-            consensus = etcd or [f"--master-port={port}", f"--node-rank={node}"]
+            rendezvous = etcd or [f"--master-port={port}", f"--node-rank={node}"]
         launcher = TORCHRUN if setup == "torchrun" else OURS
-        cluster.start_node([*launcher, *LAYOUT, *consensus, "--max-restarts=9", *script], **env)
+        cluster.start_node([*launcher, *LAYOUT, *rendezvous, "--max-restarts=9", *script], **env)
 
 
 def a_worker(launcher: int) -> psutil.Process:
@@ -48,6 +50,7 @@ def a_worker(launcher: int) -> psutil.Process:
 
 
 def measure(folder: Path, setup: str, kills: int, steady: float) -> list[float]:
+    """The seconds from each kill to the next training step."""
     seconds: list[float] = []
     with Cluster(folder) as cluster:
 
@@ -69,6 +72,7 @@ def measure(folder: Path, setup: str, kills: int, steady: float) -> list[float]:
 
 
 def main() -> None:
+    """Prints the time of a restart for each setup."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
     # With more, a node would be excluded.

@@ -20,14 +20,17 @@ soft_gate = torch.ops.example.soft_gate.default
 
 
 def fake(x: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+    """The result's shape and dtype, for torch.compile."""
     return x.new_empty(x.shape)
 
 
 def save(ctx: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> None:
+    """Keep the inputs for the backward pass."""
     ctx.save_for_backward(*inputs)
 
 
 def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The gradients of both inputs."""
     x, gate = ctx.saved_tensors
     return soft_gate(gradient, gate), gradient * x / (1 + gate.abs()) ** 2
 
@@ -43,10 +46,12 @@ def placements(x: Any, gate: Any) -> list[tuple[list[Any], list[Any]]]:
 
 
 def block(x: torch.Tensor, gate: torch.Tensor) -> Any:
+    """A residual block around the operator."""
     return soft_gate(x, gate) + x
 
 
 def main() -> None:
+    """Run the block compiled and sharded, and compare it with plain PyTorch."""
     torch_npu.npu.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("hccl")
     mesh = init_device_mesh("npu", (dist.get_world_size(),))

@@ -117,7 +117,7 @@ def _plan(args: argparse.Namespace) -> tuple[LaunchConfig, WorkerSpec, Options, 
         raise ValueError(f"--nproc-per-node must be at least 1, not {config.nproc_per_node}")
     if config.virtual_local_rank:
         device_of(config.nproc_per_node - 1)
-    if _is_open_to_strangers(config, options.limits):
+    if _admits_anybody(config, options.limits):
         say(
             "warning: whoever can reach the rendezvous port can join this run as a substitute. "
             f"Give all nodes the same {_secret.VARIABLE} to prevent that."
@@ -166,7 +166,7 @@ def _options(args: argparse.Namespace, config: LaunchConfig, is_alone: bool) -> 
     )
 
 
-def _is_open_to_strangers(config: LaunchConfig, limits: Limits) -> bool:
+def _admits_anybody(config: LaunchConfig, limits: Limits) -> bool:
     is_file = config.rdzv_configs.get("store_type", "").strip().lower() == "file"
     if config.rdzv_backend not in ("static", "c10d") or is_file or _secret.given():
         return False

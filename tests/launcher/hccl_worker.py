@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from idle_worker import FOLDER, note
+from idle_worker import FOLDER, note, stall_until_killed
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 fault = dict(enumerate(sys.argv[1:])).get(int(os.environ["TORCH_NPU_GENERATION"]))
@@ -25,7 +25,7 @@ def start_stubborn_child():
         held = torch.ones(1024, device="npu")
         note("child", sum=held.sum().item())
         os.write(writer, b"x")
-        time.sleep(600)
+        stall_until_killed()
     os.close(writer)
     os.read(reader, 1)
 
@@ -37,7 +37,7 @@ def misbehave(data):
         os.kill(os.getpid(), signal.SIGSTOP)
     elif fault == "stalled":
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        time.sleep(600)
+        stall_until_killed()
     elif fault == "mismatch":
         dist.all_reduce(data[:1])
     elif fault == "nan":
@@ -71,9 +71,9 @@ while True:
             dist.recv(data, size - 1)
     except dist.DistBackendError:
         if fault in ("frozen", "stalled"):
-            time.sleep(600)  # So no worker exits, and only the verdict can end the attempt.
+            stall_until_killed()  # So no worker exits, and only the verdict can end the attempt.
         raise
     if finish and not fault:
         break
-    time.sleep(0.05)
+    time.sleep(0.05)  # A step's work.
 dist.destroy_process_group()

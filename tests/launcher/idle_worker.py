@@ -16,6 +16,12 @@ def note(event, **fields):
         file.write(json.dumps(line).encode() + b"\n")
 
 
+def stall_until_killed():
+    """As in `programs`, which would make every worker import pytest."""
+    time.sleep(600)
+    raise AssertionError("nobody has killed this process")
+
+
 def on_sigterm(*_):
     note("terminated")
     sys.exit(1)

@@ -3,11 +3,10 @@
 import contextlib
 import json
 import sys
-import time
 import uuid
 from pathlib import Path
 
-from programs import Program, free_port
+from programs import Program, eventually, free_port
 
 TORCH_NPU_RUN = Path(sys.executable).with_name("torch_npu_run")
 IDLE = Path(__file__).with_name("idle_worker.py")
@@ -60,12 +59,13 @@ class Job(contextlib.ExitStack):
         ]
 
     def until(self, condition, timeout=240):
-        deadline = time.monotonic() + timeout
-        while not (result := condition()):
+        def probe():
             is_alive = any(node.process.poll() is None for node in self.nodes)
-            assert (is_alive and time.monotonic() < deadline) or condition(), self
-            time.sleep(0.05)
-        return result
+            result = condition()
+            assert result or is_alive, self
+            return result
+
+        return eventually(probe, lambda: f"a condition in this job:\n{self}", timeout)
 
     def working(self, size, after=-1):
         """The notes of the first generation after that one to have `size` workers, by rank."""

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import pytest
 import torch.distributed as dist
+from programs import eventually
 
-from launcher.etcd.server import wait_until
 from launcher.jobs import IDLE, assert_exits, generation_of, letters, pid_on, values
 from torch_npu.distributed import ParallelStore
 from torch_npu_launcher.state import _history
@@ -51,10 +51,10 @@ def test_the_history_lasts_until_the_run_finishes(run):
 def test_the_keys_of_a_run_without_nodes_last_for_run_ttl(run):
     run.rendezvous(node := run.node(1, ttl=1, run_ttl=20))
     _history.save(node.run_store, STATE)
-    wait_until(lambda: node.lease_remaining() > 6)
+    eventually(lambda: node.lease_remaining() > 6)
     node.leave("preempted")
     left_at = time.monotonic()
-    wait_until(lambda: not run.etcd.keys(run.id))
+    eventually(lambda: not run.etcd.keys(run.id))
     assert time.monotonic() - left_at > 12  # A node's lease has 7 s.
 
 

@@ -1,10 +1,9 @@
 import os
 import re
 import signal
-import time
 
 import pytest
-from programs import free_port
+from programs import free_port, quiet_period
 from scrapes import fetch, promtool, series
 
 from launcher.etcd.server import Relay
@@ -152,7 +151,8 @@ def test_a_failure_during_an_outage_of_etcd_costs_no_other_node_its_place(job, e
         first = job.working(2)
         relay.cut()
         os.kill(pid_on(first, "b"), signal.SIGKILL)
-        time.sleep(4 * ANSWER_SECONDS)  # Longer than any wait that takes no account of the lease.
+        # Longer than any wait that takes no account of the lease.
+        quiet_period(4 * ANSWER_SECONDS)
         relay.restore()
         assert letters(job.working(2, after=0)) == "ab"
         job.touch("finish")

@@ -30,6 +30,7 @@ _HARDWARE = (
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Register ``info`` and its options."""
     parser = commands.add_parser(
         "info",
         help="show the driver, versions, devices and settings",
@@ -47,6 +48,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def gather() -> dict[str, Any]:
+    """The report that ``--json`` prints. It opens the devices, and hides secrets."""
     devices, problems = _devices()
     versions = {
         "torch_npu": torch_npu.__version__,

@@ -38,6 +38,7 @@ class Member:
 
 
 def join_torchrun_job(timeout: timedelta) -> Member:
+    """Connect to the store that torchrun's variables name."""
     return Member(*next(rendezvous("env://", timeout=timeout)))
 
 

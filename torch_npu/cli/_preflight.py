@@ -16,6 +16,7 @@ from torch_npu_watchdog.cli.output import show
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Register ``preflight`` and its options."""
     parser = commands.add_parser(
         "preflight",
         help="test this node's devices and links before a job",

@@ -26,6 +26,7 @@ from torch_npu_watchdog.text import printable
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Register ``selftest`` and its options."""
     parser = commands.add_parser(
         "selftest",
         help="check the driver, its operators and the collectives, and write a report",

@@ -9,6 +9,7 @@ from torch_npu.cli import _options
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Register ``trace`` and its options."""
     parser = commands.add_parser(
         "trace",
         help="merge the ranks' profiler traces, and say who waited for whom",

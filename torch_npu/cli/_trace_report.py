@@ -23,6 +23,7 @@ _AWAITED_SHOWN = 3
 
 
 def run(paths: list[Path], step_name: str | None, output: Path | None, as_json: bool) -> None:
+    """Analyse the traces, print the report, and write the timeline if ``output`` is given."""
     job = _load(paths, step_name, output)
     collectives = job.match()
     clocks = align_clocks(job, collectives)

@@ -54,9 +54,11 @@ class NodeLinks:
 
     @property
     def group(self) -> dist.ProcessGroup:
+        """The process group of this node's ranks."""
         return cast(dist.ProcessGroup, self._group())
 
     def backend(self) -> ProcessGroupHCCL:
+        """That group's hccl backend, which the vendor's test takes."""
         return cast(ProcessGroupHCCL, hccl_backend(self.group))
 
     def test(self) -> tuple[list[str], list[str]]:

@@ -22,6 +22,7 @@ _T = TypeVar("_T")
 
 
 def stress_detect(detect_type: object) -> int:
+    """Tests the current device ("aic") or its node's links ("hccs"). Warns unless PASSED."""
     checks = {"aic": _check_device, "hccs": _check_links}
     check = checks.get(detect_type.strip().lower()) if isinstance(detect_type, str) else None
     if check is None:

@@ -47,6 +47,8 @@ _EXCLUDED = f"is excluded: it has been blamed {_policy.BLAME_LIMIT} times under 
 
 @dataclass(frozen=True)
 class Options:
+    """What `torch_npu_run` adds to PyTorch's `LaunchConfig`."""
+
     limits: Limits
     preflight: bool
     preflight_seconds: float | None
@@ -55,6 +57,8 @@ class Options:
 
 
 class Agent(LocalAgent):
+    """Runs rounds until the run has succeeded or failed, or this node must leave."""
+
     def __init__(
         self,
         spec: WorkerSpec,
@@ -160,9 +164,7 @@ class Agent(LocalAgent):
         if plan.overdue:
             self._announce(consensus, plan.overdue)
         # There every node has its own --master-addr, which is known to lead to the first.
-        return (
-            replace(plan, store_host=host) if self._rdzv.get_backend() == "static" else plan
-        )
+        return replace(plan, store_host=host) if self._rdzv.get_backend() == "static" else plan
 
     def _newest_state(self, consensus: RoundConsensus) -> RunState:
         own, rendezvous = self._metrics.state, self._rdzv

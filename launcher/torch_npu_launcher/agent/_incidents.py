@@ -30,6 +30,7 @@ class IncidentReader:
         self._fatal_at = self._looked_at = 0.0
 
     def fatal(self) -> Verdict | None:
+        """The watchdog's fatal verdict on this attempt, if there is a recent one."""
         if time.monotonic() > self._looked_at + _LOOK_SECONDS:
             self.look()
         return self._fatal if time.monotonic() < self._fatal_at + _RELEVANT_SECONDS else None
@@ -39,6 +40,7 @@ class IncidentReader:
         return self._warned_at.get(self._fatal.kind if self._fatal else "", time.monotonic())
 
     def look(self) -> None:
+        """Reads the files that are new or have changed."""
         self._looked_at = time.monotonic()
         for path in sorted(set(_files()) - self._settled):
             with contextlib.suppress(OSError):

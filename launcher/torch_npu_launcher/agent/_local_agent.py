@@ -35,6 +35,8 @@ _STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
 
 
 class LocalAgent(LocalElasticAgent):
+    """The part of the agent that deals with this node's workers."""
+
     def __init__(
         self,
         spec: WorkerSpec,
@@ -201,6 +203,7 @@ class LocalAgent(LocalElasticAgent):
 
 
 def device_of(local_rank: int) -> str:
+    """The physical id of a worker's device. Raises ValueError if too few are visible."""
     if not (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").strip()):
         return str(local_rank)
     if local_rank >= len(ids := visible.split(",")):

@@ -31,19 +31,23 @@ class LauncherMetrics:
         self._lost: tuple[float, float | None] = 0.0, None  # So far, and since when.
 
     def note_stop(self, since: float) -> None:
+        """Counts time as lost from `since`, unless it is being counted already."""
         self.nodes = 0
         if self._lost[1] is None:
             self._lost = self._lost[0], since
 
     def note_start(self, nodes: int) -> None:
+        """Ends the lost time, as workers have started on that many nodes."""
         self._lost = self.lost_seconds(), None
         self.nodes = nodes
 
     def lost_seconds(self) -> float:
+        """The time from faults to new workers, over the whole run."""
         total, since = self._lost
         return total if since is None else total + time.monotonic() - since
 
     def collect(self) -> Iterator[Metric]:
+        """The metrics of one scrape, for prometheus_client."""
         state = self.state
 
         def family(
@@ -66,7 +70,7 @@ class LauncherMetrics:
         yield family(gauge, "nodes", "Nodes at work, or 0 while this waits.", "", {"": self.nodes})
 
 
-def serve(progress: LauncherMetrics) -> None:
+def serve(metrics: LauncherMetrics) -> None:
     """As with the workers' endpoint, a failure is only a warning."""
     if not (setting := os.environ.get(PORT_VARIABLE, "").strip()):
         return
@@ -79,6 +83,6 @@ def serve(progress: LauncherMetrics) -> None:
         say(f"warning: {error}. The launcher goes on without metrics; see {PORT_VARIABLE}.")
         return
     registry = CollectorRegistry()
-    registry.register(progress)  # type: ignore[arg-type, unused-ignore]
+    registry.register(metrics)  # type: ignore[arg-type, unused-ignore]
     server = Server(listener, lambda _: generate_latest(registry), ports.warn)
     threading.Thread(target=server.serve_forever, name="launcher-metrics", daemon=True).start()

@@ -86,10 +86,12 @@ class Client:
         when: Sequence[Message] = (),
         otherwise: Sequence[Message] = (),
     ) -> Reply:
+        """Applies `then` if all of `when` hold, and else `otherwise`, atomically."""
         request = {"compare": list(when), "success": list(then), "failure": list(otherwise)}
         return Reply.parse(self.call("kv/txn", request, deadline))
 
     def grant(self, lease: int, seconds: int, deadline: float) -> None:
+        """Creates the lease, unless it exists."""
         request = {"ID": str(lease), "TTL": seconds}
         self.call("lease/grant", request, deadline, harmless="lease already exists")
 
@@ -98,6 +100,7 @@ class Client:
         return int(self.call("lease/keepalive", {"ID": str(lease)}, deadline).get("TTL", 0)) > 0
 
     def revoke(self, lease: int, deadline: float) -> None:
+        """Ends the lease, which deletes its keys."""
         self.call("lease/revoke", {"ID": str(lease)}, deadline, harmless=_NO_LEASE)
 
     def await_change(self, keys: Message, revision: int, seconds: float) -> None:
@@ -128,6 +131,7 @@ class Client:
         time.sleep(max(0, started + min(seconds, 2 * _PAUSE) - time.monotonic()))
 
     def call(self, path: str, request: Message, deadline: float, harmless: str = "") -> Message:
+        """Tries the endpoints in turn until one answers. An error with `harmless` in it is none."""
         endpoints = self.settings.endpoints
         failures: dict[Endpoint, _Failure] = {}
         started, index = time.monotonic(), self._preferred

@@ -131,6 +131,7 @@ class EtcdHandler(RendezvousHandler):
         return self._run_id
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Gives up the last round and waits for one with this node, through outages."""
         membership = self._joined()
         self._store = None
         self._join_deadline = time.monotonic() + self._join_timeout
@@ -154,6 +155,7 @@ class EtcdHandler(RendezvousHandler):
         return self._membership.current().why_over(self._max_nodes)
 
     def num_nodes_waiting(self) -> int:
+        """Positive if the round is over. Never blocks."""
         if self._membership is None or self.why_round_is_over() is None:
             return 0
         # Torch's agent restarts on nothing else, so a node that has gone counts too.
@@ -177,13 +179,16 @@ class EtcdHandler(RendezvousHandler):
             self._leave(reason)
 
     def is_closed(self) -> bool:
+        """Whether the run has finished."""
         return self.outcome is not None
 
     def set_closed(self) -> None:
+        """Ends the run for every node, as failed."""
         self._joined()
         self.finish(False, "it was closed")
 
     def shutdown(self) -> bool:
+        """Leaves the run as the agent exits, and finishes it if all nodes have succeeded."""
         error = sys.exc_info()[1]
         store = self._store
         if self._left or store is None or store.success_counter is None:

@@ -82,10 +82,12 @@ class Membership:
 
     @property
     def id(self) -> str:
+        """This node's name in etcd's keys, which is the number of its lease."""
         return f"{self._lease:x}"
 
     @property
     def cut_off_at(self) -> float:
+        """When this node must stop, unless it renews its lease before."""
         return self._renewed + self._settings.cut_off_after
 
     @property
@@ -94,9 +96,11 @@ class Membership:
         return 0 if self._fatal else self._renewed + self._settings.lease_seconds
 
     def store_folder(self, generation: int) -> str:
+        """The prefix of one round's store."""
         return f"{self._run_folder}stores/{generation}/"
 
     def run_store_folder(self) -> str:
+        """The prefix of the store that lasts as long as the run."""
         return f"{self._run_folder}store/"
 
     def current(self) -> State:
@@ -116,6 +120,7 @@ class Membership:
         return state
 
     def is_cut_off(self) -> bool:
+        """Whether this node has lost its lease, or may be about to."""
         try:
             self.current()
         except EtcdError:
@@ -132,10 +137,12 @@ class Membership:
         return Membership(self._client, self._spec, deadline, self.run_lease)
 
     def await_change(self, seen: State, seconds: float) -> None:
+        """Waits that long at most for a newer view than `seen`."""
         with self._changed:
             self._changed.wait_for(lambda: self.state is not seen, seconds)
 
     def give_up_round(self, seen: State) -> None:
+        """Tells the others that this node's workers of that round have stopped."""
         key = f"nodes/{self.id}"
         node = Node(self._name, done_with=seen.round.generation)
         self._client.transact(
@@ -170,6 +177,7 @@ class Membership:
         return outcome if reply.succeeded else decode(Outcome, reply.entries[key])
 
     def leave(self, reason: str, succeeded_in: int = 0) -> None:
+        """Records why this node goes, and revokes its lease. An outage is only a warning."""
         self._stopped.set()
         # A success that goes unrecorded makes the others restart. Anything else only delays them.
         deadline = self.cut_off_at

@@ -20,6 +20,8 @@ _USE_A_FILE = (
 
 
 class Endpoint(NamedTuple):
+    """The address of one member of etcd."""
+
     protocol: str
     host: str
     port: int
@@ -31,6 +33,8 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """How to reach etcd, and the times that follow from `ttl`. All are in seconds."""
+
     endpoints: tuple[Endpoint, ...]
     ca_cert: str | None
     ssl_cert: str | None
@@ -42,10 +46,12 @@ class Settings:
 
     @property
     def renewal_interval(self) -> float:
+        """The time between two renewals of a lease."""
         return min(max(self.ttl / 10, 0.5), 2)
 
     @property
     def request_timeout(self) -> float:
+        """How long one endpoint has to answer."""
         return max(2 * self.renewal_interval, 2)
 
     @property
@@ -60,6 +66,7 @@ class Settings:
 
 
 def known_options(given: Mapping[str, Any], known: tuple[str, ...]) -> dict[str, Any]:
+    """The options under their usual spellings. Raises ValueError for an unknown one."""
     options = {name.strip().lower().replace("-", "_"): value for name, value in given.items()}
     if "password" in options or ":" in str(options.get("user", "")):
         raise ValueError(_USE_A_FILE)
@@ -69,6 +76,7 @@ def known_options(given: Mapping[str, Any], known: tuple[str, ...]) -> dict[str,
 
 
 def seconds(options: Mapping[str, Any], name: str, default: float, least: float = 0) -> float:
+    """The option `name` as a time. Raises ValueError if it is out of range."""
     given = options.get(name, default)
     try:
         value = float(given)
@@ -82,6 +90,7 @@ def seconds(options: Mapping[str, Any], name: str, default: float, least: float 
 
 
 def parse_settings(endpoints: str, options: Mapping[str, Any]) -> Settings:
+    """Checks the endpoints and options, and reads the password's file."""
     files = {name: _file(options, name) for name in _FILES}
     protocol = str(options.get("protocol", "https" if any(files.values()) else "http")).lower()
     parsed = _endpoints(endpoints, protocol)

@@ -29,18 +29,24 @@ _Number = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 @dataclass(frozen=True)
 class Run:
+    """The run that has an id now."""
+
     lease: _Number
     terms: str  # The settings that all nodes must share.
 
 
 @dataclass(frozen=True)
 class Node:
+    """A living node."""
+
     name: str
     done_with: _Number = 0  # The last round that it has given up, with its workers stopped.
 
 
 @dataclass(frozen=True)
 class Departure:
+    """Why a node has left."""
+
     name: str
     reason: str
     succeeded_in: _Number = 0  # The round whose work it completed, if any.
@@ -48,6 +54,8 @@ class Departure:
 
 @dataclass(frozen=True)
 class Round:
+    """The nodes of one generation, by rank."""
+
     generation: _Number = 0
     members: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
@@ -61,6 +69,7 @@ Record = TypeVar("Record", Run, Node, Departure, Round, Outcome)
 
 
 def encode(record: Record) -> str:
+    """The record as etcd holds it."""
     return json.dumps({"format": _FORMAT, **asdict(record)})
 
 
@@ -104,6 +113,7 @@ class State:
 
     @classmethod
     def parse(cls, folder: str, reply: Reply) -> "State":
+        """Makes one from a read of all keys under `folder`."""
         state = cls(reply.revision)
         for entry in sorted(reply.entries.values(), key=lambda entry: entry.created):
             key = entry.key.removeprefix(folder)
@@ -121,6 +131,7 @@ class State:
 
     @property
     def newcomers(self) -> list[str]:
+        """The living nodes that are not in the round, by arrival."""
         members = set(self.round.members)
         return [node for node in self.nodes if node not in members]
 
@@ -141,6 +152,7 @@ class State:
         return None
 
     def why_over(self, max_nodes: int) -> str | None:
+        """Why a new round is needed, if one is: this one is broken, or can grow."""
         if broken := self.why_broken():
             return broken
         if len(self.round.members) < max_nodes and (newcomers := self.newcomers):

@@ -30,6 +30,7 @@ class TorchrunHandler(EtcdHandler):
         return True
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Also hands the secret to the workers, and has them killed if the lease runs out."""
         self._workers_have_stopped.set()
         info = super().next_rendezvous()
         if info.rank:

@@ -23,7 +23,7 @@ from torch_npu_launcher.workers._process_tree import ProcessTree
 
 DURATION_VARIABLE = "TORCH_NPU_PREFLIGHT_SEC"
 LINK_SECONDS = 60
-_BACKSTOP_SECONDS = 900  # `torch-npu preflight` has deadlines of its own.
+_DEVICE_TEST_SECONDS = 900  # `torch-npu preflight` has deadlines of its own.
 
 
 class RoundOverError(Exception):
@@ -51,6 +51,8 @@ class _Results:
 
 
 class Preflight:
+    """This node's part in the tests. It remembers whether its devices have passed."""
+
     def __init__(self, tree: ProcessTree, workers: int, seconds: float | None) -> None:
         self._tree = tree
         self._workers = workers
@@ -59,6 +61,7 @@ class Preflight:
         self._devices_passed_at = -1  # The number of hardware incidents at the time.
 
     def run(self, consensus: RoundConsensus, plan: RoundPlan, secret: str) -> Findings:
+        """All nodes of the round call this. Raises RoundOverError if they change meanwhile."""
         names = [node.name for node in plan.nodes]
         problem = ""
         if self._devices_passed_at != plan.state.hardware_incidents:
@@ -89,7 +92,7 @@ class Preflight:
         command = ["torch_npu.cli", "preflight", "--json"]
         command += [f"--devices={','.join(self._devices)}"] if self._devices else []
         command += [f"--duration={self._duration}"] if self._duration is not None else []
-        report, error = self._run(consensus, command, _BACKSTOP_SECONDS + (self._duration or 0))
+        report, error = self._run(consensus, command, _DEVICE_TEST_SECONDS + (self._duration or 0))
         verdict, summary = report.get("verdict"), str(report.get("summary"))[:2000]
         if verdict == "incomplete" and self._devices:
             say(f"warning: the preflight is incomplete, and the job starts anyway: {summary}")

@@ -24,7 +24,8 @@ class Rendezvous(Protocol):
     is_protected: bool  # Whether only the run's own nodes can write to `run_store`.
 
     @property
-    def outcome(self) -> Outcome | None: ...
+    def outcome(self) -> Outcome | None:
+        """How the run has finished, if it has."""
 
     def next_rendezvous(self) -> RendezvousInfo:
         """A store with fresh keys. It ends the last round for all, and a spare waits in it."""
@@ -32,16 +33,21 @@ class Rendezvous(Protocol):
     def num_nodes_waiting(self) -> int:
         """Never blocks. Positive if the round is over; raises if this node is cut off."""
 
-    def leave(self, reason: str) -> object: ...
+    def leave(self, reason: str) -> object:
+        """Takes this node out. The run goes on."""
 
-    def finish(self, succeeded: bool, reason: str) -> object: ...
+    def finish(self, succeeded: bool, reason: str) -> object:
+        """Ends the run for every node, spares included."""
 
-    def get_backend(self) -> str: ...
+    def get_backend(self) -> str:
+        """The value of `--rdzv-backend`."""
 
-    def get_run_id(self) -> str: ...
+    def get_run_id(self) -> str:
+        """The value of `--rdzv-id`."""
 
 
 def create(parameters: RendezvousParameters) -> Rendezvous:
+    """The rendezvous that `parameters` name. It may block until its store answers."""
     if parameters.backend == "etcd-v3":
         from torch_npu_launcher.etcd._handler import EtcdHandler
 

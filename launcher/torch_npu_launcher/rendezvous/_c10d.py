@@ -49,6 +49,7 @@ class C10dRendezvous:
         self.shutdown = self._handler.shutdown
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Waits for a round with this node. A spare waits for as long as the run is full."""
         settings = self._handler.settings
         seconds = settings.timeout.join.total_seconds()
         if self._has_joined:

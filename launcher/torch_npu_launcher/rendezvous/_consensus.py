@@ -48,9 +48,11 @@ class RoundConsensus:
             in_background(self._listen)
 
     def close(self) -> None:
+        """Ends the threads of this round."""
         self._closed.set()
 
     def is_over(self) -> bool:
+        """Whether the rendezvous or any node has ended the round. Never blocks."""
         if (self._is_over() or self._ended.is_set()) and not self._since_over:
             self._since_over = Stopwatch()
         if self._since_over:

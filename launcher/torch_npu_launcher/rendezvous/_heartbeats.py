@@ -94,6 +94,7 @@ class HeartbeatRendezvous:
         return self._parameters.run_id
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Ends the last round, waits for the next, and starts its heartbeats."""
         self.leave("")
         info = result_of(self._enter_round)
         # c10d can leave a spare on its waiting list although the round is full.
@@ -103,6 +104,7 @@ class HeartbeatRendezvous:
         return info
 
     def num_nodes_waiting(self) -> int:
+        """1 if the round is over. Raises if the store has gone or is silent."""
         if (heartbeat := self._heartbeat) is None:
             return 0
         if heartbeat.ended.done() and (error := heartbeat.ended.exception()):
@@ -114,10 +116,12 @@ class HeartbeatRendezvous:
         return int(heartbeat.is_over)
 
     def leave(self, reason: str) -> None:
+        """Stops the heartbeats, which ends the round for all."""
         if self._heartbeat:
             self._heartbeat.stop()
 
     def finish(self, succeeded: bool, reason: str) -> None:
+        """Records the outcome and closes the rendezvous, so that spares exit."""
         self.leave(reason)
         if self.run_store:
             try_for(5, lambda: self.run_store.set(_OUTCOME, encode(Outcome(succeeded, reason))))

@@ -22,9 +22,11 @@ class GivenSecret:
         self._fingerprint = _secret.fingerprint(self._secret, run_id).encode()
 
     def protect(self, store: Any) -> Any:
+        """The store with its values signed, if there is a secret."""
         return AuthenticatedStore(store, self._secret) if self._secret else store
 
     def announce(self, store: Any) -> None:
+        """Publishes the fingerprint that newcomers must have."""
         store.set(_FINGERPRINT, self._fingerprint)
 
     def await_agreement(self, store: Any, seconds: float) -> None:

@@ -47,6 +47,7 @@ class StaticRendezvous(StaticTCPRendezvous):
         self._tickets = [""] * size  # Of the last round. Only node 0 knows them.
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Waits until every node has posted a new ticket."""
         deadline = time.monotonic() + self.timeout.total_seconds()
         problem = "it did not answer"
         while (remaining := deadline - time.monotonic()) > 0:

@@ -14,10 +14,12 @@ class MalformedError(ValueError):
 
 
 def encode(message: Any) -> str:
+    """A dataclass as JSON."""
     return json.dumps(dataclasses.asdict(message))
 
 
 def decode(kind: type[_T], text: bytes | str) -> _T:
+    """The `kind` that `text` holds. Raises MalformedError for anything else."""
     try:
         content = json.loads(text)  # Unlike msgspec's parser, it takes names that are not UTF-8.
         message = msgspec.convert(content, kind)

@@ -18,6 +18,7 @@ class _History:
 
 
 def load(store: Any) -> RunState | None:
+    """The recorded state, if any. Raises MalformedError if it cannot be read."""
     return _parse(store.get(_KEY)) if store.check([_KEY]) else None
 
 

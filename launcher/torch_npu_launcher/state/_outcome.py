@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Outcome:
+    """Whether the run has succeeded, and why it has ended."""
+
     succeeded: bool
     reason: str
 

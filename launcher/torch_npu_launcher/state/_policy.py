@@ -30,11 +30,14 @@ class RunState:
         return self.revision, not self.working
 
     def excludes(self, node: str) -> bool:
+        """Whether the node has been blamed too often to take part."""
         return self.blames.get(node, 0) >= BLAME_LIMIT
 
 
 @dataclass(frozen=True)
 class Node:
+    """A launcher, as the others of its round know it."""
+
     name: str
     pid: int
     role: str
@@ -45,6 +48,8 @@ class Node:
 
 @dataclass(frozen=True)
 class JoinRequest:
+    """What a node brings to a round."""
+
     node: Node
     state: RunState
     store_port: int = 0  # Of the workers' store, from the first node.
@@ -53,6 +58,8 @@ class JoinRequest:
 
 @dataclass(frozen=True)
 class Decision:
+    """What follows from the end of a generation."""
+
     action: str  # "succeed", "restart" or "stop".
     state: RunState
     cause: str = ""  # The watchdog's kind, "exit", "lost" or "membership".
@@ -62,6 +69,8 @@ class Decision:
 
 @dataclass(frozen=True)
 class RoundPlan:
+    """The nodes of a round in rank order, and where their workers find each other."""
+
     nodes: list[Node]  # Empty if one did not arrive.
     state: RunState
     store_port: int = 0
@@ -69,12 +78,15 @@ class RoundPlan:
     overdue: Decision | None = None  # On the last generation, if its own nodes could make none.
 
     def ranks_of(self, index: int) -> range:
+        """The global ranks of one node's workers."""
         first = sum(node.workers for node in self.nodes[:index])
         return range(first, first + self.nodes[index].workers)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """What the watchdog has found."""
+
     kind: str
     culprit_ranks: list[int]
     text: str
@@ -92,12 +104,15 @@ class NodeReport:
 
 @dataclass(frozen=True)
 class Limits:
+    """What the options allow a run to do after a failure."""
+
     max_restarts: int
     has_substitutes: bool = True  # Whether another node could ever join.
     awaits_substitutes: bool = True
 
 
 def open_round(requests: Sequence[JoinRequest | None], limits: Limits) -> RoundPlan:
+    """Plans a round from the newest state. `requests` has None for a node that did not answer."""
     present = [request for request in requests if request]
     state = max((request.state for request in present), key=lambda each: each.recency)
     if len(present) < len(requests):
@@ -119,6 +134,7 @@ def open_round(requests: Sequence[JoinRequest | None], limits: Limits) -> RoundP
 
 
 def start_work(plan: RoundPlan) -> RoundPlan:
+    """Notes whose workers start, so that the generation counts even if they all vanish."""
     working = {node.launcher: node.name for node in plan.nodes}
     state = replace(plan.state, revision=plan.state.revision + 1, working=working)
     return replace(plan, state=state)

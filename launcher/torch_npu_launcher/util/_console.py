@@ -11,6 +11,7 @@ class LaunchError(Exception):
 
 
 def say(text: str) -> None:
+    """Writes a message to stderr, under the launcher's name."""
     # A terminal that has hung up must not keep the workers from being stopped.
     with contextlib.suppress(OSError, ValueError):
         sys.stderr.write(f"torch_npu_run: {printable(text, keep_newlines=True)}\n")

@@ -13,6 +13,7 @@ def given() -> str:
 
 
 def generate() -> str:
+    """A new random secret, in hexadecimal."""
     return secrets.token_hex(32)
 
 

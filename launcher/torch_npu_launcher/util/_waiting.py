@@ -26,6 +26,7 @@ class Stopwatch:
         self._read_at = time.monotonic()
 
     def read(self) -> float:
+        """The seconds since it was made, without the long gaps."""
         before, self._read_at = self._read_at, time.monotonic()
         self._seconds += min(self._read_at - before, 1)
         return self._seconds
@@ -40,6 +41,7 @@ class SignalHandler:
         self.received: list[signal.Signals] = []
 
     def install(self) -> None:
+        """Takes over the signals, also from handlers that PyTorch has set."""
         for number in self._numbers:
             signal.signal(number, self._handle)
 
@@ -49,6 +51,7 @@ class SignalHandler:
             raise SignalException(f"got {self.received[0].name}", self.received[0])
 
     def defer(self) -> None:
+        """From now on, signals are only recorded."""
         self._is_ending = True
 
     def _handle(self, number: int, frame: object) -> None:
@@ -58,6 +61,7 @@ class SignalHandler:
 
 
 def in_background(call: Callable[[], _T]) -> futures.Future[_T]:
+    """Runs `call` on a daemon thread of its own."""
     future: futures.Future[_T] = futures.Future()
 
     def run() -> None:
@@ -71,6 +75,7 @@ def in_background(call: Callable[[], _T]) -> futures.Future[_T]:
 
 
 def has_background_calls() -> bool:
+    """Whether a call from `in_background` has yet to return."""
     return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
 
 

@@ -45,6 +45,7 @@ class StandbyPool:
         self._waiting: dict[int, tuple[Child, int]] = {}
 
     def prepare(self) -> None:
+        """Starts an interpreter for each local rank, unless they wait already or cannot help."""
         spec = self._spec
         if not self._is_wanted or self._waiting:
             return
@@ -60,14 +61,15 @@ class StandbyPool:
             self._tree.keep(child)
             self._waiting[local_rank] = child, writer
 
-    def take(self, local_rank: int, order: dict[str, Any]) -> Child | None:
+    def take(self, local_rank: int, assignment: dict[str, Any]) -> Child | None:
+        """Turns that rank's interpreter into a worker. None if there is no living one."""
         if local_rank not in self._waiting:
             return None
         child, writer = self._waiting.pop(local_rank)
         self._tree.keep(child, False)
         try:
             with open(writer, "w") as pipe:
-                json.dump(order, pipe)
+                json.dump(assignment, pipe)
         except BrokenPipeError:
             return None
         return child
@@ -99,18 +101,25 @@ class WorkerContext(PContext):
         self.must_hurry: Callable[[], bool] = lambda: False
 
     def pids(self) -> dict[int, int]:
+        """The workers' process ids, by local rank."""
         return {local_rank: child.pid for local_rank, child in self._children.items()}
 
     def running(self) -> dict[int, Child]:
+        """The workers that have not exited, by local rank."""
         return {rank: child for rank, child in self._children.items() if child.poll() is None}
 
     def _start(self) -> None:
         self._signals.install()  # `start` has just put PyTorch's handlers in their place.
         for rank, arguments in self.args.items():
             env, stdout, stderr = self.envs[rank], self.stdouts[rank], self.stderrs[rank]
-            order = {"env": env, "stdout": stdout, "stderr": stderr, "arguments": arguments[2:]}
+            assignment = {
+                "env": env,
+                "stdout": stdout,
+                "stderr": stderr,
+                "arguments": arguments[2:],
+            }
             cold = (self.entrypoint, arguments, env, stdout, stderr, rank, self._numa_options)
-            child = self._standbys.take(rank, order)
+            child = self._standbys.take(rank, assignment)
             self._children[rank] = child or _Process(self._tree, *cold).proc
 
     def _poll(self) -> RunProcsResult | None:
@@ -139,6 +148,7 @@ class WorkerContext(PContext):
 
 
 def describe(rank: int, node: str, failure: ProcessFailure) -> str:
+    """How a worker has ended, with the error that it recorded, if any."""
     if failure.exitcode < 0:
         ending = f"was killed by {failure.signal_name()}"
     else:

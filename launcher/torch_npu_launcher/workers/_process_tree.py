@@ -48,6 +48,7 @@ class ProcessTree:
         self._kept.add(self._orphan_killer)
 
     def start(self, command: Sequence[str], env: Mapping[str, str], **options: Any) -> Child:
+        """Starts a child in a session of its own, marked as this launcher's."""
         environment = {**env, _MARK: self._mark}
         try:
             child = subprocess.Popen(command, env=environment, start_new_session=True, **options)
@@ -61,6 +62,7 @@ class ProcessTree:
         (self._kept.add if is_kept else self._kept.discard)(child)
 
     def reap(self) -> None:
+        """Collects the children and orphans that have ended. Never blocks."""
         with contextlib.suppress(ChildProcessError):
             while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 child = self._children.pop(ended.si_pid, None)
@@ -86,6 +88,7 @@ class ProcessTree:
             time.sleep(0.02)
 
     def close(self) -> None:
+        """Kills every descendant, the kept ones too."""
         self._kept.clear()
         self.kill_all(gently=False)
 

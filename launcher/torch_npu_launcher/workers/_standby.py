@@ -62,15 +62,15 @@ def _become_worker(descriptor: int, script: str) -> None:
     with open(descriptor, "rb") as pipe:
         if not (text := pipe.read()):
             os._exit(0)
-    order = json.loads(text)
-    for stream, path in enumerate((order["stdout"], order["stderr"]), start=1):
+    assignment = json.loads(text)
+    for stream, path in enumerate((assignment["stdout"], assignment["stderr"]), start=1):
         if path:
             with open(path, "w") as file:
                 os.dup2(file.fileno(), stream)
-    sys.argv[1:] = sys.orig_argv[3:] = order["arguments"]
+    sys.argv[1:] = sys.orig_argv[3:] = assignment["arguments"]
     if leading_imports(script) != statements:  # They have failed, or it has been edited since.
-        os.execve(sys.executable, sys.orig_argv, environment | order["env"])
-    os.environ.update(order["env"])
+        os.execve(sys.executable, sys.orig_argv, environment | assignment["env"])
+    os.environ.update(assignment["env"])
 
     # Not with runpy, which takes `__main__` away again before threads and exit handlers are done.
     path = os.path.join(os.getcwd(), script)

@@ -5,19 +5,10 @@ import contextlib
 import selectors
 import socket
 import threading
-import time
 import uuid
 
 import requests
-from programs import Program, debian_program, free_port
-
-
-def wait_until(condition, timeout=120):
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.02)
-    return result
+from programs import Program, debian_program, eventually, free_port
 
 
 def new_run_id():
@@ -40,7 +31,7 @@ class Etcd:
         for attempts_left in (2, 1, 0):
             with contextlib.ExitStack() as stack:
                 self._start(stack)
-                wait_until(lambda: self._has_exited() or all(map(self._is_up, range(self._size))))
+                eventually(lambda: self._has_exited() or all(map(self._is_up, range(self._size))))
                 if not self._has_exited():
                     self._stack = stack.pop_all()
                     return self
@@ -83,7 +74,7 @@ class Etcd:
                 if status.get("leader") == status["header"]["member_id"]
             ]
 
-        return wait_until(leaders)[0]
+        return eventually(leaders)[0]
 
     def _start(self, stack):
         self.ports = [free_port() for _ in range(self._size)]

@@ -7,11 +7,11 @@ import subprocess
 import traceback
 
 import pytest
-from programs import free_port
+from programs import eventually, free_port
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
 
 from launcher.etcd.nodes import handler
-from launcher.etcd.server import Etcd, new_run_id, wait_until
+from launcher.etcd.server import Etcd, new_run_id
 from torch_npu_launcher.etcd import EtcdStore
 from torch_npu_launcher.etcd._settings import parse_settings
 
@@ -158,7 +158,7 @@ def test_a_run_over_tls_with_a_login_that_etcd_forgets(secure, caplog, monkeypat
     assert store.add("n", 1) == 1
     node.next_rendezvous()
     node.finish(True, "done")
-    wait_until(lambda: not server.keys("/nodes/"))
+    eventually(lambda: not server.keys("/nodes/"))
     assert node.generation == 2 and "s3cret" not in caplog.text
     with contextlib.closing(EtcdStore(server.endpoint, "/torch_npu/own", **options)) as store:
         assert store.add("n", 1) == 1

@@ -4,10 +4,10 @@ import base64
 import json
 import pickle
 import random
-import time
 from datetime import timedelta
 
 import pytest
+from programs import eventually, quiet_period
 from torch.distributed import DistStoreError
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -18,7 +18,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 from torch.distributed.elastic.utils.store import barrier
 
-from launcher.etcd.server import Relay, wait_until
+from launcher.etcd.server import Relay
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ def spare_of(run, *nnodes, **options):
     before = len(run.living())
     spare = run.node(*nnodes, **options)
     asked = run.ask(spare)
-    wait_until(lambda: len(run.living()) > before)
+    eventually(lambda: len(run.living()) > before)
     return spare, asked
 
 
@@ -44,7 +44,7 @@ def test_each_round_has_one_generation_and_fresh_keys(run):
     assert [node.num_nodes_waiting() for node in nodes] == [0, 0, 0]
 
     asked = run.ask(nodes[0])
-    wait_until(lambda: nodes[1].num_nodes_waiting() and nodes[2].num_nodes_waiting())
+    eventually(lambda: nodes[1].num_nodes_waiting() and nodes[2].num_nodes_waiting())
     assert "has begun a new round" in nodes[1].why_round_is_over()
     assert not asked.done()
     second = [*run.rendezvous(*nodes[1:]), asked.result(120)]
@@ -60,11 +60,11 @@ def test_a_spare_outwaits_the_join_timeout_and_takes_the_rank_of_a_node_that_lea
     ranks = [info.rank for info in run.rendezvous(*nodes)]
     leaver, stayer = nodes[ranks.index(0)], nodes[ranks.index(1)]
     spare, asked = spare_of(run, 2, join_timeout=3)
-    time.sleep(3.5)
+    quiet_period(3.5)
     assert not asked.done() and stayer.num_nodes_waiting() == 0
 
     leaver.leave("npu:3 is faulty\x1b[2J")
-    wait_until(stayer.num_nodes_waiting)
+    eventually(stayer.num_nodes_waiting)
     assert run.rendezvous(stayer)[0].rank == 1 and asked.result(120).rank == 0
     assert spare.generation == stayer.generation == 2
     assert r"has left: npu:3 is faulty\x1b[2J" in caplog.text
@@ -77,19 +77,19 @@ def test_a_run_grows_and_shrinks(run):
     first, second = (run.node(1, 2, last_call_timeout=0.2) for _ in range(2))
     assert run.rendezvous(first)[0].world_size == 1
     asked = run.ask(second)
-    wait_until(first.num_nodes_waiting)
+    eventually(first.num_nodes_waiting)
     assert "is waiting to join" in first.why_round_is_over()
     assert run.rendezvous(first)[0].world_size == asked.result(120).world_size == 2
     first.shutdown()
-    wait_until(second.num_nodes_waiting)
+    eventually(second.num_nodes_waiting)
     assert (run.rendezvous(second)[0].world_size, second.generation) == (1, 3)
 
 
 def test_the_last_call_waits_for_newcomers_but_not_at_a_restart(run):
     nodes = [run.node(1, 2, last_call_timeout=1000, join_timeout=1000) for _ in range(2)]
     asked = run.ask(nodes[0])
-    wait_until(run.living)
-    time.sleep(0.3)
+    eventually(run.living)
+    quiet_period(0.3)
     assert run.rendezvous(nodes[1])[0].world_size == asked.result(120).world_size == 2
     nodes[0].leave("done")
     assert run.rendezvous(nodes[1])[0].world_size == 1
@@ -110,7 +110,7 @@ def test_finishing_ends_the_run_for_all_and_frees_the_id_at_once(run, succeeded)
         with pytest.raises(RendezvousGracefulExitError, match="the reason"):
             asked.result(120)
         spare.shutdown()
-    wait_until(nodes[1].num_nodes_waiting)
+    eventually(nodes[1].num_nodes_waiting)
     nodes[1].finish(not succeeded, "too late")
     assert [node.outcome.succeeded for node in (*nodes, spare)] == [succeeded] * 3
     assert not next_job.is_closed() and next_job.num_nodes_waiting() == 0
@@ -132,7 +132,7 @@ def test_shutdown_finishes_the_run_only_when_all_have_succeeded(run):
     with pytest.raises(DistStoreError, match="Timed out"):
         barrier(stores[0], 2, EXIT_BARRIER, barrier_timeout=0.1)
     early.shutdown()
-    wait_until(lambda: len(late._membership.state.departures) == 1)
+    eventually(lambda: len(late._membership.state.departures) == 1)
     assert late.num_nodes_waiting() == 0 and not late.is_closed() and not asked.done()
     barrier(stores[1], 2, EXIT_BARRIER)
     late.shutdown()
@@ -168,13 +168,12 @@ def test_an_outage_shorter_than_the_ttl_ends_nothing(run, fail):
         store = run.rendezvous(*nodes)[0].store
         fail(relay)
         writing = run.pool.submit(store.add, "count", 1)
-        end = time.monotonic() + 2.5
-        while time.monotonic() < end:
+        for _ in range(25):
             assert [node.num_nodes_waiting() for node in nodes] == [0, 0]
-            time.sleep(0.1)
+            quiet_period(0.1)
         relay.restore()
         assert writing.result(120) == 1
-        wait_until(lambda: all(node.lease_remaining() > 14 for node in nodes))
+        eventually(lambda: all(node.lease_remaining() > 14 for node in nodes))
         assert [node.num_nodes_waiting() for node in nodes] == [0, 0]
         nodes[0].finish(True, "done")
         nodes[1].shutdown()
@@ -194,16 +193,16 @@ def test_a_node_that_is_cut_off_is_told_to_stop_before_it_is_replaced(run):
         _, dead = spare_of(run, 2, endpoint=relay.endpoint, ttl=2, join_timeout=1)
         spare, asked = spare_of(run, 2, ttl=2)
         relay.go_silent()
-        assert "cut off from etcd" in wait_until(is_told)
+        assert "cut off from etcd" in eventually(is_told)
         assert lost.lease_remaining() > 0 and len(run.living()) == 4
-        wait_until(stayer.num_nodes_waiting)
+        eventually(stayer.num_nodes_waiting)
         assert lost.lease_remaining() == 0
         assert "has lost its lease" in stayer.why_round_is_over()
         assert run.rendezvous(stayer)[0].world_size == asked.result(120).world_size == 2
         assert stayer.generation == spare.generation
         assert isinstance(dead.exception(120), RendezvousConnectionError)
         relay.restore()
-        wait_until(lambda: "lost its lease" in is_told())
+        eventually(lambda: "lost its lease" in is_told())
 
 
 def test_a_round_with_a_dead_member_never_starts(run):
@@ -213,7 +212,7 @@ def test_a_round_with_a_dead_member_never_starts(run):
         relay.cut()
         nodes = [run.node(2), run.node(2)]
         asked = [run.ask(node) for node in nodes]
-        wait_until(lambda: run.etcd.keys(f"{key.split('/state/')[0]}/stores/1/keys"))
+        eventually(lambda: run.etcd.keys(f"{key.split('/state/')[0]}/stores/1/keys"))
         revoke(run, key)
         assert sorted(each.result(120).rank for each in asked) == [0, 1]
         assert [node.generation for node in nodes] == [2, 2]
@@ -236,7 +235,7 @@ def revoke(run, key):
 
 
 def until_back(run, asked, count):
-    wait_until(lambda: asked.done() or len(run.living()) == count)
+    eventually(lambda: asked.done() or len(run.living()) == count)
     assert not asked.done(), asked.exception()
 
 
@@ -248,16 +247,16 @@ def test_a_spare_that_loses_its_lease_while_it_joins_comes_back(run, losses):
         spare, asked = spare_of(run, 1, endpoint=relay.endpoint)
         if losses == 2:  # The second hits it as it joins anew.
             go_on()
-            wait_until(spare.lease_remaining)
+            eventually(spare.lease_remaining)
             stall_at(relay, b"request_put")
             revoke(run, key := own_key(run, spare))
-            wait_until(lambda: len(keys := run.living()) == 2 and key not in keys)
+            eventually(lambda: len(keys := run.living()) == 2 and key not in keys)
         (key,) = set(run.living()) - {own_key(run, member)}
         relay.cut()
         revoke(run, key)
         go_on()
         relay.restore()
-        wait_until(lambda: asked.done() or set(run.living()) - {key, own_key(run, member)})
+        eventually(lambda: asked.done() or set(run.living()) - {key, own_key(run, member)})
         member.leave("it is the spare's turn")
         assert asked.result(120).rank == 0
         spare.shutdown()
@@ -273,7 +272,7 @@ def test_a_first_node_that_loses_its_lease_while_it_opens_a_round_comes_back(run
         first, asked = spare_of(run, 2, endpoint=relay.endpoint)
         (key,) = run.living()
         others = [run.ask(run.node(2))]
-        wait_until(lambda: run.etcd.keys(f"{key.split('/state/')[0]}/stores/1/keys/MASTER_ADDR"))
+        eventually(lambda: run.etcd.keys(f"{key.split('/state/')[0]}/stores/1/keys/MASTER_ADDR"))
         others.append(spare_of(run, 2)[1])
         relay.cut()
         revoke(run, key)
@@ -292,7 +291,7 @@ def test_a_long_outage_while_a_node_joins_only_delays_it(run):
         go_on = stall_at(relay, b"request_put")
         node, asked = spare_of(run, 1, endpoint=relay.endpoint, ttl=1)
         relay.cut()
-        wait_until(lambda: not run.living())
+        eventually(lambda: not run.living())
         go_on()
         relay.restore()
         assert asked.result(120).rank == 0
@@ -340,7 +339,7 @@ def test_state_that_is_not_on_the_allow_list_is_refused(run, key, value):
     run.rendezvous(node := run.node(1))
     run.etcd.put(run.living()[0].split("nodes/")[0] + key, value)
     with pytest.raises(RendezvousStateError, match=f"state/{key}' was not written by"):
-        wait_until(node.num_nodes_waiting)
+        eventually(node.num_nodes_waiting)
 
 
 def test_a_short_wait_in_an_outage_is_only_a_timeout(run):
@@ -357,17 +356,17 @@ def test_a_short_wait_in_an_outage_is_only_a_timeout(run):
 def test_a_spare_that_leaves_stops_waiting_and_disturbs_nobody(run):
     run.rendezvous(member := run.node(1))
     spare, asked = spare_of(run, 1)
-    wait_until(lambda: spare.lease_remaining())
+    eventually(lambda: spare.lease_remaining())
     spare.leave("not needed")
     assert isinstance(asked.exception(120), RendezvousClosedError)
-    wait_until(lambda: member._membership.state.departures)
+    eventually(lambda: member._membership.state.departures)
     assert member.num_nodes_waiting() == 0
 
 
 def test_a_node_that_has_lost_its_lease_rejoins_its_own_run_and_no_other(run):
     def expire(node):
         run.etcd.post("lease/revoke", {"ID": int(node._membership.id, 16)})
-        wait_until(lambda: node.lease_remaining() == 0)
+        eventually(lambda: node.lease_remaining() == 0)
 
     lost, stayer = run.node(2), run.node(2)
     run.rendezvous(lost, stayer)
@@ -387,9 +386,9 @@ def test_a_node_that_is_cut_off_waits_for_etcd_before_its_next_round(run):
         run.rendezvous(lost, stayer := run.node(2, ttl=2))
         relay.cut()
         with pytest.raises(RendezvousConnectionError):
-            wait_until(lost.num_nodes_waiting)
+            eventually(lost.num_nodes_waiting)
         asked = run.ask(lost)
-        wait_until(stayer.num_nodes_waiting)
+        eventually(stayer.num_nodes_waiting)
         relay.restore()
         assert run.rendezvous(stayer)[0].world_size == asked.result(120).world_size == 2
         lost.shutdown()

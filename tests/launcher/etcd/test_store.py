@@ -2,15 +2,14 @@
 
 import random
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
-from programs import Program
+from programs import Program, eventually, quiet_period
 
-from launcher.etcd.server import Relay, new_run_id, wait_until
+from launcher.etcd.server import Relay, new_run_id
 from torch_npu_launcher.etcd import EtcdStore
 
 
@@ -92,10 +91,10 @@ def test_keys_last_as_long_as_anybody_has_the_store_open(etcd):
     writer.close()
     with pytest.raises(dist.DistStoreError, match="closed"):
         writer.get("key")
-    time.sleep(9)
+    quiet_period(9)
     assert reader.get("key") == b"value"
     del reader
-    wait_until(lambda: not etcd.keys(prefix))
+    eventually(lambda: not etcd.keys(prefix))
 
 
 RANK = """

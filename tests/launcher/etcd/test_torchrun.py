@@ -3,13 +3,12 @@
 import contextlib
 import re
 import sys
-import time
 
 import psutil
 import pytest
-from programs import Program
+from programs import Program, eventually, quiet_period
 
-from launcher.etcd.server import Etcd, Relay, new_run_id, wait_until
+from launcher.etcd.server import Etcd, Relay, new_run_id
 
 # A worker of these does not load torch. It runs until the file `stop` exists.
 IDLE = 'echo "started $RANK of $WORLD_SIZE"; until [ -e "$0/stop" ]; do sleep 0.1; done'
@@ -30,7 +29,7 @@ while True:
     dist.all_reduce(stop)
     if stop.item():
         break
-    time.sleep(0.1)
+    time.sleep(0.1)  # A step's work.
 dist.destroy_process_group()
 """
 
@@ -72,7 +71,7 @@ def started(agents, count=1):
 
 
 def await_spare(agent):
-    wait_until(lambda: "waits as a spare" in agent.outcome().stderr)
+    agent.wait_for_output("waits as a spare", stream="stderr")
     return agent
 
 
@@ -131,10 +130,10 @@ def test_nothing_restarts_when_the_relay_or_the_leader_fails(job):
             agents = started([job.agent(way, "--rdzv-conf=ttl=10") for way in ways])
             before = cluster.keys("/nodes/")
             only_way.cut()
-            time.sleep(3)
+            quiet_period(3)
             only_way.restore()
             cluster.members[leader].process.kill()
-            time.sleep(30)
+            quiet_period(30)
             assert cluster.keys("/nodes/", follower) == before
             outcomes = job.stop(agents)
     assert [outcome.stdout.count("started") for outcome in outcomes] == [1, 1]
@@ -149,11 +148,11 @@ def test_a_cut_off_agent_stops_its_workers_in_time_and_the_keys_expire(job, etcd
         (agent,) = started([job.agent(relay.endpoint, *options, worker=stubborn)])
         (worker,) = psutil.Process(agent.process.pid).children()
         relay.go_silent()
-        wait_until(lambda: not worker.is_running())
+        eventually(lambda: not worker.is_running())
         assert any("/nodes/" in key for key in etcd.keys(job.id))
         outcome = agent.wait()
         assert outcome.status == 1 and "cut off from etcd" in outcome.stderr
-        wait_until(lambda: not etcd.keys(job.id))
+        eventually(lambda: not etcd.keys(job.id))
 
 
 @pytest.mark.long

@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import sys
-import time
 import uuid
 
 import msgspec
@@ -229,17 +228,14 @@ def test_the_vendors_findings_count(injected, verdict, reason):
 def test_interrupted_or_killed_it_leaves_no_process():
     program = [sys.executable, "-m", "torch_npu.cli", "preflight", "--devices=0", "--duration=600"]
     with programs.Program(program) as running:
-        deadline = time.monotonic() + 120
-        while "matrix and vector work" not in running.outcome().stderr:
-            assert time.monotonic() < deadline and running.outcome().status is None
-            time.sleep(0.02)
+        running.wait_for_output("matrix and vector work", stream="stderr")
         running.process.kill()
         assert running.wait().status == -signal.SIGKILL
 
     def interrupted():
         _tester.DeviceTester.stress = lambda *_: (
             os.kill(os.getppid(), signal.SIGINT),
-            time.sleep(600),
+            programs.stall_until_killed(),
         )
         return command("--devices=0")
 

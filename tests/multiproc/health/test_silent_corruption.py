@@ -4,12 +4,12 @@ import logging
 import math
 import os
 import re
-import time
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from programs import eventually
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
@@ -63,15 +63,15 @@ def test_a_spike_names_its_rank_and_then_all_ranks_check_their_products(wrap, dt
         for _ in range(12):
             step()
         assert log.lines == []
-        deadline = time.monotonic() + 60
         wanted = "two different results" if me.rank == 1 else "Checking matrix products"
-        while time.monotonic() < deadline:
+
+        def all_have_logged_it():
             step(learns=False)  # Or every rank's weights would be ruined.
             is_done = torch.tensor(int(any(wanted in line for line in log.lines)), device="npu")
             dist.all_reduce(is_done, dist.ReduceOp.MIN)
-            if is_done:
-                break
-            time.sleep(0.02)
+            return is_done.item()
+
+        eventually(all_have_logged_it, lambda: f"{wanted!r} in {log.lines}")
         step(learns=False)
         return log.lines
 

@@ -47,10 +47,12 @@ class Case:
 
     @property
     def size(self) -> int:
+        """The bytes in the larger buffer."""
         return self.count * self.dtype.itemsize
 
     @property
     def in_place(self) -> bool:
+        """Whether the output replaces the input."""
         return self.op in ("all_reduce", "broadcast")
 
     @property
@@ -62,10 +64,12 @@ class Case:
         return passes * (self.ranks - 1) / self.ranks
 
     def input(self, rank: int) -> torch.Tensor:
+        """What ``rank`` contributes."""
         count = self.count // self.ranks if self.op == "all_gather" else self.count
         return self._repeat(_periods(self.ranks)[rank], 0, count)
 
     def expected_output(self, rank: int) -> torch.Tensor:
+        """What ``rank`` must hold afterwards."""
         periods = _periods(self.ranks)
         share = self.count // self.ranks
         if self.op == "broadcast":

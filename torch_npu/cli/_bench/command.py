@@ -28,6 +28,7 @@ _HEADINGS = ("operation", "size (B)", "count", "time (us)", "algbw (GB/s)", "bus
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Register ``bench`` and its options."""
     parser = commands.add_parser(
         "bench",
         help="measure the latency and bandwidth of collectives",

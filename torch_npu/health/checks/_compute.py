@@ -15,6 +15,8 @@ _PRODUCTS_PER_ROUND = 4  # Of each dtype.
 
 
 class ComputeCheck:
+    """Repeats workloads with known answers, and counts the wrong results."""
+
     def __init__(self) -> None:
         self.operations = 0
         self._wrong: Counter[str] = Counter()
@@ -54,6 +56,7 @@ class ComputeCheck:
             self._rounds += 1
 
     def problem(self) -> str | None:
+        """What has gone wrong in all runs so far, if anything."""
         if not self._wrong:
             return None
         kinds = ", ".join(f"{count} {name}" for name, count in self._wrong.items())

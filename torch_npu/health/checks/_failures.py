@@ -9,12 +9,15 @@ from torch_npu import npu
 
 @dataclass
 class Failure:
+    """A step that gave no result, and why."""
+
     status: str
     """`error` if the device is to blame, `broken` if a transfer failed, `hung`, or `not_run`."""
     reason: str
 
 
 def explain(error: Exception) -> Failure:
+    """Whether the device, a transfer or neither is behind `error`."""
     reason = str(error).strip().partition("\n")[0] or type(error).__name__
     if isinstance(error, dist.DistBackendError):
         return Failure("broken", reason)

@@ -34,6 +34,7 @@ class TransferStats:
     """The best, in bytes per second."""
 
     def add(self, other: "TransferStats") -> None:
+        """Counts the transfers of `other` in."""
         self.transfers += other.transfers
         self.wrong += other.wrong
         self.bandwidth = max(self.bandwidth, other.bandwidth)

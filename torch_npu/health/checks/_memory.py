@@ -21,11 +21,14 @@ _T = TypeVar("_T")
 
 @dataclass
 class MemoryResult:
+    """How much was tested, and what was wrong with it."""
+
     tested_bytes: int
     problem: str | None
 
 
 def free_bytes() -> int:
+    """What a check may allocate, which leaves the device some room."""
     return int(0.9 * npu.mem_get_info()[0])
 
 

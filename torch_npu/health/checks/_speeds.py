@@ -26,6 +26,8 @@ def usual_speed(samples: Collection[float]) -> float:
 
 @dataclass(frozen=True)
 class SlownessRule:
+    """How long to sample one kind of part, and which speed the parts are held to."""
+
     reference: Callable[[Iterable[float]], float]
     fewest_passes: int
     most_passes: int

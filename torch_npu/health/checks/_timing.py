@@ -19,6 +19,8 @@ _SAMPLES = 3
 
 @dataclass(frozen=True)
 class ReferenceSpeed:
+    """A kernel by which devices are compared, and the sizes that it comes in."""
+
     sizes: list[int]
     prepare: Callable[[int], Callable[[], object]]
     amount: Callable[[int], int]
@@ -43,6 +45,8 @@ def _ones(rows: int, columns: int, dtype: torch.dtype) -> torch.Tensor:
 
 
 def matrix_reference(dtype: torch.dtype) -> ReferenceSpeed:
+    """A matrix product, whose size is the side of its result."""
+
     def prepare(side: int) -> Callable[[], object]:
         a, b = _ones(side, TERMS, dtype), _ones(side, TERMS, dtype)
         return partial(torch.mm, a, b.t(), out=_ones(side, side, dtype))

@@ -22,6 +22,7 @@ def _workspace() -> torch.UntypedStorage:
 
 
 def check_cores() -> str:
+    """Runs the vendor's test of the current device's cores."""
     workspace = _workspace()
     npu.synchronize()
     return _health.test_cores(npu.current_device(), workspace.data_ptr(), workspace.nbytes())

@@ -26,6 +26,8 @@ _Integers = npt.NDArray[np.int64]
 
 @dataclass
 class Workload:
+    """Work on the device, and what it must give."""
+
     run: Callable[[], tuple[torch.Tensor, ...]]
     answers: tuple[torch.Tensor, ...]
 
@@ -48,6 +50,7 @@ def _picks(random: np.random.Generator, count: int) -> torch.Tensor:
 
 
 def matrix_workload(random: np.random.Generator, dtype: torch.dtype, side: int) -> Workload:
+    """A product whose result has `side` rows and columns."""
     left, right = _operands(random, dtype)
     rows, columns = _picks(random, side), _picks(random, side)
     a, b = _upload(left, dtype, rows), _upload(right, dtype, columns).t()
@@ -55,6 +58,7 @@ def matrix_workload(random: np.random.Generator, dtype: torch.dtype, side: int) 
 
 
 def vector_workload(random: np.random.Generator, dtype: torch.dtype, rows: int) -> Workload:
+    """An elementwise product and sum, and a sum of each row."""
     left, right = _operands(random, dtype)
     picks = _picks(random, rows)
     a, b = _upload(left, dtype, picks), _upload(right, dtype, picks)

@@ -41,6 +41,7 @@ def _threshold_monitor() -> GradientMonitor | None:
 
 
 def set_loss_scale(scale: float) -> None:
+    """Tells the checks what the loss is multiplied by, so that they can divide it out."""
     if not 0 < float(scale) < math.inf:
         raise ValueError(
             f"The loss scale must be positive and finite, but is {scale}."
@@ -50,6 +51,7 @@ def set_loss_scale(scale: float) -> None:
 
 
 def watch_activation(activation: torch.Tensor, weight: torch.Tensor) -> None:
+    """Checks the gradient of `activation` too, if NPU_ASD_ENABLE is set."""
     if not isinstance(activation, torch.Tensor) or not isinstance(weight, torch.Tensor):
         raise TypeError(
             f"Expected two tensors, but got {type(activation)} and {type(weight)}."

@@ -68,6 +68,7 @@ class GradientMonitor:
         atexit.register(self._judge_the_rest)
 
     def follow_modules(self) -> None:
+        """Watches the parameters of every module that runs from now on."""
         nn.modules.module.register_module_forward_pre_hook(self._discover)
         # This one runs before the module's own hooks, so FSDP2's parameters are still gathered.
         nn.modules.module.register_module_forward_hook(self._after_forward)

@@ -62,6 +62,8 @@ class _CheckProducts(TorchDispatchMode):
 
 
 class MatmulChecker:
+    """Checks the products in forward passes during a round, which any rank can start."""
+
     def __init__(self, seconds: float, pause: float) -> None:
         """A round lasts `seconds`, and no other starts within `pause` of its start."""
         self._seconds = seconds
@@ -76,6 +78,7 @@ class MatmulChecker:
         atexit.register(self._stop_listening)
 
     def request(self) -> None:
+        """Starts a round here and on the other ranks, unless the last is too recent."""
         self._is_unsent |= self._start_round()
 
     def _start_round(self) -> bool:

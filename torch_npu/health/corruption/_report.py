@@ -11,5 +11,6 @@ logger = logging.getLogger("torch_npu.silent_check")
 
 
 def this_rank(device: torch.device) -> str:
+    """Names this process and its device for a message."""
     rank = dist.get_rank() if dist.is_initialized() else os.environ.get("RANK", "0")
     return f"rank {rank} ({device} on {socket.gethostname()}, pid {os.getpid()})"

@@ -17,6 +17,8 @@ _DECAY = 0.99
 
 
 class Sample(NamedTuple):
+    """One gradient's size in one backward pass."""
+
     name: str
     number: int  # Of this gradient's samples, from 1.
     device: torch.device
@@ -30,7 +32,10 @@ class Sample(NamedTuple):
 
 
 class Rule(Protocol):
-    def judge(self, sample: Sample) -> None: ...
+    """What a `GradientMonitor` applies to the samples of one gradient."""
+
+    def judge(self, sample: Sample) -> None:
+        """Takes the next sample, and logs or raises if it is an anomaly."""
 
 
 class StrikeCounter:
@@ -43,6 +48,7 @@ class StrikeCounter:
         self._quiet_until = -math.inf
 
     def add(self, sample: Sample, usual: float | None) -> None:
+        """Logs an anomaly as a strike, and escalates at the configured number."""
         config, now = self._config, time.monotonic()
         if now < self._quiet_until:
             return
@@ -81,6 +87,7 @@ class SpikeRule:
         self._previous = 0.0
 
     def judge(self, sample: Sample) -> None:
+        """Counts a strike for a peak that is not finite, or far above the average."""
         value = sample.peak * sample.peak
         if value == 0:
             return
@@ -108,6 +115,7 @@ class ThresholdRule:
         self._was_faulty = False
 
     def judge(self, sample: Sample) -> None:
+        """Logs a peak beyond a limit, and raises for a fault if the level says so."""
         limits = self._limits
         if limits.level == 3:
             logger.info("On %s; the highest so far is %.3g.", sample, self._highest)

@@ -39,10 +39,12 @@ class Limits:
 
     @property
     def raises(self) -> bool:
+        """Whether a fault stops the job."""
         return self.level >= 2
 
 
 def read_config() -> Config:
+    """NPU_ASD_CONFIG, with defaults. An unknown key or a bad number only warns."""
     defaults = dataclasses.asdict(Config())
     given: dict[str, Any] = {}
     for entry in filter(None, _text("NPU_ASD_CONFIG").split(",")):
@@ -67,6 +69,7 @@ def read_config() -> Config:
 
 
 def read_limits() -> Limits | None:
+    """NPU_ASD_ENABLE and its thresholds, or None if that check is off."""
     level = _text("NPU_ASD_ENABLE") or "0"
     if level not in ("0", "1", "2", "3"):
         raise _refusal("NPU_ASD_ENABLE", "must be from 0 to 3")

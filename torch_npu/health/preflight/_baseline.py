@@ -17,6 +17,8 @@ _LARGEST_FILE = 4 << 20
 
 @dataclass
 class Baseline:
+    """The devices' names, the sizes of their work, and the speeds that they reached."""
+
     names: set[str]
     sizes: dict[str, int]
     speeds: dict[str, float]

@@ -17,6 +17,8 @@ VENDOR_TIMEOUTS = 20  # The vendor's tests may take this many times as long as a
 
 @dataclass
 class Options:
+    """What to test, for how long, and where to report progress. Times are in seconds."""
+
     indices: Mapping[int, int]
     """This process's index of each physical device to test."""
     duration: float
@@ -37,6 +39,7 @@ class DeviceWorkers(WorkerPool):
 
     @property
     def present(self) -> list[int]:
+        """The devices that are still under test."""
         return [each for each in self.devices if each in self]
 
     def start(self, ids: list[int]) -> dict[int, float]:
@@ -62,5 +65,6 @@ class DeviceWorkers(WorkerPool):
         return answers
 
     def exclude(self, device: int, status: str, reason: str) -> None:
+        """Records a finding, and tests the device no further."""
         self.devices[device].mark(status, reason)
         self.stop(device)

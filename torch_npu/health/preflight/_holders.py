@@ -29,6 +29,7 @@ def find_holders(driver: str) -> dict[int, list[str]]:
 
 
 def held_device(target: bytes, driver: str, node: bytes, cards: list[int]) -> int | None:
+    """The physical id of the device that an open file stands for, if it stands for one."""
     if (mark := _MARK.fullmatch(target)) and (mark[1], mark[3]) == (driver.encode(), node):
         return int(mark[2])
     card = _CARD.fullmatch(target)

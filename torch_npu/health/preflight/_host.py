@@ -16,6 +16,7 @@ _FEWEST_PROCESSES = 4096
 
 
 def check_host(holders: Mapping[int, list[str]]) -> list[HostCheck]:
+    """Looks at memory, disks and limits, and lists who holds the devices."""
     checks: dict[str, Callable[[], tuple[bool, str]]] = {
         "memory": _memory,
         "working_disk": lambda: _disk(os.getcwd(), _GIB),

@@ -18,6 +18,8 @@ _ERROR_GRACE_SECONDS = 3.0  # For a transfer's own timeout to reach us.
 
 
 class LinkTests:
+    """The link phase of a preflight, on the devices that are still under test."""
+
     def __init__(self, workers: DeviceWorkers, report: Report) -> None:
         self._workers, self._report = workers, report
         pairs = itertools.combinations(workers.devices, 2)
@@ -26,6 +28,7 @@ class LinkTests:
         self._failed: set[Pair] = set()
 
     def run(self, seconds: float) -> None:
+        """Sends patterns for `seconds`, measures speeds, and writes the findings to the report."""
         self._report.links = list(self._links.values())
         self._join_node_group()
         deadline = time.monotonic() + seconds

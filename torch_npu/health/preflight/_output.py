@@ -8,6 +8,7 @@ from torch_npu_watchdog.text import printable
 
 
 def tables(report: Report) -> str:
+    """The report as the command prints it without `--json`."""
     sections = [_devices(report)] if report.devices else []
     if report.links:
         sections.append(_links(report))

@@ -20,11 +20,14 @@ _VERDICT_OF = {
 
 
 class Part(msgspec.Struct, kw_only=True):
+    """What can be at fault: a device, a link or the node."""
+
     status: str = "healthy"
     reason: str = ""
 
     @property
     def verdict(self) -> str:
+        """The one of `VERDICTS` that its status amounts to."""
         return _VERDICT_OF[self.status]
 
     def mark(self, status: str, reason: str) -> None:
@@ -35,6 +38,8 @@ class Part(msgspec.Struct, kw_only=True):
 
 
 class Device(Part, kw_only=True):
+    """One device's results, under its physical id."""
+
     id: int
     name: str = ""
     operations: int = 0
@@ -45,6 +50,8 @@ class Device(Part, kw_only=True):
 
 
 class Link(Part, kw_only=True):
+    """One link's results. The bandwidth is its slower direction's, in bytes per second."""
+
     devices: Pair
     transfers: int = 0
     wrong: int = 0
@@ -52,12 +59,16 @@ class Link(Part, kw_only=True):
 
 
 class HostCheck(msgspec.Struct):
+    """One check of the host, which never changes the verdict."""
+
     name: str
     ok: bool
     detail: str
 
 
 class Report(msgspec.Struct, kw_only=True):
+    """One run's results. It is read back as a baseline."""
+
     host: str
     driver: str | None
     started_at: float
@@ -74,6 +85,7 @@ class Report(msgspec.Struct, kw_only=True):
 
     @property
     def verdict(self) -> str:
+        """The gravest of its parts' verdicts."""
         parts = (self.node, *self.devices, *self.links)
         return max((part.verdict for part in parts), key=VERDICTS.index)
 
@@ -92,6 +104,7 @@ class Report(msgspec.Struct, kw_only=True):
         ]
 
     def as_json(self) -> dict[str, Any]:
+        """The stored form: a summary that follows from the fields, then the fields."""
         return {
             "schema": SCHEMA,
             "verdict": self.verdict,

@@ -28,6 +28,7 @@ _MOST_USED_WHEN_IDLE = 0.2  # A card's firmware keeps some of its memory.
 
 
 def run_preflight(options: Options) -> Report:
+    """Tests the node from forked processes. The caller must not have used a device."""
     start = time.monotonic()
     report = Report(
         host=socket.gethostname(),

@@ -18,6 +18,8 @@ _LOOPBACK = "127.0.0.1"
 
 
 class DeviceTester:
+    """Lives in one device's process. `DeviceWorkers` calls its methods by name."""
+
     def __init__(self, device: int, index: int, sharers: int, timeout: float, secret: str) -> None:
         self._secret = secret
         self._device, self._index, self._sharers = device, index, sharers
@@ -42,6 +44,7 @@ class DeviceTester:
         return npu.get_device_name(), 1 - free / total, port
 
     def stress(self, seconds: float) -> tuple[int, str | None]:
+        """Computes for that long. Returns the operations so far, and what was wrong."""
         # Where devices are made of cores, together they load all of them.
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // self._sharers))
         self._compute = self._compute or ComputeCheck()
@@ -50,6 +53,7 @@ class DeviceTester:
         return self._compute.operations, self._compute.problem()
 
     def check_memory(self, seconds: float) -> _memory.MemoryResult:
+        """Tests as much memory as the time allows."""
         self._compute = None
         npu.empty_cache()
         result = _memory.check_memory(seconds, self._sharers)
@@ -57,9 +61,11 @@ class DeviceTester:
         return result
 
     def fit(self) -> dict[str, int]:
+        """The size of each reference kernel that suits this device."""
         return {name: each.fit() for name, each in REFERENCE_SPEEDS.items()}
 
     def measure(self, sizes: dict[str, int]) -> dict[str, float]:
+        """One sample of each reference kernel's speed."""
         if not self._kernels:
             self._kernels = {
                 name: each.prepare(sizes[name]) for name, each in REFERENCE_SPEEDS.items()
@@ -74,12 +80,15 @@ class DeviceTester:
         self._group(members, port).eager_connect_single_device(torch.device("npu", self._index))
 
     def check_link(self, pair: _links.Pair, port: int, size: int) -> _links.TransferStats:
+        """Exchanges patterns with the other device of `pair`."""
         return self._tester_for(size).check(self._group(pair, port), 1 - pair.index(self._device))
 
     def measure_link(self, pair: _links.Pair, port: int, size: int) -> _links.TransferStats:
+        """Times transfers with the other device of `pair`."""
         return self._tester_for(size).measure(self._group(pair, port), 1 - pair.index(self._device))
 
     def vendor_cores(self) -> str:
+        """Runs the vendor's test of the cores, with the memory freed for it."""
         self._kernels.clear()
         npu.empty_cache()
         result = _vendor.check_cores()
@@ -87,6 +96,7 @@ class DeviceTester:
         return result
 
     def vendor_links(self, members: tuple[int, ...], port: int) -> str:
+        """Runs the vendor's test of the links. All `members` must call it."""
         return _vendor.check_links(self._group(members, port))
 
     def _tester_for(self, size: int) -> _links.LinkTester:

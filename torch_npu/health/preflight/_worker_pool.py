@@ -17,8 +17,8 @@ from torch_npu.health.checks._failures import Failure, explain
 Call = tuple[Any, ...]  # A method's name, and its arguments.
 
 _PR_SET_PDEATHSIG = 1
-_SLICE = 0.2
-_REAPING = 5.0
+_POLL_SECONDS = 0.2
+_REAP_SECONDS = 5.0
 
 
 class WorkerPool:
@@ -49,11 +49,11 @@ class WorkerPool:
         answers, waited = {}, 0.0
         while waiting and waited < seconds:
             start = time.monotonic()
-            for pipe in wait(list(waiting), _SLICE):
+            for pipe in wait(list(waiting), _POLL_SECONDS):
                 key = waiting.pop(pipe)  # type: ignore[call-overload]
                 answers[key] = self._receive(key)
             # Time in which we were stopped ourselves does not count.
-            waited += min(time.monotonic() - start, 2 * _SLICE)
+            waited += min(time.monotonic() - start, 2 * _POLL_SECONDS)
         self.stop(*waiting.values())
         late = Failure("hung", f"no answer within {seconds:.3g} s")
         return {key: answers.get(key, late) for key in calls}
@@ -72,7 +72,7 @@ class WorkerPool:
         for key, pid in dying.items():
             os.kill(pid, signal.SIGKILL)
             self._pipes.pop(key).close()
-        codes, deadline = {}, time.monotonic() + _REAPING
+        codes, deadline = {}, time.monotonic() + _REAP_SECONDS
         for key, pid in dying.items():
             while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0 and time.monotonic() < deadline:
                 time.sleep(0.005)
@@ -80,6 +80,7 @@ class WorkerPool:
         return codes
 
     def close(self) -> None:
+        """Stops all workers."""
         self.stop(*self._pids)
 
 

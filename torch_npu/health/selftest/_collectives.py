@@ -29,16 +29,19 @@ def _blank(count: int = _COUNT) -> torch.Tensor:
 
 
 def barrier() -> None:
+    """A barrier returns."""
     dist.barrier()
 
 
 def all_reduce() -> None:
+    """Sums are right in each common dtype."""
     for dtype in torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64:
         dist.all_reduce(data := _part(dist.get_rank()).to(dtype).to("npu"))
         expect(data, _sum().to(dtype), f"a sum of {dtype}")
 
 
 def made_up_reductions() -> None:
+    """Averages, and reductions of booleans and bytes, are right."""
     mine, everyone = _part(dist.get_rank()), torch.stack([_part(rank) for rank in _ranks()])
     dist.all_reduce(data := mine.to("npu"), dist.ReduceOp.AVG)
     expect(data, everyone.mean(0), "an average")
@@ -49,12 +52,14 @@ def made_up_reductions() -> None:
 
 
 def reduce_and_broadcast() -> None:
+    """Both work with a root other than rank 0."""
     dist.reduce(data := _part(dist.get_rank()).to("npu"), 1)
     dist.broadcast(data, 1)
     expect(data, _sum(), "a sum from rank 1")
 
 
 def gather_and_scatter() -> None:
+    """A part that goes to rank 1 comes back unchanged."""
     parts = [_blank() for _ in _ranks()] if dist.get_rank() == 1 else None
     dist.gather(_part(dist.get_rank()).to("npu"), parts, 1)
     dist.scatter(data := _blank(), parts, 1)
@@ -62,23 +67,27 @@ def gather_and_scatter() -> None:
 
 
 def all_gather() -> None:
+    """The parts arrive in rank order."""
     dist.all_gather_single(data := _blank(_COUNT * len(_ranks())), _part(dist.get_rank()).to("npu"))
     expect(data, torch.cat([_part(rank) for rank in _ranks()]), "the gathered tensor")
 
 
 def reduce_scatter() -> None:
+    """Each rank gets the sum of its own share."""
     mine = torch.cat([_part(dist.get_rank(), rank) for rank in _ranks()])
     dist.reduce_scatter_single(data := _blank(), mine.to("npu"))
     expect(data, _sum(dist.get_rank()), "this rank's share")
 
 
 def all_to_all() -> None:
+    """Each rank gets what each other meant for it."""
     mine = torch.cat([_part(dist.get_rank(), rank) for rank in _ranks()])
     dist.all_to_all_single(data := _blank(len(mine)), mine.to("npu"))
     expect(data, torch.cat([_part(rank, dist.get_rank()) for rank in _ranks()]), "the result")
 
 
 def uneven_collectives() -> None:
+    """Shares of different sizes work, and one of them is empty."""
     shares = [100 * rank for rank in _ranks()]
     data, share = _part(dist.get_rank(), count=sum(shares)).to("npu"), _blank(100 * dist.get_rank())
     reduce_scatter_tensor_uneven(share, data, shares)
@@ -87,6 +96,7 @@ def uneven_collectives() -> None:
 
 
 def send_and_receive() -> None:
+    """A batch of sends and receives passes tensors round a ring."""
     rank, size, data = dist.get_rank(), dist.get_world_size(), _blank()
     send = dist.P2POp(dist.isend, _part(rank).to("npu"), (rank + 1) % size)
     for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, data, (rank - 1) % size)]):
@@ -95,6 +105,7 @@ def send_and_receive() -> None:
 
 
 def subgroup() -> None:
+    """A group of two can be made, used and destroyed."""
     pair = dist.new_group([0, 1])
     if dist.get_rank() < 2:
         dist.all_reduce(data := _part(dist.get_rank()).to("npu"), group=pair, async_op=True).wait()

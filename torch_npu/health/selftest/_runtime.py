@@ -11,6 +11,7 @@ _BYTES = 3_000_001
 
 
 def expect(actual: object, wanted: object, what: str) -> None:
+    """Raises AssertionError, naming `what`, unless the two agree."""
     if isinstance(actual, torch.Tensor) and isinstance(wanted, torch.Tensor):
         torch.testing.assert_close(actual.cpu(), wanted, msg=lambda text: f"{what}: {text}")
     elif actual != wanted:
@@ -23,18 +24,21 @@ def _pattern(seed: int = 0, size: int = _BYTES) -> torch.Tensor:
 
 
 def properties() -> None:
+    """The device's figures for its memory agree with each other."""
     free, total = npu.mem_get_info()
     expect(0 < free <= total, True, f"0 < free ({free}) <= total ({total})")
     expect(npu.get_device_properties().total_memory, total, "total_memory")
 
 
 def copies() -> None:
+    """Copies of odd sizes and addresses arrive whole."""
     for size in 0, 1, 31, 33, _BYTES:
         expect(_pattern(size=size).to("npu"), _pattern(size=size), f"a copy of {size} bytes")
     expect(_pattern().to("npu")[7:1001], _pattern()[7:1001], "a copy from an odd address")
 
 
 def pinned_memory() -> None:
+    """Asynchronous copies to and from pinned memory arrive whole."""
     back = torch.zeros(_BYTES, dtype=torch.uint8).pin_memory()
     back.copy_(_pattern().pin_memory().to("npu", non_blocking=True), non_blocking=True)
     npu.synchronize()
@@ -42,6 +46,7 @@ def pinned_memory() -> None:
 
 
 def streams_and_events() -> None:
+    """An event orders two streams, and can be timed."""
     source, first, second = _pattern().pin_memory(), npu.Stream(), npu.Stream()
     data, back = torch.empty_like(source, device="npu"), torch.zeros_like(source).pin_memory()
     start, end = npu.Event(enable_timing=True), npu.Event(enable_timing=True)
@@ -59,12 +64,14 @@ def streams_and_events() -> None:
 
 
 def threads() -> None:
+    """A new thread can use the device."""
     with ThreadPoolExecutor(1) as pool:
         copy = pool.submit(lambda: _pattern().to("npu").cpu()).result()
     expect(copy, _pattern(), "a copy on a new thread")
 
 
 def out_of_memory() -> None:
+    """Asking for too much raises, and leaves the device usable."""
     try:
         torch.empty(2 * npu.mem_get_info()[1], dtype=torch.uint8, device="npu")
     except torch.OutOfMemoryError:
@@ -73,6 +80,7 @@ def out_of_memory() -> None:
 
 
 def virtual_memory() -> None:
+    """Expandable segments hold data, and can be given back."""
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     try:
         npu.empty_cache()
@@ -86,9 +94,11 @@ def virtual_memory() -> None:
 
 
 def peer_copies() -> None:
+    """A copy from one device to another arrives whole."""
     expect(_pattern().to("npu:0").to("npu:1"), _pattern(), "a copy from npu:0 to npu:1")
 
 
 def checks(devices: int) -> list[Callable[[], None]]:
+    """Those that can run with this many devices."""
     alone = [properties, copies, pinned_memory, streams_and_events, threads, out_of_memory]
     return [*alone, virtual_memory, *([peer_copies] if devices > 1 else [])]

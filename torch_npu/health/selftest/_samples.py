@@ -39,15 +39,19 @@ class TensorMaker:
         return (self.index(2 if self.dtype == torch.bool else 9, *sizes) + lowest).to(self.dtype)
 
     def index(self, limit: int, *sizes: int) -> Tensor:
+        """Whole numbers from 0 to below `limit`."""
         return torch.randint(limit, sizes, generator=self._generator)
 
     def mask(self, *sizes: int) -> Tensor:
+        """Random booleans."""
         return self.index(2, *sizes).bool()
 
     def positive(self, *sizes: int) -> Tensor:
+        """Values of 1 or more."""
         return self(*sizes).abs() + 1
 
     def distinct(self, *sizes: int) -> Tensor:
+        """Values without ties."""
         order = torch.randperm(torch.Size(sizes).numel(), generator=self._generator)
         return order.view(sizes).to(self.dtype)
 
@@ -56,9 +60,11 @@ class TensorMaker:
         return [self(3, 4, 5), self(5, 3, 4).permute(1, 2, 0), self(3, 4, 11)[..., 1::2]]
 
     def shapes(self) -> list[Tensor]:
+        """The layouts, a scalar and an empty tensor."""
         return [*self.layouts(), self(), self(2, 0)]
 
     def pairs(self) -> list[Sample]:
+        """Two operands that broadcast, in several layouts."""
         others = self(4, 1), self(5, 3, 4).permute(1, 2, 0), self()
         return [*zip(self.layouts(), others, strict=True), (self(5), self(2, 5))]
 
