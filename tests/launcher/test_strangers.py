@@ -222,4 +222,4 @@ def test_a_run_that_would_take_any_substitute_says_so(monkeypatch, options, secr
     is_alone = launcher._choose_rendezvous(args)
     config, *_ = launcher.torchrun.config_from_args(args)
     limits = launcher._options(args, config, is_alone).limits
-    assert launcher._is_open_to_strangers(config, limits) == is_open
+    assert launcher._admits_anybody(config, limits) == is_open
