@@ -24,7 +24,7 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
-from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError, printable
+from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError
 from torch_npu_launcher.etcd._membership import Membership, NodeSpec, log
 from torch_npu_launcher.etcd._messages import one, read
 from torch_npu_launcher.etcd._settings import (
@@ -33,7 +33,7 @@ from torch_npu_launcher.etcd._settings import (
     parse_settings,
     seconds,
 )
-from torch_npu_launcher.etcd._state import Round, State
+from torch_npu_launcher.etcd._state import Round, State, bounded_text
 from torch_npu_launcher.etcd._store import KeysExpiredError, LeasedStore
 from torch_npu_launcher.state._outcome import Outcome
 from torch_npu_launcher.util import _secret
@@ -131,6 +131,7 @@ class EtcdHandler(RendezvousHandler):
         return self._run_id
 
     def next_rendezvous(self) -> RendezvousInfo:
+        """Gives up the last round and waits for one with this node, through outages."""
         membership = self._joined()
         self._store = None
         self._join_deadline = time.monotonic() + self._join_timeout
@@ -154,6 +155,7 @@ class EtcdHandler(RendezvousHandler):
         return self._membership.current().why_over(self._max_nodes)
 
     def num_nodes_waiting(self) -> int:
+        """Positive if the round is over. Never blocks."""
         if self._membership is None or self.why_round_is_over() is None:
             return 0
         # Torch's agent restarts on nothing else, so a node that has gone counts too.
@@ -171,19 +173,22 @@ class EtcdHandler(RendezvousHandler):
         """Ends the run for every node, and leaves it. The first outcome counts."""
         try:
             if self._membership and not self._left:
-                outcome = Outcome(bool(succeeded), printable(reason))
+                outcome = Outcome(bool(succeeded), bounded_text(reason))
                 self._outcome = self._membership.finish(outcome)
         finally:
             self._leave(reason)
 
     def is_closed(self) -> bool:
+        """Whether the run has finished."""
         return self.outcome is not None
 
     def set_closed(self) -> None:
+        """Ends the run for every node, as failed."""
         self._joined()
         self.finish(False, "it was closed")
 
     def shutdown(self) -> bool:
+        """Leaves the run as the agent exits, and finishes it if all nodes have succeeded."""
         error = sys.exc_info()[1]
         store = self._store
         if self._left or store is None or store.success_counter is None:
@@ -308,4 +313,4 @@ class EtcdHandler(RendezvousHandler):
     def _leave(self, reason: str, succeeded_in: int = 0) -> None:
         was_in, self._left = not self._left, True
         if was_in and self._membership:
-            self._membership.leave(printable(reason), succeeded_in)
+            self._membership.leave(bounded_text(reason), succeeded_in)

@@ -7,9 +7,9 @@ import json
 import os
 import signal
 import sys
-import time
 import uuid
 
+import msgspec
 import programs
 import psutil
 import pytest
@@ -23,6 +23,7 @@ from torch_npu import cli
 from torch_npu.health.checks import _links, _memory, _speeds
 from torch_npu.health.preflight import _holders, _host, _tester
 from torch_npu.health.preflight._baseline import read_baseline
+from torch_npu.health.preflight._report import Report
 from torch_npu.testing import run_ranks
 
 SAMPLE = SAMPLES / "preflight-v1.json"
@@ -227,17 +228,14 @@ def test_the_vendors_findings_count(injected, verdict, reason):
 def test_interrupted_or_killed_it_leaves_no_process():
     program = [sys.executable, "-m", "torch_npu.cli", "preflight", "--devices=0", "--duration=600"]
     with programs.Program(program) as running:
-        deadline = time.monotonic() + 120
-        while "matrix and vector work" not in running.outcome().stderr:
-            assert time.monotonic() < deadline and running.outcome().status is None
-            time.sleep(0.02)
+        running.wait_for_output("matrix and vector work", stream="stderr")
         running.process.kill()
         assert running.wait().status == -signal.SIGKILL
 
     def interrupted():
         _tester.DeviceTester.stress = lambda *_: (
             os.kill(os.getppid(), signal.SIGINT),
-            time.sleep(600),
+            programs.stall_until_killed(),
         )
         return command("--devices=0")
 
@@ -258,6 +256,13 @@ def test_metrics_never_replace_what_is_no_file(tmp_path, capsys):
     with pytest.raises(SystemExit):
         cli.main(["preflight", f"--prometheus={tmp_path / 'pipe'}"])
     assert "is not a regular file" in capsys.readouterr().err
+
+
+def test_the_sample_is_written_again_as_it_was():
+    sample = json.loads(SAMPLE.read_text())
+    written = msgspec.convert(sample, Report).as_json()
+    assert json.dumps({name: written[name] for name in sample}) == json.dumps(sample)
+    assert [name for name in written if name in sample] == list(sample)
 
 
 def test_the_sample_serves_as_a_baseline_however_it_was_saved(tmp_path):

@@ -17,11 +17,13 @@ from torch_npu.health.checks._failures import Failure, explain
 Call = tuple[Any, ...]  # A method's name, and its arguments.
 
 _PR_SET_PDEATHSIG = 1
-_SLICE = 0.2
-_REAPING = 5.0
+_POLL_SECONDS = 0.2
+_REAP_SECONDS = 5.0
 
 
-class Workers:
+class WorkerPool:
+    """Processes that each run the methods of one object, and are known by a key."""
+
     def __init__(self) -> None:
         self._pids: dict[int, int] = {}
         self._pipes: dict[int, Connection] = {}
@@ -29,16 +31,16 @@ class Workers:
     def __contains__(self, key: int) -> bool:
         return key in self._pids
 
-    def start(self, key: int, servant: object) -> None:
-        """Forks a process that runs the methods of `servant` on request."""
+    def fork(self, key: int, handler: object) -> None:
+        """Forks a process that runs the methods of `handler` on request."""
         ours, theirs = Pipe()
         parent = os.getpid()
         if (pid := os.fork()) == 0:
-            _serve(theirs, servant, parent)
+            _serve(theirs, handler, parent)
         theirs.close()
         self._pids[key], self._pipes[key] = pid, ours
 
-    def ask(self, calls: Mapping[int, Call], seconds: float) -> dict[int, Any]:
+    def call(self, calls: Mapping[int, Call], seconds: float) -> dict[int, Any]:
         """Each worker's answer, or a Failure. One that is late or has died is stopped."""
         for key, call in calls.items():
             with contextlib.suppress(OSError):  # The read below finds out.
@@ -47,11 +49,11 @@ class Workers:
         answers, waited = {}, 0.0
         while waiting and waited < seconds:
             start = time.monotonic()
-            for pipe in wait(list(waiting), _SLICE):
+            for pipe in wait(list(waiting), _POLL_SECONDS):
                 key = waiting.pop(pipe)  # type: ignore[call-overload]
                 answers[key] = self._receive(key)
             # Time in which we were stopped ourselves does not count.
-            waited += min(time.monotonic() - start, 2 * _SLICE)
+            waited += min(time.monotonic() - start, 2 * _POLL_SECONDS)
         self.stop(*waiting.values())
         late = Failure("hung", f"no answer within {seconds:.3g} s")
         return {key: answers.get(key, late) for key in calls}
@@ -70,7 +72,7 @@ class Workers:
         for key, pid in dying.items():
             os.kill(pid, signal.SIGKILL)
             self._pipes.pop(key).close()
-        codes, deadline = {}, time.monotonic() + _REAPING
+        codes, deadline = {}, time.monotonic() + _REAP_SECONDS
         for key, pid in dying.items():
             while (ended := os.waitpid(pid, os.WNOHANG))[0] == 0 and time.monotonic() < deadline:
                 time.sleep(0.005)
@@ -78,10 +80,11 @@ class Workers:
         return codes
 
     def close(self) -> None:
+        """Stops all workers."""
         self.stop(*self._pids)
 
 
-def _serve(pipe: Connection, servant: object, parent: int) -> NoReturn:
+def _serve(pipe: Connection, handler: object, parent: int) -> NoReturn:
     try:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers it.
@@ -89,7 +92,7 @@ def _serve(pipe: Connection, servant: object, parent: int) -> NoReturn:
         while os.getppid() == parent:
             name, *arguments = pipe.recv()
             try:
-                answer = getattr(servant, name)(*arguments)
+                answer = getattr(handler, name)(*arguments)
             except Exception as error:
                 answer = explain(error)
             pipe.send(answer)
