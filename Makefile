@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
+WHEEL_PYTHONS ?= python3.10 python3.11 python3.12 python3.13 python3.14
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
@@ -15,7 +16,7 @@ PACKAGE := $(VENV)/.package
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 QUICK := -m 'not slow and not long'
 
-.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside cann-double test-driver test-sanitizers test-aarch64 lint format bench clean
+.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside cann-double test-driver test-sanitizers test-threads test-aarch64 lint format wheels bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
@@ -73,8 +74,15 @@ test-sanitizers: $(TOOLS)
 	setarch -R build/cann_double_thread/double_tests
 	$(call driver_tests,thread,-DCMAKE_CXX_FLAGS='-g -fsanitize=thread',setarch -R)
 	TORCH_NPU_DRIVER=cann ASCEND_HOME_PATH=$(abspath build/cann_double_thread/cann) \
-		TSAN_OPTIONS=suppressions=tests/driver/thread_sanitizer.supp setarch -R build/thread/driver_tests
+		TSAN_OPTIONS=suppressions=tests/thread_sanitizer.supp setarch -R build/thread/driver_tests
 	$(call driver_tests,address,-DCMAKE_CXX_FLAGS='-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all',setarch -R)
+
+# Tests of the device and of hccl, on a libtorch_npu.so that is built with ThreadSanitizer.
+test-threads: $(PACKAGE) cann-double
+	$(BIN)/cmake -S . -B build/thread_package -G Ninja -DCMAKE_BUILD_TYPE=Release \
+		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_FLAGS='-g1 -fsanitize=thread'
+	$(BIN)/cmake --build build/thread_package -j $(JOBS) --target torch_npu
+	tests/under_thread_sanitizer.sh build/thread_package
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(TOOLS)
@@ -92,6 +100,9 @@ format: $(TOOLS)
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP_FILES)
+
+wheels:
+	for python in $(WHEEL_PYTHONS); do tools/build_wheel.sh $$python || exit; done
 
 # Needs Open MPI (Debian's openmpi-bin and libopenmpi-dev).
 bench: $(PACKAGE) etcd
@@ -114,7 +125,8 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python -m benchmarks.launcher.restart
 	$(BIN)/python -m benchmarks.launcher.faults
 	$(BIN)/python -m benchmarks.profiler.cost
-	$(BIN)/python -m benchmarks.startup --build
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.build
 
 clean:
 	rm -rf build $(VENV)

@@ -1,25 +1,19 @@
-"""Measure what autoloading torch_npu adds to `import torch`, and how long a cold build takes."""
+"""Measure what autoloading torch_npu adds to `import torch`."""
 
 import argparse
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from datetime import timedelta
 from pathlib import Path
 
 from benchmarks.outcome import against, run_benchmark
 from benchmarks.turns import in_turn
-from torch_npu.cli import _launch, _options
+from torch_npu.cli import _options
 from torch_npu_watchdog.cli.errors import CommandError
 
-CHECKOUT = Path(__file__).resolve().parents[1]
 IMPORT_LIMIT_MS = 100
-BUILD_LIMIT_SECONDS = 300
-BUILD_TIMEOUT = timedelta(minutes=30)
 PROBE = """
 import sys, time
 start = time.perf_counter()
@@ -65,37 +59,14 @@ def report_import(rounds: int, folder: Path) -> None:
     print(f"median difference          {added:+6.0f} ms {verdict}")
 
 
-def report_build(folder: Path) -> None:
-    """Print the time to build a wheel from a clean copy of the checkout."""
-    source = folder / "source"
-    # Only what git does not ignore, so that no earlier build comes along.
-    listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
-    for name in output_of(listing, CHECKOUT).split("\0"):
-        if (CHECKOUT / name).is_file():
-            (source / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, source / name)
-    pip = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
-    # The environment's cmake and ninja must be found even if it is not activated.
-    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    env = {"CCACHE_DISABLE": "1", "PATH": path}
-    start = time.perf_counter()
-    _launch.run_command([*pip, f"--wheel-dir={folder}", str(source)], BUILD_TIMEOUT, env)
-    seconds = time.perf_counter() - start
-    verdict = against(f"limit {BUILD_LIMIT_SECONDS} s", seconds < BUILD_LIMIT_SECONDS)
-    print(f"cold build                 {seconds:6.0f} s  {verdict}")
-
-
 def main() -> None:
-    """Measure the import, and the build if asked to."""
+    """Measure the import."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=_options.positive_int, default=15, help="default: 15")
-    parser.add_argument("--build", action="store_true", help="also build a wheel, without ccache")
     args = parser.parse_args()
     print(f"{len(os.sched_getaffinity(0))} cores")
     with tempfile.TemporaryDirectory() as folder:
         report_import(args.rounds, Path(folder))
-        if args.build:
-            report_build(Path(folder))
 
 
 if __name__ == "__main__":

@@ -152,23 +152,10 @@ def checkpointed(training: Training, reentrant: bool) -> None:
     training.model.blocks.forward = forward
 
 
-def recomputed_by_hand(training: Training) -> None:
-    """Run each step's forward twice, as a pipeline stage that keeps no activations does."""
-    step = training.step
-
-    def twice() -> None:
-        with torch.no_grad():
-            training.model(training.tokens()[:, :-1])
-        step()
-
-    training.step = twice  # type: ignore[method-assign]
-
-
 PROGRAMS: dict[str, Callable[[Training], None]] = {
     "plain": lambda training: None,
     "checkpoint, prefetch": functools.partial(checkpointed, reentrant=False),
     "reentrant, prefetch": functools.partial(checkpointed, reentrant=True),
-    "forward twice": recomputed_by_hand,
 }
 
 

@@ -87,6 +87,16 @@ def inventory() -> tuple[int, str]:
         return 0, _without_suffix(error)
 
 
+def visible_devices() -> tuple[list[int], str]:
+    """Their physical ids, and why there are fewer than there should be."""
+    count, problem = inventory()
+    listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
+    ids = map(int, listed.split(",")[:count]) if listed else range(count)
+    order = os.environ.get("TORCH_NPU_DEVICE_ORDER", "").replace(" ", "").split(",")
+    ordered = sorted(ids, key=lambda each: [*order, str(each)].index(str(each)))
+    return ordered, problem or ("" if count else "no device was found")
+
+
 def _devices() -> tuple[list[dict[str, Any]], list[str]]:
     """Those that work, and what is wrong with the rest. A broken setup is what gets reported."""
     count, problem = inventory()

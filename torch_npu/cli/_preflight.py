@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 import time
 from pathlib import Path
@@ -87,7 +86,7 @@ def _run(args: argparse.Namespace) -> int:
         baseline = read_baseline(args.baseline) if args.baseline else None
     except ValueError as error:
         raise CommandError(f"{args.baseline} cannot be the baseline: {error}.") from None
-    visible, problem = _visible_devices()
+    visible, problem = _info.visible_devices()
     chosen = args.devices or visible
     if missing := [each for each in chosen if each not in visible]:
         problem = f"device {missing[0]} is not among the visible ones, {visible}. {problem}".strip()
@@ -105,16 +104,6 @@ def _run(args: argparse.Namespace) -> int:
             print(f"cannot write {args.prometheus}: {error.strerror}", file=sys.stderr)
             return max(status, 1)
     return status
-
-
-def _visible_devices() -> tuple[list[int], str]:
-    """Their physical ids, and why there are fewer than there should be."""
-    count, problem = _info.inventory()
-    listed = os.environ.get("ASCEND_RT_VISIBLE_DEVICES")
-    ids = map(int, listed.split(",")[:count]) if listed else range(count)
-    order = os.environ.get("TORCH_NPU_DEVICE_ORDER", "").replace(" ", "").split(",")
-    ordered = sorted(ids, key=lambda each: [*order, str(each)].index(str(each)))
-    return ordered, problem or ("" if count else "no device was found")
 
 
 class _Progress:

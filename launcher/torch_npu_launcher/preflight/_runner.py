@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from torch_npu.cli._info import visible_devices
 from torch_npu_launcher.preflight import _pairing
 from torch_npu_launcher.preflight._pairing import Link
 from torch_npu_launcher.rendezvous._consensus import RoundConsensus
@@ -56,7 +55,7 @@ class Preflight:
     def __init__(self, tree: ProcessTree, workers: int, seconds: float | None) -> None:
         self._tree = tree
         self._workers = workers
-        self._devices = _physical_devices()[:workers]
+        self._devices = [str(each) for each in visible_devices()[0][:workers]]
         self._duration = seconds
         self._devices_passed_at = -1  # The number of hardware incidents at the time.
 
@@ -152,13 +151,6 @@ def _link(pair: tuple[int, int], ends: Sequence[_Result]) -> Link:
     problems = dict.fromkeys(ends[at].problem for at in pair if ends[at].problem)
     rate = min(ends[at].bytes_per_second for at in pair)
     return Link(list(pair), rate, "fails: " + "; ".join(problems) if problems else "")
-
-
-def _physical_devices() -> list[str]:
-    count = torch.npu.device_count() if hasattr(torch, "npu") else 0
-    visible = os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "").strip()
-    ids = visible.split(",") if visible else map(str, range(count))
-    return [each.strip() for each in ids][:count]
 
 
 def duration() -> float | None:
