@@ -9,6 +9,7 @@ import torch
 
 from torch_npu import _C
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu._torch_private import _get_privateuse1_backend_name
 
 
 class DriverChoice(NamedTuple):
@@ -26,7 +27,7 @@ def choose(root: Path = Path("/")) -> DriverChoice:
     remark = encoded.decode(errors="backslashreplace")
     if not name:
         return DriverChoice(None, remark, is_malformed=True)
-    if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
+    if (taken := _get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
         problem = f"PyTorch has room for one added device type, and {taken!r} has taken it."
         return DriverChoice(None, problem, registers=False)
     if name == "cann":

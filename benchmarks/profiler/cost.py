@@ -28,7 +28,8 @@ def hook_nanoseconds() -> list[float]:
     theirs, ours = Path(torch.__path__[0]), Path(torch_npu._C.__file__).parent / "lib"
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder, "hooks")
-        command = ["c++", "-std=c++20", "-O2", f"-I{HERE.parents[1] / 'csrc'}", f"-I{theirs}/include"]
+        command = ["c++", "-std=c++20", "-O2"]
+        command += [f"-I{HERE.parents[1] / 'csrc'}", f"-I{theirs}/include"]
         command += [str(HERE / "hooks.cpp"), "-o", str(program)]
         command += ["-Wl,--no-as-needed"]  # In a checkout, ours cannot find torch by itself.
         for libraries in (ours, theirs / "lib"):

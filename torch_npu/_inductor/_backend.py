@@ -2,19 +2,19 @@
 
 from typing import Any, NoReturn
 
-from torch._inductor import config
-from torch._inductor.codegen.common import (
-    DeviceOpOverrides,
-    register_backend_for_device,
-    register_device_op_overrides,
-)
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.scheduler import BaseScheduling, Scheduler
-from torch._inductor.virtualized import V
-
 from torch_npu._errors import ErrCode, pta_error
 from torch_npu._inductor import _kernels, _operators, _passes
 from torch_npu._inductor._options import check_backend, generates_kernels
+from torch_npu._torch_private.inductor import (
+    BaseScheduling,
+    DeviceOpOverrides,
+    PythonWrapperCodegen,
+    Scheduler,
+    V,
+    config,
+    register_backend_for_device,
+    register_device_op_overrides,
+)
 
 
 class _Scheduling(BaseScheduling):

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import (
-    compute_required_storage_length,
-    is_non_overlapping_and_dense_or_false,
-)
 
 from torch_npu import npu
 from torch_npu._inductor._launch import Call
+from torch_npu._torch_private import (
+    _construct_storage_from_data_pointer,
+    _reinterpret_tensor,
+    _storage_Use_Count,
+    compute_required_storage_length,
+    is_non_overlapping_and_dense_or_false,
+)
 from torch_npu.npu.graphs import NPUGraph
-
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 class GraphSignature(NamedTuple):
@@ -42,7 +43,8 @@ class _OutputView(NamedTuple):
     def of(self, sources: Sequence[Any]) -> Any:
         source = sources[self.source]
         if source.dtype == self.dtype:
-            return _reinterpret(source, self.size, self.stride, self.offset // self.dtype.itemsize)
+            offset = self.offset // self.dtype.itemsize
+            return _reinterpret_tensor(source, self.size, self.stride, offset)
         start = (source.storage_offset() * source.itemsize + self.offset) // self.dtype.itemsize
         view = source.new_empty(0, dtype=self.dtype)
         return view.set_(source.untyped_storage(), start, self.size, self.stride)
@@ -105,7 +107,7 @@ class CapturedGraph:
             _span(self._buffers[index]).copy_(_span(inputs[index]))
 
     def _uses(self) -> list[int]:
-        return [torch._C._storage_Use_Count(each._cdata) for each in self.saved_storages]
+        return [_storage_Use_Count(each._cdata) for each in self.saved_storages]
 
     def _plan_outputs(self, signature: GraphSignature, arguments: list[Any], outputs: Any) -> None:
         """Outputs share memory with each other and with the inputs as they did in the capture."""
@@ -182,7 +184,5 @@ def _non_owning_view(tensor: Tensor) -> Tensor:
     """The same memory under a storage that does not own it, since a graph keeps its storages."""
     _check_plain(tensor)
     owner = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(
-        owner.data_ptr(), tensor.device, owner.nbytes()
-    )
+    storage = _construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -4,10 +4,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._dynamo import trace_rules
-from torch._dynamo.device_interface import DeviceInterface, register_interface_for_device
 
 from torch_npu import npu
+from torch_npu._torch_private.dynamo import (
+    DeviceInterface,
+    register_interface_for_device,
+    trace_rules,
+)
 
 _UNTRACED = ("_debugging", "_properties", "_runtime", "memory", "random", "streams", "utils")
 

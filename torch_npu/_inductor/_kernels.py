@@ -4,16 +4,20 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._decomp.decompositions_for_rng import extra_random_decomps
-from torch._inductor import config
-from torch._inductor.codegen.cpp import CppScheduling
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
-from torch._inductor.decomposition import fast_random_decomps
-from torch._inductor.utils import IndentedBuffer, Placeholder
-from torch._inductor.virtualized import V
 
 from torch_npu._inductor import _launch
 from torch_npu._inductor._replay_code import replay_code
+from torch_npu._torch_private.inductor import (
+    CppScheduling,
+    IndentedBuffer,
+    Placeholder,
+    PythonWrapperCodegen,
+    SubgraphPythonWrapperCodegen,
+    V,
+    config,
+    extra_random_decomps,
+    fast_random_decomps,
+)
 
 _LISTS = ("inputs", "outputs", "integers", "reals")
 

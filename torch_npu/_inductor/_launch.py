@@ -7,9 +7,8 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
-
 from torch_npu import _C, npu
+from torch_npu._torch_private.dynamo_runtime import get_external_object_by_index
 
 ENTRY_POINT = "npu_entry_point"
 

@@ -8,22 +8,25 @@ import operator
 from typing import Any
 
 import torch
-from torch._inductor import inductor_prims, lowering
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.scheduler import BaseScheduling
-from torch._inductor.utils import ValueWithLineMap
-from torch._inductor.virtualized import V
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
-from torch.fx.graph import CodeGen, _BoxedCodeGen
-from torch.fx.graph_module import _format_import_block
+from torch.fx.graph import CodeGen
 from torch.package.importer import sys_importer
-from torch.utils._pytree import tree_leaves
 
 from torch_npu._errors import ErrCode, pta_error
 from torch_npu._inductor import _launch
 from torch_npu._inductor._replay_code import replay_code
+from torch_npu._torch_private import OpOverload, tree_leaves
+from torch_npu._torch_private.inductor import (
+    BaseScheduling,
+    PythonWrapperCodegen,
+    V,
+    ValueWithLineMap,
+    _BoxedCodeGen,
+    _format_import_block,
+    inductor_prims,
+    lowering,
+    select_decomp_table,
+)
 
 _HEADER = """\
 from torch_npu._inductor import _launch as npu_launch

@@ -2,12 +2,10 @@
 
 import os
 
-from torch._inductor import config
-from torch.utils._config_module import Config, _ConfigEntry
-
 from torch_npu import _C
 from torch_npu._driver import chosen
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu._torch_private.inductor_config import Config, _ConfigEntry, config
 from torch_npu._warnings import warn
 
 _VARIABLE = "TORCHINDUCTOR_NPU_BACKEND"

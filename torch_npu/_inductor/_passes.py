@@ -5,20 +5,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from torch._functorch import config as autograd_config
-from torch._inductor.custom_graph_pass import (
-    CustomGraphModulePass,
-    CustomGraphPass,
-    get_hash_for_files,
-)
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torch_npu._driver import chosen
 from torch_npu._inductor import _kernels, _operators
 from torch_npu._inductor._options import check_backend, generates_kernels, wanted_backend
 from torch_npu._inductor._replay_code import uses_streams
+from torch_npu._torch_private import tree_leaves
+from torch_npu._torch_private.inductor import (
+    CustomGraphModulePass,
+    CustomGraphPass,
+    autograd_config,
+    get_hash_for_files,
+)
 
 
 @functools.cache

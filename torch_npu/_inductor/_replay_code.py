@@ -5,13 +5,11 @@ back from its caches.
 """
 
 import torch
-from torch._guards import TracingContext
-from torch._inductor import config
-from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
 from torch_npu._inductor._captured_graph import GraphSignature
+from torch_npu._torch_private import tree_leaves
+from torch_npu._torch_private.inductor import TracingContext, V, config
 
 
 def uses_streams(node: torch.fx.Node) -> bool:

@@ -15,10 +15,10 @@ from datetime import timedelta
 from typing import TypeVar, cast
 
 import torch
-from torch._C._distributed_c10d import Store, TCPStore  # torch.distributed hides them from mypy.
 from torch.distributed.rendezvous import rendezvous
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
+from torch_npu._torch_private import Store, TCPStore
 from torch_npu_watchdog.cli.errors import CommandError
 
 LOOPBACK = "127.0.0.1"

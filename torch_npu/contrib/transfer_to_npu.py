@@ -9,9 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._dynamo  # Its tables must hold PyTorch's own functions.
 import torch.distributed as dist
-import torch.utils._device
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
@@ -20,6 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_npu import _driver, npu
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu._inductor import _dynamo  # noqa: F401  (its tables must hold PyTorch's functions)
+from torch_npu._torch_private import _jit_get_all_schemas
+from torch_npu._torch_private.default_device import DeviceContext, _device_constructors
 from torch_npu._warnings import warn
 from torch_npu.contrib import _environment, _rewriting
 from torch_npu.distributed import is_hccl_available
@@ -107,8 +108,8 @@ def _nvtx_range(
 
 def _redirect_tensors() -> None:
     # Asked first, so that PyTorch remembers the functions that `with torch.device(...)` will see.
-    names = {function.__name__ for function in torch.utils._device._device_constructors()}
-    for schema in torch._C._jit_get_all_schemas():
+    names = {function.__name__ for function in _device_constructors()}
+    for schema in _jit_get_all_schemas():
         if schema.name.startswith("aten::") and any(
             each.name == "device" for each in schema.arguments
         ):
@@ -120,7 +121,7 @@ def _redirect_tensors() -> None:
     _wrap(torch, "Generator Event Stream", _rewriting.class_with_npu_devices)
     _wrap(torch, "get_device_module set_default_device")
     _wrap(torch.accelerator, "current_stream set_device_index synchronize")
-    _wrap(torch.utils._device.DeviceContext, "__init__")
+    _wrap(DeviceContext, "__init__")
 
     def cuda(
         self: torch.Tensor,

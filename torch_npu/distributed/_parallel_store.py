@@ -6,9 +6,8 @@ import time
 import warnings
 from datetime import timedelta
 
-from torch._C._distributed_c10d import TCPStore
-
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import TCPStore
 from torch_npu.distributed._own_address import family_of, listening_address, public_host
 
 

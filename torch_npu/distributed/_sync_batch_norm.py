@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules._functions import SyncBatchNorm
+
+from torch_npu._torch_private import SyncBatchNorm
 
 _HALVES = torch.float16, torch.bfloat16
 _original = SyncBatchNorm.apply

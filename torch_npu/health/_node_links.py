@@ -13,10 +13,10 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from torch_npu._C._distributed_c10d import AuthenticatedStore, ProcessGroupHCCL, _fresh_store
 from torch_npu._process_groups import hccl_backend
+from torch_npu._torch_private import PrefixStore
 from torch_npu.health.checks import _speeds
 from torch_npu.health.checks._links import LinkTester, Pair, TransferStats, payload_bytes
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS

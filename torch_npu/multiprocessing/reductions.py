@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.multiprocessing import reductions
 
+from torch_npu._torch_private import _set_conj, _set_neg
 from torch_npu.multiprocessing import _storages
 from torch_npu.npu._runtime import Device
 
@@ -83,8 +84,8 @@ def rebuild_npu_tensor(
 def _rebuild_lazy_view(is_conj: bool, is_neg: bool, *arguments: Any) -> torch.Tensor:
     """CUDA's arguments have no place for these two bits."""
     tensor = rebuild_npu_tensor(*arguments)
-    torch._C._set_conj(tensor, is_conj)
-    torch._C._set_neg(tensor, is_neg)
+    _set_conj(tensor, is_conj)
+    _set_neg(tensor, is_neg)
     return tensor
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_npu._errors import ErrCode, graph_error
+from torch_npu._torch_private import _override_stale_capture_stream
 from torch_npu.npu.streams import is_current_stream_capturing
 
 
@@ -33,7 +34,7 @@ def guard_capture(undo: contextlib.ExitStack) -> None:
     """Sets the guards, until `undo` is closed."""
     undo.enter_context(register_optimizer_step_pre_hook(_refuse_host_step_counts))
     # DDP, or a loss that is still alive, keeps nodes that remember the stream of the warm-up.
-    if not torch._C._override_stale_capture_stream():
+    if not _override_stale_capture_stream():
         torch.autograd.graph.set_override_stale_capture_stream(True)
         undo.callback(torch.autograd.graph.set_override_stale_capture_stream, False)
 

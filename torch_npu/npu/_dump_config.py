@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-import torch
 
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu._torch_private import _dispatch_get_all_op_names
 from torch_npu._warnings import warn
 from torch_npu_watchdog.files import read_bounded
 
@@ -92,7 +92,7 @@ def _refuse(path: Path, problem: str, code: ErrCode = ErrCode.VALUE) -> NoReturn
 def _unknown_operators(config: DumpConfig) -> list[str]:
     """The fused operators count too, since they run as ATen's kernels."""
     known = set()
-    for each in torch._C._dispatch_get_all_op_names():
+    for each in _dispatch_get_all_op_names():
         namespace, _, name = each.lower().partition("::")
         if namespace != "npu":
             known |= {name, name.partition(".")[0]}

@@ -98,16 +98,15 @@ def mark_all_npu_tensor_unsafe(device: Device) -> None:
 
 def _rewrite_fsdp2_padding(device: torch.device) -> None:
     """FSDP2 gathers the zeros behind an uneven shard, which no reload of the parameter reaches."""
-    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
-    if fsdp is None:
+    if "torch.distributed.fsdp" not in sys.modules:
         return
-    from torch.distributed._composable_state import _module_state_mapping
+    from torch_npu._torch_private.fsdp import FSDPState, _module_state_mapping
 
     states = {reference() for reference in _module_state_mapping.values()}
     groups = [
         group
         for state in states
-        if isinstance(state, fsdp.FSDPState)
+        if isinstance(state, FSDPState)
         for group in state._fsdp_param_groups
     ]
     for parameter in (each for group in groups for each in group.fsdp_params):

@@ -4,6 +4,7 @@ import torch
 
 from torch_npu import _C, _driver
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu._torch_private import DeviceType
 from torch_npu.npu import _runtime
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
@@ -61,7 +62,7 @@ __all__ = [
     "synchronize",
 ]
 
-_DEVICE_TYPE = int(torch._C._autograd.DeviceType.PrivateUse1.value)
+_DEVICE_TYPE = int(DeviceType.PrivateUse1.value)
 
 
 def current_device() -> int:

@@ -14,6 +14,7 @@ from torch.profiler import ProfilerAction, ProfilerActivity
 
 from torch_npu import npu
 from torch_npu._errors import ErrCode, prof_error
+from torch_npu._torch_private import _ExperimentalConfig
 from torch_npu.npu import _mstx
 from torch_npu.profiler._config import ExperimentalConfig, check_export_type
 from torch_npu.profiler.analysis import view
@@ -94,7 +95,7 @@ class profile(torch.profiler.profile):
             activities=wanted,
             with_stack=with_stack,
             # Or export_stacks would find none.
-            experimental_config=torch._C._profiler._ExperimentalConfig(verbose=with_stack),
+            experimental_config=_ExperimentalConfig(verbose=with_stack),
             **options,
         )
 

@@ -25,10 +25,10 @@ from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, TCPStore
 
 from torch_npu import npu
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import Store, TCPStore
 from torch_npu_watchdog.rank import ending
 
 _context = multiprocessing.get_context("forkserver")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import FileStore, HashStore
 
 from torch_npu import npu
+from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import FileStore, HashStore
 from torch_npu.testing.common_utils import skipIfUnsupportMultiNPU
-from torch_npu.utils._error_code import ErrCode, dist_error
 
 __all__ = ["init_pg", "skipIfUnsupportMultiNPU", "with_comms"]
 

@@ -12,8 +12,8 @@ import torch
 
 import torch_npu
 from torch_npu import npu
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu import _vendor
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _Test = TypeVar("_Test", bound=Callable[..., Any])
 _Pair = tuple[torch.Tensor, torch.Tensor]

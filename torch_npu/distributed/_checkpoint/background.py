@@ -20,13 +20,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException, _wrap_exception
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
-from torch.distributed.checkpoint.utils import _DistWrapper
 
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private.checkpoint import _DistWrapper, _wrap_exception
 from torch_npu.distributed._checkpoint.step_folders import StepFolders
 
 # A rank that is at work touches a file this often. When none has for long, the missing are dead.

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import tree_leaves
+from torch_npu._torch_private.checkpoint import flatten_state_dict
 
 # The way to a value: a dict's keys as strings, and a list's indices.
 Keys = tuple[str | int, ...]

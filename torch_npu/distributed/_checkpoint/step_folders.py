@@ -38,8 +38,8 @@ class StepFolders:
         newest = max([-1, *self.steps()])
         if newest >= step or os.path.lexists(self.complete(step)):
             raise FileExistsError(
-                f"Cannot save step {step}, because {self.complete(max(newest, step))} exists. Resume "
-                "from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
+                f"Cannot save step {step}, because {self.complete(max(newest, step))} exists. "
+                "Resume from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
             )
         for entry in self._matching(_LEFTOVER):
             with _or_warn(leftover := self.path / entry[0]):

@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._redistribute import redistribute_local_tensor
 
+from torch_npu._torch_private import OpOverload, make_contiguous_strides_for
+from torch_npu._torch_private.dtensor import DTensorSpec, TensorMeta, redistribute_local_tensor
 from torch_npu.distributed.dtensor._rules import REPLICATE, handler
 from torch_npu.ops._common.check import invalid
 from torch_npu.ops._matmul.collective_kernels import group_named

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.experimental._context_parallel import _attention as ring
 
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private.context_parallel import ring
 from torch_npu.distributed.dtensor._sdpa import check_ring, is_context_parallel
 
 _libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "npu")}

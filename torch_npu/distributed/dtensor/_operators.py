@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.distributed.tensor import Partial, Shard
 
+from torch_npu._torch_private import OpOverload
 from torch_npu.distributed.dtensor._rules import (
     REPLICATE,
     Sharding,

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.distributed._functional_collectives import _are_we_tracing
-from torch.distributed.tensor import DTensor, _random
-from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor import DTensor
 
+from torch_npu._torch_private import OpOverload
+from torch_npu._torch_private.dtensor import DTensorSpec, _are_we_tracing, _random
 from torch_npu.distributed.dtensor._rules import handler
 
 aten = torch.ops.aten

@@ -5,21 +5,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from torch._library.utils import fill_defaults
-from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor._op_schema import OpSchema, OpStrategy, RuntimeSchemaInfo
-from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
-from torch.distributed.tensor.placement_types import (
-    Partial,
-    Placement,
-    Replicate,
-    Shard,
-    _StridedShard,
-)
+from torch.distributed.tensor.placement_types import Partial, Placement, Replicate, Shard
 
 import torch_npu.ops  # noqa: F401
+from torch_npu._torch_private import OpOverload, fill_defaults
+from torch_npu._torch_private.dtensor import (
+    DTensorSpec,
+    OpSchema,
+    OpStrategy,
+    RuntimeSchemaInfo,
+    TensorMeta,
+    _StridedShard,
+    expand_to_full_mesh_op_strategy,
+)
 
 REPLICATE = Replicate()
 

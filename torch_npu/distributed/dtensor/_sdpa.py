@@ -6,10 +6,10 @@ PyTorch has strategies and ring attention only for the kernels of other devices.
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.distributed.tensor import DTensor, Placement, Shard
 
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import OpOverload
 from torch_npu.distributed.dtensor._rules import REPLICATE, aligned, handler
 
 aten = torch.ops.aten
@@ -113,7 +113,7 @@ def check_ring(query: DTensor, mask: object, dropout: float | None) -> None:
 
 def _attend_in_ring(op: OpOverload, group: Any, given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     # Slow to import, and whoever turned context parallelism on has paid for it.
-    from torch.distributed.tensor.experimental._context_parallel import _attention as ring
+    from torch_npu._torch_private.context_parallel import ring
 
     if op in _FORWARDS:
         return ring._templated_ring_attention(group, _SEQUENCE, op, **given)

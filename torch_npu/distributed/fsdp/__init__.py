@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 from torch.distributed import fsdp
-from torch.distributed.utils import _get_root_modules
 
+from torch_npu._torch_private.fsdp import _get_root_modules
 from torch_npu.distributed.fsdp import _collectives, _recomputation
 
 __all__ = ["fully_shard"]

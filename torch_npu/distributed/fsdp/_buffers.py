@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_npu._torch_private import _storage_Use_Count
+
 
 class BufferPool:
     """Hands out memory again once no tensor refers to it, and never gives any back.
@@ -47,7 +49,7 @@ def _best_free(buffers: list[torch.UntypedStorage], wanted: int) -> int | None:
     sizes = {
         index: buffer.nbytes()
         for index, buffer in enumerate(buffers)
-        if torch._C._storage_Use_Count(buffer._cdata) == 1
+        if _storage_Use_Count(buffer._cdata) == 1
     }
     return min(sizes, key=lambda i: (sizes[i] < wanted, abs(sizes[i] - wanted)), default=None)
 

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
-    DefaultAllGather,
-    DefaultReduceScatter,
-)
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState, is_bw
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from torch_npu._C._distributed_c10d import _set_label
+from torch_npu._torch_private.fsdp import (
+    DefaultAllGather,
+    DefaultReduceScatter,
+    FSDPParamGroup,
+    FSDPState,
+    TrainingState,
+    is_bw,
+)
 from torch_npu.distributed.fsdp._buffers import BufferPool, shared_pool
 
 

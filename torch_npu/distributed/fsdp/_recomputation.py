@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp._fully_shard._fsdp_common import is_bw
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+from torch_npu._torch_private.fsdp import FSDPState, is_bw
 
 
 def install(module: nn.Module, state: FSDPState) -> None:

@@ -4,11 +4,11 @@ import copy
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import _DistributedBackendOptions
 from torch_npu.distributed import _sync_batch_norm
 from torch_npu.distributed.hccl import _wrappers
 from torch_npu.distributed.hccl._recovery import reinit_process_group

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import AllgatherOptions, ReduceScatterOptions
 
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._errors import ErrCode, dist_error
 from torch_npu._process_groups import hccl_backend
+from torch_npu._torch_private import AllgatherOptions, ReduceScatterOptions
 
 
 def all_gather_into_tensor_uneven(

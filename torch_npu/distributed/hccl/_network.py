@@ -6,10 +6,10 @@ from concurrent.futures import Future
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
 from torch_npu._C._distributed_c10d import _store_host
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import Store
 from torch_npu_watchdog.rank.address import choose_address, interfaces_up
 
 

@@ -5,10 +5,10 @@ import math
 
 import torch
 
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.health.corruption import _gradients, _settings
 from torch_npu.health.corruption._gradients import GradientMonitor
 from torch_npu.health.corruption._rules import SpikeRule, StrikeCounter, ThresholdRule
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_npu.utils._error_code import ErrCode, pta_error
+from torch_npu._errors import ErrCode, pta_error
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MARGIN = 5  # Times the estimated rounding error.

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_npu._C._distributed_c10d import _with_job_secret
+from torch_npu._torch_private import TorchDispatchMode
 from torch_npu.health.corruption._checksum import DTYPES, repair_product
 from torch_npu.health.corruption._report import logger, this_rank
 from torch_npu.npu import is_current_stream_capturing

@@ -8,9 +8,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu.health.corruption._report import logger, this_rank
 from torch_npu.health.corruption._settings import Config, Limits
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _WARM_UP_SAMPLES = 10
 _DECAY = 0.99

@@ -5,8 +5,8 @@ import math
 import os
 from typing import Any
 
+from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
-from torch_npu.utils._error_code import ErrCode, pta_error
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),

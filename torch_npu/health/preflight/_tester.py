@@ -6,10 +6,10 @@ from collections.abc import Callable
 from datetime import timedelta
 
 import torch
-from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from torch_npu import npu
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu._torch_private import PrefixStore, TCPStore
 from torch_npu.health.checks import _links, _memory, _vendor
 from torch_npu.health.checks._compute import ComputeCheck
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS, best_time

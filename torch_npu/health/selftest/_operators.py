@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils._pytree import tree_leaves, tree_map
 
 from torch_npu import _C
+from torch_npu._torch_private import tree_leaves, tree_map
 from torch_npu.health.selftest._samples import FLOATS, SAMPLES, OnHost, Sample, TensorMaker
 
 # Of the largest element. The CPU and a card round at different places.

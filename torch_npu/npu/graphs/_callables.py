@@ -6,9 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.utils import _pytree as pytree
 
 from torch_npu._errors import ErrCode, graph_error
+from torch_npu._torch_private import (
+    TreeSpec,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+    treespec_pprint,
+)
 from torch_npu.npu import utils
 from torch_npu.npu.graphs._capture import NPUGraph, Pool, capture_stream, graph, graph_pool_handle
 
@@ -45,7 +51,7 @@ class _GraphedCallable:
                 f"The sample arguments of a callable must be a tuple, but got {_describe(samples)}."
                 + graph_error(ErrCode.TYPE)
             )
-        leaves, self.argument_tree = pytree.tree_flatten(tuple(samples))
+        leaves, self.argument_tree = tree_flatten(tuple(samples))
         for leaf in leaves:
             if not isinstance(leaf, Tensor) or leaf.device.type != "npu":
                 raise TypeError(
@@ -70,9 +76,9 @@ class _GraphedCallable:
         self.forward_graph, self.backward_graph = NPUGraph(), NPUGraph()
         self.calls = 0
 
-    def _run(self) -> tuple[list[Any], pytree.TreeSpec]:
-        arguments = pytree.tree_unflatten(self.arguments, self.argument_tree)
-        return pytree.tree_flatten(self.function(*arguments))
+    def _run(self) -> tuple[list[Any], TreeSpec]:
+        arguments = tree_unflatten(self.arguments, self.argument_tree)
+        return tree_flatten(self.function(*arguments))
 
     def _gradients(
         self, outputs: list[Tensor], grad_outputs: list[Tensor]
@@ -98,15 +104,15 @@ class _GraphedCallable:
             with graph(self.backward_graph, pool):
                 found = iter(self._gradients(outputs, grad_outputs))
             self.input_gradients = [next(found) if has else None for has in self.has_gradient]
-        self.outputs = pytree.tree_map_only(Tensor, Tensor.detach, self.outputs)
+        self.outputs = tree_map_only(Tensor, Tensor.detach, self.outputs)
 
     def __call__(self, *arguments: Any) -> Any:
-        leaves, tree = pytree.tree_flatten(arguments)
+        leaves, tree = tree_flatten(arguments)
         if tree != self.argument_tree:
             raise TypeError(
                 "A graphed callable takes arguments like its samples, "
-                f"{pytree.treespec_pprint(self.argument_tree)}, but got "
-                f"{pytree.treespec_pprint(tree)}." + graph_error(ErrCode.TYPE)
+                f"{treespec_pprint(self.argument_tree)}, but got "
+                f"{treespec_pprint(tree)}." + graph_error(ErrCode.TYPE)
             )
         given = [*leaves, *self.parameters]
         for value, recorded, has_gradient in zip(
@@ -126,7 +132,7 @@ class _GraphedCallable:
                     f"A graphed callable got {_describe(value)} that requires grad, but was "
                     "captured with one that did not." + graph_error(ErrCode.VALUE)
                 )
-        return pytree.tree_unflatten(_Replay.apply(self, *given), self.output_tree)
+        return tree_unflatten(_Replay.apply(self, *given), self.output_tree)
 
 
 class _Replay(torch.autograd.Function):

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._library.autograd import Info, make_autograd_impl
-from torch._library.utils import lookup_op
 
+from torch_npu._torch_private import Info, _DisableAutocast, lookup_op, make_autograd_impl
 from torch_npu.ops._common.check import unsupported
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
@@ -91,7 +90,7 @@ def _define_schema(name: str, function: Callable[..., Any], schema: str | None) 
 
 def _as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     def kernel(*args: Any) -> Any:
-        with torch._C._DisableAutocast():
+        with _DisableAutocast():
             results = function(*args)
         if isinstance(results, Tensor):
             return results.contiguous()
@@ -138,7 +137,7 @@ def _with_autocast(name: str, policy: Autocast, device_type: str) -> Callable[..
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         op, names = resolve()
-        with torch._C._DisableAutocast():
+        with _DisableAutocast():
             return op(*map(cast, names, args), **{key: cast(key, kwargs[key]) for key in kwargs})
 
     return kernel

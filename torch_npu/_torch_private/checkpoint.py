@@ -1,0 +1,5 @@
+"""The helpers of `torch.distributed.checkpoint`."""
+
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
+from torch.distributed.checkpoint.api import _wrap_exception
+from torch.distributed.checkpoint.utils import _DistWrapper

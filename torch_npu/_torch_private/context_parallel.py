@@ -1,0 +1,3 @@
+"""Ring attention."""
+
+from torch.distributed.tensor.experimental._context_parallel import _attention as ring

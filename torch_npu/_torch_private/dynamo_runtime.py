@@ -1,0 +1,3 @@
+"""What compiled code asks Dynamo while it runs."""
+
+from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
