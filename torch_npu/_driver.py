@@ -13,6 +13,8 @@ from torch_npu._torch_private import _get_privateuse1_backend_name
 
 
 class DriverChoice(NamedTuple):
+    """The driver that is to serve `npu`, or why none can."""
+
     name: str | None
     """`host`, `cann`, or None if there is no driver to name."""
     problem: str = ""
@@ -23,6 +25,7 @@ class DriverChoice(NamedTuple):
 
 
 def choose(root: Path = Path("/")) -> DriverChoice:
+    """Decides from the settings, and from the device nodes under `root`."""
     name, encoded = _C.choose_driver(os.fsencode(root))
     remark = encoded.decode(errors="backslashreplace")
     if not name:
@@ -55,6 +58,7 @@ def _other_accelerator(root: Path) -> Path | None:
 
 @functools.cache
 def chosen() -> DriverChoice:
+    """This process's choice, which is made once."""
     return choose()
 
 

@@ -8,6 +8,8 @@ from torch_npu._errors import ErrCode, ops_error
 
 
 class Format(enum.IntEnum):
+    """A memory layout, with CANN's numbers."""
+
     UNDEFINED = -1
     NCHW = 0
     NHWC = 1
@@ -29,7 +31,7 @@ def _check_on_device(tensor: object) -> None:
 
 
 def npu_format_cast(input: torch.Tensor, acl_format: int) -> torch.Tensor:
-    """Returns `input`."""
+    """Checks the format and returns `input`, whose layout stays PyTorch's."""
     _check_on_device(input)
     if acl_format not in list(Format):
         known = ", ".join(f"{each.value} ({each.name})" for each in Format)
@@ -41,5 +43,6 @@ npu_format_cast_ = npu_format_cast
 
 
 def get_npu_format(input: torch.Tensor) -> Format:
+    """The layout of an NPU tensor, which is always `Format.ND`."""
     _check_on_device(input)
     return Format.ND

@@ -23,6 +23,7 @@ _EXTENSIONS = {
 
 
 def install() -> None:
+    """Hooks into the lookup of `torch.ops.npu`, and into the import of PyTorch's parts."""
     # A namespace is a module, so Python asks this function before the namespace's own lookup.
     vars(torch.ops.npu)["__getattr__"] = _define_operators
     loaded = [ours for theirs, ours in _EXTENSIONS.items() if theirs in sys.modules]

@@ -13,6 +13,7 @@ from torch_npu.npu import _capture_guards
 
 
 def register() -> None:
+    """Makes `npu` and `hccl` known to PyTorch, unless another device should have the way."""
     torch_npu_watchdog._install()
     choice = _driver.chosen()
     if not choice.registers:
@@ -34,6 +35,7 @@ def register() -> None:
 
 
 def transfer_if_asked() -> None:
+    """Imports `transfer_to_npu` if TORCH_TRANSFER_TO_NPU is set."""
     try:
         is_asked = _C.flag("TORCH_TRANSFER_TO_NPU")
     except RuntimeError as error:

@@ -87,9 +87,11 @@ class CapturedGraph:
         self._own_uses = self._uses()
 
     def is_busy(self) -> bool:
+        """Whether a backward pass has yet to read what the last replay saved."""
         return self._uses() != self._own_uses
 
     def replay(self, inputs: list[Any]) -> list[Any]:
+        """Runs the graph on `inputs`, and returns what the compiled call would."""
         self._copy_in(inputs)
         self.graph.replay()
         for index in self._mutated:

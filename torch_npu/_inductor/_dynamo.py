@@ -16,6 +16,8 @@ _UNTRACED = ("_debugging", "_properties", "_runtime", "memory", "random", "strea
 
 
 class NpuInterface(DeviceInterface):
+    """`torch.npu`, in the form in which Dynamo and Inductor use a device."""
+
     device: Any = npu.device
     Event: Any = npu.Event
     Stream: Any = npu.Stream

@@ -65,6 +65,8 @@ def _entry_point(c_types: list[str]) -> str:
 
 
 class Scheduling(CppScheduling):
+    """Inductor's C++ generator, with an entry point for each kernel."""
+
     def codegen_node(self, node: Any) -> None:
         # Inductor infers types by the rules of CUDA's generator on a device that it does not know.
         with config.patch(cuda_backend="cpp"):
@@ -124,6 +126,8 @@ class _WrapperBase(PythonWrapperCodegen):
 
 
 class Wrapper(_WrapperBase):
+    """Writes the Python module of a whole graph."""
+
     def write_header(self) -> None:
         super().write_header()
         self.imports.writeline("from torch_npu._inductor import _launch as npu_launch")
@@ -135,4 +139,4 @@ class Wrapper(_WrapperBase):
 
 
 class SubgraphWrapper(_WrapperBase, SubgraphPythonWrapperCodegen):
-    pass
+    """Writes the function of a branch or of a loop's body."""

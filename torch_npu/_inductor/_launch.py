@@ -27,12 +27,15 @@ def operator(kernel: Any, name: str) -> Callable[..., None]:
 
 
 class SideStream(contextlib.ExitStack):
+    """Keeps another stream than the caller's selected, until it is closed."""
+
     def enter(self, index: int) -> None:
         """Selects the stream that Dynamo has registered under `index`."""
         self.enter_context(npu.stream(get_external_object_by_index(index)))
 
 
 def on_stream(index: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` on the stream that Dynamo has registered under `index`."""
     with npu.stream(get_external_object_by_index(index)):
         return function(*args, **kwargs)
 

@@ -40,6 +40,7 @@ def results_of(node: Node) -> list[Node]:
 
 
 def mark_as_fallback(node: Node) -> None:
+    """Spares Inductor the lowering of a node whose operator will be called as it is."""
     target = node.target
     if not isinstance(target, OpOverload):
         return
@@ -72,6 +73,8 @@ class Scheduling(BaseScheduling):
 
 
 class Wrapper(PythonWrapperCodegen):
+    """Writes the FX graph itself as the Python module."""
+
     def generate(self, is_inference: bool) -> tuple[ValueWithLineMap, ValueWithLineMap]:
         source = _HEADER + _function("call", V.graph.orig_gm, _BoxedCodeGen()) + replay_code()
         return ValueWithLineMap(source, []), ValueWithLineMap("", [])

@@ -37,6 +37,7 @@ def wanted_backend() -> tuple[str, str]:
 
 
 def check_backend() -> None:
+    """Refuses a code generator that this package does not have."""
     name, setting = wanted_backend()
     if name in _VENDOR_GENERATORS:
         raise NotImplementedError(

@@ -69,6 +69,8 @@ class JointGraphPass(_CacheKeyMixin, CustomGraphPass):
 
 
 class PreLoweringPass(_CacheKeyMixin, CustomGraphModulePass):
+    """Marks the nodes for which no kernel is to be generated."""
+
     def __call__(self, gm: GraphModule) -> None:
         prepare = (
             _kernels.mark_miscompiled_as_fallback

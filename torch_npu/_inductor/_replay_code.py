@@ -13,6 +13,7 @@ from torch_npu._torch_private.inductor import TracingContext, V, config
 
 
 def uses_streams(node: torch.fx.Node) -> bool:
+    """Whether the node orders streams, or runs on one that the program has selected."""
     target = getattr(node.target, "default", node.target)
     is_ordering = getattr(target, "namespace", "") == "streams"
     return is_ordering or node.meta.get("custom", {}).get("stream") is not None

@@ -32,6 +32,7 @@ _WATCHED = {_CUDA, _ASCEND, _ORDER, *_COUNTERPARTS}.union(*_COUNTERPARTS.values(
 
 
 def install() -> None:
+    """Translates the variables now, and again at each change of `os.environ`."""
     before = _devices(os.environ)
     _translate(os.environ, devices=True)
     if npu.is_initialized() and _devices(os.environ) != before:

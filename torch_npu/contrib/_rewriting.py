@@ -21,12 +21,15 @@ def to_npu(value: Any) -> Any:
 
 
 def to_hccl(backend: Any) -> Any:
+    """Rewrites a backend's name, also one such as `cpu:gloo,cuda:nccl`."""
     if not isinstance(backend, str):
         return backend
     return backend.lower().replace("nccl", "hccl").replace("cuda:", "npu:")
 
 
 def with_npu_devices(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Rewrites the positional arguments, and the keywords that can name a device."""
+
     @functools.wraps(function)
     def rewriting(*arguments: Any, **options: Any) -> Any:
         for name in _DEVICE_KEYWORDS if options else ():
@@ -58,6 +61,8 @@ def with_hccl(function: Callable[..., Any], position: int) -> Callable[..., Any]
 
 
 def with_npu_locations(load: Callable[..., Any]) -> Callable[..., Any]:
+    """For `torch.load` and its `map_location`."""
+
     def rewrite(location: Any) -> Any:
         if not isinstance(location, dict):
             return to_npu(location)

@@ -36,6 +36,7 @@ def listening_address(host: str) -> str:
 
 
 def family_of(address: str) -> socket.AddressFamily:
+    """The socket family of a numeric address."""
     return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 

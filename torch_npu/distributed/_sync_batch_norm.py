@@ -17,6 +17,7 @@ _original = SyncBatchNorm.apply
 
 
 def install() -> None:
+    """Wraps the autograd function behind `nn.SyncBatchNorm`."""
     SyncBatchNorm.apply = staticmethod(_apply)  # type: ignore[method-assign]
 
 

@@ -53,6 +53,7 @@ def release_ipc_counter(
 
 
 def add_methods() -> None:
+    """Adds them to PyTorch's storage classes."""
     methods = {
         "_share_npu_": share,
         "_new_shared_npu": staticmethod(receive),

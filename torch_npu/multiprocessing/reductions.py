@@ -62,7 +62,10 @@ def rebuild_npu_tensor(
     event_handle: None,
     event_sync_required: bool,
 ) -> torch.Tensor:
-    """`storage_device` is this process's index of the sender's card."""
+    """The tensor that `reduce_tensor` has described, on the sender's memory.
+
+    `storage_device` is this process's index of the sender's card.
+    """
     storage = _storages.receive(
         storage_device,
         storage_handle,

@@ -33,6 +33,7 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
 
 
 def get_sync_debug_mode() -> int:
+    """What `set_sync_debug_mode` has set, as 0, 1 or 2."""
     return _C.sync_debug_mode()
 
 
@@ -66,6 +67,7 @@ def is_support_inf_nan() -> bool:
 
 
 def get_npu_overflow_flag() -> bool:
+    """Waits for the device, and tells whether it has overflowed. Only where overflow saturates."""
     if is_support_inf_nan():
         raise NotImplementedError(
             "Overflow gives infinity on this device, so there is no flag to read. Use "
@@ -76,6 +78,7 @@ def get_npu_overflow_flag() -> bool:
 
 
 def clear_npu_overflow_flag() -> None:
+    """Waits for the device, and clears its overflow flag. Warns if it has none."""
     if is_support_inf_nan():
         warn("Overflow gives infinity on this device, so there is no flag to clear.")
     else:

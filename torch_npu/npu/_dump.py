@@ -12,6 +12,7 @@ _is_open = False
 
 
 def init_dump() -> None:
+    """Opens an operator dump, which `set_dump` then configures."""
     global _is_open
     if _is_open:
         raise RuntimeError("A dump is open. Call finalize_dump() first." + pta_error(ErrCode.PARAM))
@@ -42,6 +43,7 @@ def set_dump(cfg_file: str | os.PathLike[str]) -> None:
 
 
 def finalize_dump() -> None:
+    """Waits for the current device, and ends the operator dump."""
     global _is_open
     _check_open()
     try:

@@ -44,6 +44,7 @@ class DumpConfig(msgspec.Struct):
             raise ValueError('"dump_path" must name a folder')
 
     def named_operators(self) -> list[str]:
+        """The names in `dump_list`, without their namespaces."""
         return [
             name.strip().rpartition("::")[2].removeprefix("aten.").removesuffix(".default")
             for entry in self.dump_list

@@ -73,8 +73,11 @@ def _end(span: _Range | None) -> None:
 
 
 class mstx:
+    """Marks and ranges for a profile. With a `stream`, they also show on that stream's row."""
+
     @staticmethod
     def mark(message: str, stream: torch.Stream | None = None, domain: str = "default") -> None:
+        """Notes a moment."""
         _end(_begin(message, stream, domain))
 
     @staticmethod
@@ -91,6 +94,7 @@ class mstx:
 
     @staticmethod
     def range_end(range_id: int, domain: str = "default") -> None:
+        """Ends the range that `range_start` gave this id."""
         if not _is_domain(domain):
             return
         span = _started.pop((domain, range_id), None) if isinstance(range_id, int) else None

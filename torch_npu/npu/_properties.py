@@ -45,10 +45,12 @@ def _queried_index(device: Device) -> int:
 
 
 def get_device_name(device_name: Device = None) -> str:
+    """The name that the driver gives a device, by default the current one."""
     return _C.device_name(_queried_index(device_name))
 
 
 def get_device_properties(device_name: Device = None) -> _DeviceProperties:
+    """A device's name, memory, cores, cache and UUID, with CUDA's fields beside them."""
     index = _queried_index(device_name)
     cube_cores, vector_cores, l2_bytes, identity = _C.device_properties(index)
     cuda_fields: dict[str, int | None] = dict.fromkeys(_CUDA_FIELDS)
@@ -98,4 +100,5 @@ def utilization(device: Device = None) -> int:
 
 
 def can_device_access_peer(device_id: Device, peer_device_id: Device) -> bool:
+    """Whether the first device can reach the second one's memory directly."""
     return _C.can_access_peer(_queried_index(device_id), _queried_index(peer_device_id))

@@ -91,6 +91,7 @@ def restart_device(
 
 
 def mark_all_npu_tensor_unsafe(device: Device) -> None:
+    """Makes reading any of the device's existing tensors raise, until it is overwritten."""
     index = _started_index(device)
     _recovery.mark_all_unsafe(index)
     _rewrite_fsdp2_padding(torch.device("npu", index))
@@ -117,6 +118,7 @@ def _rewrite_fsdp2_padding(device: torch.device) -> None:
 
 
 def check_npu_tensor_is_safe(tensor_obj: torch.Tensor) -> bool:
+    """False for a tensor that was marked as unsafe, and has not been overwritten since."""
     return _recovery.is_safe(_local(tensor_obj))
 
 

@@ -39,6 +39,7 @@ def device_count() -> int:
 
 
 def is_available() -> bool:
+    """Whether any device is visible. Opens nothing, so it is safe before a fork."""
     return device_count() > 0
 
 
@@ -59,6 +60,7 @@ def _lazy_call(callable: Callable[[], object], **options: object) -> None:
 
 
 def is_initialized() -> bool:
+    """Whether this process has started the runtime."""
     return _driver.chosen().registers and _C.is_initialized()
 
 

@@ -30,6 +30,7 @@ _values = {"ALLOW_CONV_HF32": "enable"}
 
 
 def set_option(option: Mapping[str, object]) -> None:
+    """Sets options such as ALLOW_MATMUL_HF32. An unknown name warns, and a bad value raises."""
     if not isinstance(option, Mapping):
         raise TypeError(f"Expected a dict, but got {option!r}." + pta_error(ErrCode.TYPE))
     checked = {}
@@ -79,10 +80,12 @@ config, matmul, conv = _Config(), _Matmul(), _Conv()
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
+    """Notes whether operators are to be compiled just in time, which has no effect here."""
     set_option({"jitCompile": "enable" if jit_compile else "disable"})
 
 
 def is_jit_compile_false() -> bool:
+    """True unless `set_compile_mode` or `set_option` has asked for compilation just in time."""
     return _values.get("JITCOMPILE") != "enable"
 
 
@@ -92,6 +95,7 @@ def use_compatible_impl(is_enable: bool) -> None:
 
 
 def are_compatible_impl_enabled() -> bool:
+    """What `use_compatible_impl` has set, or else TORCH_NPU_USE_COMPATIBLE_IMPL."""
     if "COMPATIBLE_IMPL" in _values:
         return _values["COMPATIBLE_IMPL"] == "enable"
     return _C.flag("TORCH_NPU_USE_COMPATIBLE_IMPL")

@@ -21,6 +21,7 @@ class _TensorType(type):
 def _tensor_type(name: str, dtype: torch.dtype) -> _TensorType:
     # Tensor.type() reads the class's name.
     attributes = {"dtype": dtype, "layout": torch.strided, "is_sparse": False, "is_npu": True}
+    attributes["__doc__"] = f"Makes and recognises NPU tensors of {dtype}."
     return _TensorType(f"torch.npu.{name}", (), attributes)
 
 

@@ -38,6 +38,7 @@ def _is_gte_cann_version(version: str, module: str = "CANN") -> bool:
 
 
 def current_blas_handle() -> None:
+    """Only warns, for code that was written for CUDA: an NPU has no BLAS handle."""
     warn("An NPU has no BLAS handle.")
 
 
@@ -59,14 +60,17 @@ def obfuscation_initialize(
     thread_num: int = 4,
     obf_coefficient: float = 1.0,
 ) -> NoReturn:
+    """Would set up model obfuscation. Raises, since that needs Huawei's PMCC service."""
     _refuse_without_pmcc("obfuscation_initialize")
 
 
 def obfuscation_calculate(
     fd: torch.Tensor, x: torch.Tensor, param: torch.Tensor, *, obf_coefficient: float = 1.0
 ) -> NoReturn:
+    """Would obfuscate `x`. Raises, since that needs Huawei's PMCC service."""
     _refuse_without_pmcc("obfuscation_calculate")
 
 
 def obfuscation_finalize(fd_to_close: torch.Tensor) -> NoReturn:
+    """Would end model obfuscation. Raises, since that needs Huawei's PMCC service."""
     _refuse_without_pmcc("obfuscation_finalize")

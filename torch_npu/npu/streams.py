@@ -21,6 +21,7 @@ class Stream(torch.Stream):
         return super().__new__(cls, **arguments)
 
     def record_event(self, event: "torch.Event | None" = None) -> "torch.Event":
+        """Records `event`, or a new one, on this stream, and returns it."""
         event = Event() if event is None else event
         event.record(self)
         return event
@@ -32,10 +33,12 @@ class Stream(torch.Stream):
 
     @property
     def priority(self) -> NoReturn:
+        """Raises NotImplementedError, since a priority cannot be read back."""
         self.priority_range()
 
     @staticmethod
     def priority_range() -> NoReturn:
+        """Raises NotImplementedError, since priorities cannot be read back."""
         raise NotImplementedError(
             "The priority of an NPU stream cannot be read back." + pta_error(ErrCode.NOT_SUPPORT)
         )
@@ -101,6 +104,7 @@ class Event(torch.Event):
 
     @classmethod
     def from_ipc_handle(cls, device: Device, handle: bytes) -> "Event":
+        """Another process's event. `device` is this process's index of that event's card."""
         if not isinstance(handle, bytes):
             raise TypeError(
                 f"Expected the bytes from ipc_handle(), but got {handle!r}."

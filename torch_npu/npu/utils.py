@@ -66,6 +66,7 @@ _DEVICE_TYPE = int(DeviceType.PrivateUse1.value)
 
 
 def current_device() -> int:
+    """The index of this thread's device."""
     return index_of(None)
 
 
@@ -112,11 +113,13 @@ def synchronize(device: Device = None) -> None:
 
 
 def current_stream(device: Device = None) -> Stream:
+    """The stream that this thread's work on a device goes to."""
     stream_id, index = _C.current_stream(given_index(device))
     return Stream(stream_id=stream_id, device_index=index, device_type=_DEVICE_TYPE)
 
 
 def default_stream(device: Device = None) -> Stream:
+    """The stream that a device's work goes to until another is selected."""
     return Stream(stream_id=0, device_index=index_of(device), device_type=_DEVICE_TYPE)
 
 
@@ -152,10 +155,12 @@ class StreamContext:
 
 
 def stream(stream: torch.Stream | None) -> StreamContext:
+    """A context that selects `stream` and its device. None selects nothing."""
     return StreamContext(stream)
 
 
 def is_bf16_supported(including_emulation: bool = False) -> bool:
+    """Whether the device computes in bfloat16, which is always so."""
     return True
 
 

@@ -21,6 +21,7 @@ class NpuFusedAdamW(torch.optim.AdamW):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, fused=True)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
+        """Loads the state of any AdamW, and stays fused."""
         # The saved groups replace ours, and also decide which device the step counts go to.
         fused: dict[str, Any] = {"fused": True, "foreach": None}
         groups = [group | fused for group in state_dict["param_groups"]]

@@ -11,6 +11,8 @@ _Choice = TypeVar("_Choice", bound=enum.Enum)
 
 
 class ProfilerLevel(str, enum.Enum):
+    """How much the vendor's profiler would record. Here every level records the same."""
+
     Level_none = "Level_none"
     Level0 = "Level0"
     Level1 = "Level1"
@@ -18,6 +20,8 @@ class ProfilerLevel(str, enum.Enum):
 
 
 class AiCMetrics(str, enum.Enum):
+    """The counters of the AI cores. Asking for any warns, since they are not recorded."""
+
     AiCoreNone = "AiCoreNone"
     PipeUtilization = "PipeUtilization"
     ArithmeticUtilization = "ArithmeticUtilization"
@@ -30,11 +34,15 @@ class AiCMetrics(str, enum.Enum):
 
 
 class ExportType(str, enum.Enum):
+    """The format of a profile's tables. `Db` warns, and gives text too."""
+
     Text = "text"
     Db = "db"
 
 
 class HostSystem(str, enum.Enum):
+    """The host's resources. Asking for any warns, since they are not sampled."""
+
     CPU = "cpu"
     MEM = "mem"
     DISK = "disk"
@@ -43,7 +51,10 @@ class HostSystem(str, enum.Enum):
 
 
 class ExperimentalConfig:
-    """Options that need the vendor's profiling service warn, and the rest is recorded."""
+    """The options of `profile` that PyTorch's does not have.
+
+    Those that need the vendor's profiling service warn, and the rest is recorded.
+    """
 
     def __init__(
         self,
@@ -99,6 +110,7 @@ class ExperimentalConfig:
 
 
 def check_export_type(given: object) -> None:
+    """Refuses an unknown format, and warns of one that is not written."""
     if ExportType.Db in [_choose(ExportType, "export_type", each) for each in _as_list(given)]:
         warn("ExportType.Db is not supported. The profile is written as text.", stacklevel=3)
 

@@ -24,6 +24,7 @@ __all__ = ["analyse", "profile", "schedule", "supported_activities"]
 
 
 def supported_activities() -> set[ProfilerActivity]:
+    """What `profile` can record: the CPU and the NPU."""
     return {ProfilerActivity.CPU, ProfilerActivity.PrivateUse1}
 
 
@@ -100,10 +101,12 @@ class profile(torch.profiler.profile):
         )
 
     def prepare_trace(self) -> None:
+        """Begins the warm-up of a recording."""
         self._has_result = False
         super().prepare_trace()
 
     def start_trace(self) -> None:
+        """Begins a recording, and drops the last one."""
         if self._exported is not None:
             self._exported.cleanup()
         self._exported, self._collections = None, []
@@ -117,6 +120,7 @@ class profile(torch.profiler.profile):
             gc.callbacks.append(self._time_collection)
 
     def stop_trace(self) -> None:
+        """Ends the recording, which can then be exported."""
         _mstx.shows_domain = None
         if self._time_collection in gc.callbacks:
             gc.callbacks.remove(self._time_collection)
@@ -135,10 +139,11 @@ class profile(torch.profiler.profile):
                 self._collections.pop()
 
     def add_metadata(self, key: str, value: str) -> None:
+        """Adds a string to every recording that ends after this call."""
         self.add_metadata_json(key, json.dumps(value))
 
     def add_metadata_json(self, key: str, value: str) -> None:
-        """It goes into every recording that ends after this call."""
+        """Adds a JSON value to every recording that ends after this call."""
         if self._is_starting:  # PyTorch's own.
             super().add_metadata_json(key, value)
             return
@@ -166,11 +171,13 @@ class profile(torch.profiler.profile):
         return Path(self._exported.name, "trace.json")
 
     def export_chrome_trace(self, output_path: str | os.PathLike[str]) -> None:  # type: ignore[override]
+        """Writes the last recording as a Chrome trace. A name with `.gz` compresses it."""
         view.write(self._raw_trace(), Path(output_path))
 
     def export_stacks(
         self, output_path: str | os.PathLike[str], metric: str = "self_cpu_time_total"
     ) -> None:
+        """Writes the stacks and their times, for a flame graph. Needs `with_stack=True`."""
         if not self.with_stack:
             raise ValueError("export_stacks needs with_stack=True." + prof_error(ErrCode.PARAM))
         super().export_stacks(os.fspath(output_path), metric.replace("npu", "cuda"))
@@ -178,5 +185,6 @@ class profile(torch.profiler.profile):
     def export_memory_timeline(
         self, output_path: str | os.PathLike[str], device: str | None = None
     ) -> None:
+        """Writes the memory of a device, by default the current one, over time."""
         device = device or f"npu:{npu.current_device()}"
         super().export_memory_timeline(os.fspath(output_path), device)

@@ -62,9 +62,11 @@ class Rank:
         self.store.set(f"test/{name}", "")
 
     def wait_for(self, *names: str) -> None:
+        """Returns once some rank has announced each of the names."""
         self.store.wait([f"test/{name}" for name in names])
 
     def meet(self, name: str) -> None:
+        """A barrier of all ranks that does not use the backend under test."""
         self.announce(f"{name}/{self.rank}")
         self.wait_for(*(f"{name}/{rank}" for rank in range(self.size)))
 

@@ -31,6 +31,7 @@ def get_npu_device() -> str:
 
 
 def set_npu_device() -> str:
+    """Selects the device that `get_npu_device` names, and returns that name."""
     npu.set_device(device := get_npu_device())
     return device
 
@@ -43,6 +44,7 @@ def freeze_rng_state() -> contextlib.AbstractContextManager[None]:
 
 
 def iter_indices(tensor: torch.Tensor) -> Iterator[int | tuple[int, ...]]:
+    """The index of each element: a number in one dimension, and a tuple in more."""
     if tensor.dim() > 0:
         yield from range(len(tensor)) if tensor.dim() == 1 else np.ndindex(*tensor.shape)
 
@@ -98,6 +100,7 @@ def _skip_unless(condition: Callable[[], bool], reason: str) -> Callable[[_Test]
 
 
 def skipIfUnsupportMultiNPU(npu_number_needed: int) -> Callable[[_Test], _Test]:
+    """Skips unless that many devices are visible."""
     return _skip_unless(
         lambda: npu.device_count() >= npu_number_needed, f"needs {npu_number_needed} NPUs"
     )
@@ -115,6 +118,7 @@ def SupportedDevices(supported_devices: Sequence[str]) -> Callable[[_Test], _Tes
 
 
 def SkipIfNotGteCANNVersion(base_version: str, module: str = "CANN") -> Callable[[_Test], _Test]:
+    """Skips unless that part of CANN is installed, in `base_version` or a later one."""
     return _skip_unless(
         lambda: _vendor._is_gte_cann_version(base_version, module),
         f"needs {module} {base_version}",

@@ -16,6 +16,7 @@ _NUMERIC = (torch.Tensor, np.ndarray, np.generic, Number)
 
 
 def run_tests() -> None:
+    """Runs the tests of the main module."""
     unittest.main()
 
 
@@ -43,9 +44,11 @@ class TestCase(unittest.TestCase):
 
     @classmethod
     def setUpClass(cls) -> None:
+        """Selects the device that SET_NPU_DEVICE names."""
         set_npu_device()
 
     def setUp(self) -> None:
+        """Seeds Python, NumPy and PyTorch."""
         random.seed(_SEED)
         np.random.seed(_SEED)
         torch.manual_seed(_SEED)
@@ -74,6 +77,7 @@ class TestCase(unittest.TestCase):
     def assertNotEqual(  # type: ignore[override]
         self, x: Any, y: Any, prec: float | str | None = None, message: str = "", *, msg: str = ""
     ) -> None:
+        """Fails where `assertEqual` would pass."""
         try:
             self.assertEqual(x, y, prec)
         except self.failureException:

@@ -45,6 +45,7 @@ class CachingSavePlanner(DefaultSavePlanner):
         self._planned: SavePlan | None = None
 
     def plan_with_all_ranks(self, state: dict[str, Any], writer: FileSystemWriter) -> None:
+        """Sets `local_plan`. Every rank must call it."""
         self.set_up_planner(state, writer.storage_meta(), self.ranks.is_coordinator)
         own = self.create_local_plan()
         if not all(self.ranks.all_gather_object(own == self._planned)):
@@ -62,7 +63,10 @@ class CachingSavePlanner(DefaultSavePlanner):
 
 
 class BackgroundSave:
-    """Threads: both are daemons, so that a stuck disk cannot hold the process past a deadline."""
+    """One rank's part in a save.
+
+    Threads: both are daemons, so that a stuck disk cannot hold the process past a deadline.
+    """
 
     def __init__(
         self,
@@ -84,6 +88,7 @@ class BackgroundSave:
 
     @staticmethod
     def prepare_reports(folders: StepFolders, step: int) -> Path:
+        """Creates the folder in which the ranks report. One rank calls it."""
         reports = folders.new_reports(step)
         (reports / "written").mkdir()
         (reports / "failed").mkdir()
@@ -91,9 +96,11 @@ class BackgroundSave:
         return reports
 
     def plan(self, state: dict[str, Any]) -> None:
+        """Agrees with the other ranks on who writes what."""
         self._planner.plan_with_all_ranks(state, self._writer)
 
     def start(self) -> None:
+        """Begins to write what was planned, and returns."""
         threading.Thread(target=self._run, name="npu-checkpoint", daemon=True).start()
 
     def join(self) -> BaseException | None:

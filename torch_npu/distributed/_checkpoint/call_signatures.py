@@ -12,10 +12,12 @@ _VERDICT_SECONDS = 5
 
 
 def of_this_rank() -> Signatures:
+    """The rolling signatures of this rank's calls, by group."""
     return {name: marks for each in job.open_jobs() for name, marks in each.signatures().items()}
 
 
 def check(of_all_ranks: Iterable[Signatures], consequence: str) -> None:
+    """Raises the watchdog's verdict, followed by `consequence`, if the signatures differ."""
     if agree(of_all_ranks):
         return
     verdict = job.current().await_verdict(_VERDICT_SECONDS) if job.open_jobs() else None

@@ -25,6 +25,7 @@ _MOST_NAMED = 10
 
 
 def as_dicts(state: dict[str, Any]) -> dict[str, Any]:
+    """`state`, with each `Stateful` replaced by its state dict."""
     # Sorted, because `state_dict` may run collectives.
     return {
         key: state[key].state_dict() if isinstance(state[key], Stateful) else state[key]
@@ -33,6 +34,7 @@ def as_dicts(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def copy_to_host(state: dict[str, Any]) -> Any:
+    """A copy that training can no longer change."""
     options = StagingOptions(
         use_pinned_memory=False,
         use_shared_memory=False,
@@ -70,10 +72,12 @@ class RequestedKeys:
         self.branches = set(_branches(state, ()))
 
     def add(self, other: "RequestedKeys") -> None:
+        """Takes in another rank's request."""
         self.names |= other.names
         self.branches |= other.branches
 
     def check_covers(self, checkpoint: Path) -> None:
+        """Raises if the checkpoint has values that nobody has a place for."""
         try:
             metadata = FileSystemReader(checkpoint).read_metadata()
         except (pickle.UnpicklingError, EOFError) as error:

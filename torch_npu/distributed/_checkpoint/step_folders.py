@@ -16,17 +16,22 @@ _LEFTOVER = re.compile(r"step-[0-9]+\.(partial|reports-\w+)")
 
 
 class StepFolders:
+    """The folders `step-N` under `path`, of which the newest `keep` stay."""
+
     def __init__(self, path: Path, keep: int | None) -> None:
         self.path = path
         self._keep = keep
 
     def complete(self, step: int) -> Path:
+        """Where a step's checkpoint lies once it is whole."""
         return self.path / f"step-{step}"
 
     def partial(self, step: int) -> Path:
+        """Where it lies while it is written or removed."""
         return self.path / f"step-{step}.partial"
 
     def steps(self) -> list[int]:
+        """The steps that have a whole checkpoint, in ascending order."""
         named = sorted(int(entry[1]) for entry in self._matching(_COMPLETE))
         for entry in map(self.complete, named):
             if entry.is_symlink() and not entry.exists():
@@ -35,6 +40,7 @@ class StepFolders:
         return [step for step in named if (self.complete(step) / ".metadata").is_file()]
 
     def prepare(self, step: int) -> None:
+        """Removes what earlier saves have left, and creates the step's partial folder."""
         newest = max([-1, *self.steps()])
         if newest >= step or os.path.lexists(self.complete(step)):
             raise FileExistsError(
@@ -52,6 +58,7 @@ class StepFolders:
         return Path(tempfile.mkdtemp(prefix=f"step-{step}.reports-", dir=self.path))
 
     def publish(self, step: int) -> None:
+        """Gives the step's folder its final name, and removes the checkpoints beyond `keep`."""
         _fsync_folder(self.partial(step))
         self.partial(step).rename(self.complete(step))
         _fsync_folder(self.path)

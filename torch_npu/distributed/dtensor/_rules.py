@@ -46,6 +46,8 @@ _fixed_inputs: dict[OpOverload, FixedInput | None] = {}
 
 
 def rule(*ops: OpOverload, fixed_input: FixedInput | None = None) -> Callable[[Rule], Rule]:
+    """Registers a function that lists the operators' shardings along one mesh dimension."""
+
     def register(function: Rule) -> Rule:
         for op in ops:
             rules[op], _fixed_inputs[op] = function, fixed_input

@@ -98,6 +98,7 @@ def is_context_parallel() -> bool:
 
 
 def check_ring(query: DTensor, mask: object, dropout: float | None) -> None:
+    """Refuses a call that ring attention cannot compute."""
     if mask is not None:
         problem = "takes no attn_mask. Use is_causal=True"
     elif dropout:

@@ -23,6 +23,7 @@ class BufferPool:
         self._buffers: dict[object, list[torch.UntypedStorage]] = defaultdict(list)
 
     def take(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """An uninitialised tensor for the current stream."""
         count = math.prod(size)
         wanted = count * dtype.itemsize
         stream = torch.get_device_module(device).current_stream(device)

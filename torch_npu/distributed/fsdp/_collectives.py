@@ -19,6 +19,7 @@ from torch_npu.distributed.fsdp._buffers import BufferPool, shared_pool
 
 
 def install(state: FSDPState) -> None:
+    """Replaces the all-gather and the reduce-scatter of a sharded module."""
     is_pooled = any(getattr(each, "_use_mem_cache", False) for each in state._modules)
     pool = shared_pool(state._device) if is_pooled else None
     module: Any = state._modules[0]

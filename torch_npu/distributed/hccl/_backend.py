@@ -16,10 +16,12 @@ from torch_npu.distributed.watchdog import _publisher
 
 
 def is_hccl_available() -> bool:
+    """Whether `hccl` is registered as a backend of `torch.distributed`."""
     return "hccl" in dist.Backend.backend_list
 
 
 def register() -> None:
+    """Adds the backend, and all that its groups need from Python."""
     # By this the watchdog tells our backend from Huawei's.
     _create.job_secret = _c10d._job_secret  # type: ignore[attr-defined]
     _create.call_kernel = _c10d._call_kernel  # type: ignore[attr-defined]

@@ -31,6 +31,7 @@ _this_thread = threading.local()
 
 
 def install() -> None:
+    """Puts the wrappers in the originals' places."""
     wrappers: dict[str, Function] = {
         "_coalescing_manager": _coalesce,
         "_set_pg_timeout": _set_timeout,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 def register() -> None:
+    """Gives the extension its callbacks, and has the groups finished at exit."""
     _c10d._set_job_joiner(_join_job)
     _c10d._dump_hccl_trace, _c10d._dump_hccl_trace_json = _dump_hccl_trace, _dump_hccl_trace_json
     atexit.register(lambda: _finish_groups(getattr(sys, "last_value", None)))

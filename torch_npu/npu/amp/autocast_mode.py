@@ -18,8 +18,10 @@ class autocast(torch.autocast):
 def custom_fwd(
     fwd: Callable[..., Any] | None = None, *, cast_inputs: torch.dtype | None = None
 ) -> Any:
+    """Decorates an autograd function's `forward`. `torch.amp.custom_fwd` for `npu`."""
     return torch.amp.custom_fwd(fwd, device_type="npu", cast_inputs=cast_inputs)
 
 
 def custom_bwd(bwd: Callable[..., Any]) -> Any:
+    """Decorates an autograd function's `backward`, to run under its forward's autocast state."""
     return torch.amp.custom_bwd(bwd, device_type="npu")

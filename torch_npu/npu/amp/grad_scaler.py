@@ -17,6 +17,7 @@ class OverflowFlagScaler(torch.amp.GradScaler):
     """Where overflow saturates, finds it by the device's flag."""
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Adapts the scale, and clears the flag for the next step."""
         super().update(new_scale)
         if self._enabled and not is_support_inf_nan():
             clear_npu_overflow_flag()
@@ -70,6 +71,7 @@ class GradScaler(OverflowFlagScaler):
         self._dynamic = dynamic
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        """Ends a step. Sets the scale to `new_scale`, or adapts it if the scaler is dynamic."""
         if new_scale is None and not self._dynamic and self._enabled:
             new_scale = self._scale
         super().update(new_scale)

@@ -27,16 +27,20 @@ __all__ = [
 
 
 def graph_task_group_begin(stream: object) -> NoReturn:
+    """Would begin a group of captured tasks that can be updated. Raises NotImplementedError."""
     refuse_update("graph_task_group_begin")
 
 
 def graph_task_group_end(stream: object) -> NoReturn:
+    """Would end a group of captured tasks that can be updated. Raises NotImplementedError."""
     refuse_update("graph_task_group_end")
 
 
 def graph_task_update_begin(stream: object, handle: object) -> NoReturn:
+    """Would begin to update a group of captured tasks. Raises NotImplementedError."""
     refuse_update("graph_task_update_begin")
 
 
 def graph_task_update_end(stream: object) -> NoReturn:
+    """Would end the update of a group of captured tasks. Raises NotImplementedError."""
     refuse_update("graph_task_update_end")

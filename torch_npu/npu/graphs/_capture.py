@@ -26,6 +26,7 @@ def graph_pool_handle() -> tuple[int, int]:
 
 
 def refuse_update(name: str) -> NoReturn:
+    """The error of every call that would change a graph after its capture."""
     raise NotImplementedError(
         f"{name} is not supported: it changes the host arguments of the vendor's inference "
         "operators in a captured graph, and this package has none of those. Keep what changes in "
@@ -91,6 +92,7 @@ class NPUGraph:
         self._graph.debug_dump(os.fsencode(debug_path))
 
     def update(self, cpu_update_input: object) -> NoReturn:
+        """Would change the host arguments of captured operators. Raises NotImplementedError."""
         refuse_update("NPUGraph.update")
 
 
@@ -149,10 +151,13 @@ class ExternalEvent:
         self._event = _graphs.ExternalEvent()
 
     def record(self, stream: torch.Stream | None = None) -> None:
+        """Marks the position of `stream`, by default the current one."""
         self._event.record(stream or utils.current_stream())
 
     def wait(self, stream: torch.Stream | None = None) -> None:
+        """Holds back the later work of `stream` until the latest record is reached."""
         self._event.wait(stream or utils.current_stream())
 
     def reset(self, stream: torch.Stream | None = None) -> None:
+        """Forgets the record, in the order of `stream`."""
         self._event.reset(stream or utils.current_stream())

@@ -88,6 +88,7 @@ def _flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, in
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    """`memory_stats`, with a level of dicts for each part of a key."""
     return _memory.stats(given_index(device))
 
 
@@ -97,26 +98,32 @@ def memory_stats(device: Device = None) -> OrderedDict[str, int]:
 
 
 def memory_allocated(device: Device = None) -> int:
+    """The bytes that tensors take on a device."""
     return int(memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"])
 
 
 def max_memory_allocated(device: Device = None) -> int:
+    """The peak of `memory_allocated` since the start, or since `reset_peak_memory_stats`."""
     return int(memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"])
 
 
 def memory_reserved(device: Device = None) -> int:
+    """The bytes that the allocator holds on a device, in tensors and in its cache."""
     return int(memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["current"])
 
 
 def max_memory_reserved(device: Device = None) -> int:
+    """The peak of `memory_reserved` since the start, or since `reset_peak_memory_stats`."""
     return int(memory_stats_as_nested_dict(device)["reserved_bytes"]["all"]["peak"])
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
+    """Sets each `peak` of `memory_stats` to the current value."""
     torch.accelerator.reset_peak_memory_stats(index_of(device))
 
 
 def reset_accumulated_memory_stats(device: Device = None) -> None:
+    """Zeroes the totals of `memory_stats`, such as `allocated` and `freed`."""
     torch.accelerator.reset_accumulated_memory_stats(index_of(device))
 
 
@@ -125,21 +132,25 @@ def _warn_of_new_name(old: str, new: str) -> None:
 
 
 def memory_cached(device: Device = None) -> int:
+    """The deprecated name of `memory_reserved`."""
     _warn_of_new_name("memory_cached", "memory_reserved")
     return memory_reserved(device)
 
 
 def max_memory_cached(device: Device = None) -> int:
+    """The deprecated name of `max_memory_reserved`."""
     _warn_of_new_name("max_memory_cached", "max_memory_reserved")
     return max_memory_reserved(device)
 
 
 def reset_max_memory_allocated(device: Device = None) -> None:
+    """Deprecated. Resets all peaks, as `reset_peak_memory_stats` does."""
     _warn_of_new_name("reset_max_memory_allocated", "reset_peak_memory_stats, which it calls")
     reset_peak_memory_stats(device)
 
 
 def reset_max_memory_cached(device: Device = None) -> None:
+    """Deprecated. Resets all peaks, as `reset_peak_memory_stats` does."""
     _warn_of_new_name("reset_max_memory_cached", "reset_peak_memory_stats, which it calls")
     reset_peak_memory_stats(device)
 
@@ -149,6 +160,7 @@ def _start_runtime() -> None:
 
 
 def host_memory_stats_as_nested_dict() -> dict[str, Any]:
+    """`host_memory_stats`, with a level of dicts for each part of a key."""
     _start_runtime()
     return _memory.host_stats()
 
@@ -159,11 +171,13 @@ def host_memory_stats() -> OrderedDict[str, int]:
 
 
 def reset_peak_host_memory_stats() -> None:
+    """Sets each `peak` of `host_memory_stats` to the current value."""
     _start_runtime()
     _memory.reset_peak_host_stats()
 
 
 def reset_accumulated_host_memory_stats() -> None:
+    """Zeroes the totals of `host_memory_stats`, such as `allocated` and `freed`."""
     _start_runtime()
     _memory.reset_accumulated_host_stats()
 
@@ -183,6 +197,7 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
+    """The share of a device's capacity that this process may reserve."""
     return _memory.fraction(given_index(device))
 
 

@@ -85,6 +85,7 @@ class MemPool:
 
     @property
     def id(self) -> tuple[int, int]:
+        """What snapshots and graphs know this pool by."""
         return self._pool.id()
 
     def use_count(self) -> int:
@@ -92,6 +93,7 @@ class MemPool:
         return self._pool.use_count()
 
     def snapshot(self) -> list[dict[str, Any]]:
+        """This pool's segments, as `memory_snapshot` describes them."""
         return memory_snapshot(self.id)
 
 
@@ -144,6 +146,7 @@ def caching_allocator_alloc(
 
 
 def caching_allocator_delete(mem_ptr: int) -> None:
+    """Frees memory that `caching_allocator_alloc` has given."""
     if mem_ptr != 0 and _raw_allocations.pop(mem_ptr, None) is None:
         raise ValueError(
             f"{mem_ptr!r} is no address from caching_allocator_alloc, or was deleted before."

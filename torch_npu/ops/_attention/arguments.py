@@ -23,7 +23,10 @@ SCHEMA = """Tensor query, Tensor key, Tensor value, Tensor? pse, Tensor? sink, T
 
 
 class AttentionArgs(NamedTuple):
-    """Nothing here but the tensors changes when batch entries or heads are sharded."""
+    """The arguments of the attention kernels.
+
+    Nothing here but the tensors changes when batch entries or heads are sharded.
+    """
 
     query: Tensor
     key: Tensor
@@ -51,6 +54,7 @@ class AttentionArgs(NamedTuple):
         return tensor.shape[self.layout.index(dim)]
 
     def key_heads(self) -> int:
+        """The number of the key's heads, which several of the query's may share."""
         return self._size(self.key, "N")
 
     def scores_shape(self) -> tuple[int, int, int, int]:
@@ -59,12 +63,14 @@ class AttentionArgs(NamedTuple):
         return batch, heads, queries, self._size(self.key, "S")
 
     def output_shape(self) -> tuple[int, ...]:
+        """The query's shape, with the value's features."""
         width = self.value.shape[-1]
         if "H" in self.layout:
             width = width // self.key_heads() * self._size(self.query, "N")
         return *self.query.shape[:-1], width
 
     def statistics_shape(self) -> tuple[int, ...]:
+        """The shape of softmax's maxima, and of its sums."""
         batch, heads, queries, _ = self.scores_shape()
         return (
             (queries, heads, STATISTIC_COPIES)
@@ -95,6 +101,7 @@ def checked_arguments(
     sink: Tensor | None,
     **_: object,  # With gen_mask_parallel and sync, which only say when a card makes its mask.
 ) -> AttentionArgs:
+    """Checks the arguments of `npu_fusion_attention`, and turns them into the kernels'."""
     layout = input_layout.upper()
     check.choice(OP, "input_layout", layout, LAYOUTS)
     check.choice(OP, "softmax_layout", softmax_layout, ("", "TND") if layout == "TND" else ("",))

@@ -23,6 +23,8 @@ _checked_causal_masks = WeakIdKeyDictionary()  # Each with its version when it w
 
 
 class Tile(NamedTuple):
+    """A block of the scores: its rows are queries, and its columns keys."""
+
     rows: slice
     columns: slice
     origin: tuple[int, int]  # The first query and key of the tile's sequence.
@@ -45,6 +47,7 @@ class Tile(NamedTuple):
             scores.masked_fill_(hidden.bool(), -torch.inf)
 
     def slice_pse(self, pse: Tensor) -> Tensor:
+        """The tile's part of the position bias."""
         return pse[:, :, slice(None) if pse.shape[2] == 1 else self.rows, self.columns]
 
 
@@ -130,6 +133,7 @@ class Dropout:
         self._threshold = min(round(call.keep_prob * 2**32), 2**32 - 1) - 2**31
 
     def keep_mask(self, tile: Tile) -> Tensor:
+        """True for the tile's weights that are not dropped."""
         words = self._row_words[:, :, tile.rows] ^ self._column_words[..., tile.columns]
         words.mul_(0x2C1B3C6D)
         words.bitwise_xor_(words >> 15).mul_(0x297A2D39)

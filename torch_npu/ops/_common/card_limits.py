@@ -20,12 +20,14 @@ def _refusal(op: str, reason: str) -> NotImplementedError:
 
 
 def check_attention(op: str, query: Tensor, heads: int, head_dim: int) -> None:
+    """Refuses too many heads, and too large ones."""
     if _applies_to(query) and (heads > _MOST_HEADS or head_dim > _LARGEST_HEAD):
         limit = f"{_MOST_HEADS} heads of at most {_LARGEST_HEAD} elements"
         raise _refusal(op, f"A card takes at most {limit}, but got {heads} of {head_dim}")
 
 
 def check_rotation(op: str, x: Tensor, cosines: Tensor, sines: Tensor) -> None:
+    """Refuses mixed dtypes, and too long a last dimension."""
     if not _applies_to(x):
         return
     if not x.dtype == cosines.dtype == sines.dtype:
@@ -36,5 +38,6 @@ def check_rotation(op: str, x: Tensor, cosines: Tensor, sines: Tensor) -> None:
 
 
 def check_norm_gradient(op: str, x: Tensor) -> None:
+    """Refuses an input of one dimension."""
     if _applies_to(x) and x.dim() < 2:
         raise _refusal(op, f"A card needs at least 2 dimensions, but got {list(x.shape)}")

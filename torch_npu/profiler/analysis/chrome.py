@@ -30,6 +30,8 @@ class TraceError(ValueError):
 
 
 class CutShortError(TraceError):
+    """The file ends in the middle of the trace."""
+
     def __init__(self) -> None:
         super().__init__("is cut short; its writer may have been killed, or the disk was full")
 

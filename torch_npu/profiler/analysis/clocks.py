@@ -37,6 +37,7 @@ class Clock:
         return time + self.offset + self.drift * (time - self.origin)
 
     def undo(self, time: float) -> float:
+        """Turns a time of the first rank into this rank's."""
         return self.origin + (time - self.offset - self.origin) / (1 + self.drift)
 
 
@@ -59,6 +60,7 @@ class _AlignedTimes:
 
 
 def align_clocks(job: Job, collectives: list[Collective]) -> dict[int, Clock]:
+    """Each rank's clock. Doubts go into `job.problems`."""
     took_part: dict[int, list[int]] = collections.defaultdict(list)
     for index, parts in enumerate(collectives):
         if all(call.succeeded for call in parts.values()):

@@ -8,7 +8,7 @@ from torch_npu.profiler.analysis.trace import CollectiveCall, Trace, is_communic
 
 
 class CommunicationReport:
-    """Holds little, so that all ranks can be matched before any is written."""
+    """One rank's calls. It holds little, so that all ranks are matched before any is written."""
 
     def __init__(self, trace: Trace) -> None:
         self._rank, self._groups = trace.rank or 0, trace.groups
@@ -22,6 +22,7 @@ class CommunicationReport:
             self._entries.append((step, family, trace.base + call.start, call))
 
     def times(self) -> dict[str, Any]:
+        """The content of `communication.json`: how long each call waited and transferred."""
         steps = _by_step()
         for step, family, started, call in self._entries:
             elapsed = call.end - call.start
@@ -35,6 +36,7 @@ class CommunicationReport:
         return steps
 
     def matrix(self) -> dict[str, Any]:
+        """The content of `communication_matrix.json`: how much went to each peer."""
         steps = _by_step()
         for step, family, _, call in self._entries:
             for peer, size in self._destinations(call):

@@ -23,16 +23,18 @@ _VIEW = f"{_OUTPUT}/trace_view.json"
 
 
 def write_info(folder: Path, keeps_raw_trace: bool) -> None:
+    """Writes the file that marks `folder` as a profile of this package."""
     info = schema.ProfilerInfo(schema.FOLDER_VERSION, data_simplification=not keeps_raw_trace)
     _write_json(folder / _INFO, msgspec.to_builtins(info))
 
 
 def trace_of(folder: Path) -> Path:
+    """The folder's raw trace, or its view once that has replaced it."""
     return folder / (RAW_TRACE if (folder / RAW_TRACE).exists() else _VIEW)
 
 
 def analyse_folders(path: Path) -> None:
-    """A folder that cannot be read costs no other its tables."""
+    """Writes the tables of the profiles at `path`. One that cannot be read spoils no other."""
     folders = [path] if (path / _INFO).exists() else sorted(path.glob(f"*{SUFFIX}"))
     if not folders:
         raise FileNotFoundError(

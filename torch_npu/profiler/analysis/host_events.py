@@ -32,6 +32,7 @@ class Operator:
     device_total: float = 0
 
     def stack(self) -> str:
+        """The Python functions that it was called from, the innermost first."""
         names, frame = [], self.caller
         while frame is not None:
             names.append(frame.name)
@@ -59,6 +60,8 @@ class _Thread(NamedTuple):
 
 @dataclass
 class HostEvents:
+    """Collects a trace's operators and allocations."""
+
     operators: list[Operator] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
     by_identity: dict[int, Operator] = field(default_factory=dict)
@@ -67,6 +70,7 @@ class HostEvents:
     )
 
     def visit(self, event: Event) -> None:
+        """Keeps the event if it is an operator or an allocation."""
         if is_device_memory(event):
             memory = schema.parse(event, schema.MemoryEvent)
             allocation = Allocation(memory.ts, **msgspec.structs.asdict(memory.args))
@@ -85,7 +89,7 @@ class HostEvents:
             self._threads[str(event.get("tid"))].operators.append(operator)
 
     def finish(self, work: list[DeviceWork]) -> None:
-        """Once every event has been visited."""
+        """Nests the operators and gives them their device times, once all have been visited."""
         for thread in self._threads.values():
             _nest(thread)
             self.operators += [each for each in thread.operators if each.category != _PYTHON]

@@ -27,6 +27,7 @@ class Intervals:
         return Intervals(itertools.chain(self, other))
 
     def length_within(self, start: float, end: float) -> float:
+        """How much of the time from `start` to `end` is covered."""
         return self._length_before(end) - self._length_before(start)
 
     def _length_before(self, time: float) -> float:
@@ -34,6 +35,7 @@ class Intervals:
         return self._sums[begun] - max(self._ends[begun - 1] - time, 0) if begun else 0
 
     def gaps_within(self, start: float, end: float) -> Iterator[tuple[float, float]]:
+        """The pieces of the time from `start` to `end` that are not covered."""
         for index in range(bisect.bisect_right(self._ends, start), len(self._ends)):
             if self._starts[index] >= end:
                 break

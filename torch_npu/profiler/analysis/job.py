@@ -32,18 +32,20 @@ Collective = dict[int, CollectiveCall]  # The parts of one collective or transfe
 
 
 class MixedRunsError(TraceError):
-    pass
+    """Two traces of one rank are of different runs."""
 
 
 @dataclass
 class Job:
+    """The ranks of one run, and what is wrong with their traces."""
+
     ranks: dict[int, Rank] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     _seen: set[Hashable] = field(default_factory=set)
     _world_size: int = 0
 
     def add(self, trace: Trace) -> None:
-        """Keeps little of the kernels, so that many large traces fit in memory."""
+        """Adds a rank's trace. Keeps little of its kernels, so that many fit in memory."""
         number = trace.rank or 0
         identity = number, trace.base, tuple(trace.steps)
         if identity in self._seen:
@@ -78,7 +80,7 @@ class Job:
             self._world_size = max(self._world_size, trace.world_size)
 
     def match(self) -> list[Collective]:
-        """By group and sequence number, never by time."""
+        """Joins the ranks' calls to collectives: by group and sequence number, never by time."""
         collectives: dict[Hashable, Collective] = collections.defaultdict(dict)
         numbers: dict[tuple[Group, int], int] = {}
         expected: dict[Hashable, int] = {}
@@ -142,12 +144,14 @@ def is_sender(rank: int, call: CollectiveCall) -> bool:
 
 
 def is_receiver(rank: int, call: CollectiveCall) -> bool:
+    """Whether this part needs the data of those that are `is_sender`."""
     if call.kind in ("reduce", "gather"):
         return rank == call.peer
     return call.kind != "send" and 0 not in call.split_bytes
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as `ranks 0, 1`, with a count in place of a long list's end."""
     ordered = sorted(ranks)
     shown = ", ".join(map(str, ordered[:_RANKS_SHOWN]))
     more = f" and {len(ordered) - _RANKS_SHOWN} more" if len(ordered) > _RANKS_SHOWN else ""

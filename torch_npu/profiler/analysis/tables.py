@@ -22,6 +22,7 @@ def _unix(trace: Trace, time: float) -> Decimal:
 
 
 def kernel_details(trace: Trace, host: HostEvents) -> Table:
+    """A row for each kernel, with the operator that launched it."""
     yield _header(
         "Step Id|Device_id|Stream ID|Name|Type|Start Time(us)|Duration(us)|Wait Time(us)|Operator"
         "|Input Shapes|Input Data Types"
@@ -51,6 +52,7 @@ def _type_of(kernel: str) -> str:
 
 
 def op_statistic(trace: Trace, host: HostEvents) -> Table:
+    """The time of each type of kernel, the largest first."""
     yield _header(
         "Device_id|OP Type|Count|Total Time(us)|Min Time(us)|Avg Time(us)|Max Time(us)|Ratio(%)"
     )
@@ -67,6 +69,7 @@ def op_statistic(trace: Trace, host: HostEvents) -> Table:
 
 
 def operator_details(trace: Trace, host: HostEvents) -> Table:
+    """A row for each operator, with its time on the host and on the device."""
     yield _header(
         "Name|Input Shapes|Call Stack|Host Self Duration(us)|Host Total Duration(us)"
         "|Device Self Duration(us)|Device Total Duration(us)"
@@ -78,6 +81,7 @@ def operator_details(trace: Trace, host: HostEvents) -> Table:
 
 
 def step_trace_time(trace: Trace, host: HostEvents) -> Table:
+    """Each step's time, divided into compute, communication and their overlap."""
     yield _header(
         "Device_id|Step|Computing|Communication(Not Overlapped)|Overlapped|Communication|Free|Stage"
         "|Bubble|Communication(Not Overlapped and Exclude Receive)|Preparing"
@@ -111,12 +115,14 @@ def step_trace_time(trace: Trace, host: HostEvents) -> Table:
 
 
 def memory_record(trace: Trace, host: HostEvents) -> Table:
+    """The allocator's totals at each allocation and release."""
     yield _header("Component|Timestamp(us)|Total Allocated(MB)|Total Reserved(MB)|Device Type")
     for each in host.allocations:
         yield ["PTA", _unix(trace, each.start), *_totals(each), f"NPU:{each.device}"]
 
 
 def operator_memory(trace: Trace, host: HostEvents) -> Table:
+    """A row for each allocation, with its operator and its lifetime."""
     yield _header(
         "Name|Size(KB)|Allocation Time(us)|Release Time(us)|Duration(us)"
         "|Allocation Total Allocated(MB)|Allocation Total Reserved(MB)"

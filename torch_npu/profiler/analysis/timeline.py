@@ -15,6 +15,7 @@ _WAITING = "waiting"
 
 
 def write(path: Path, job: Job, clocks: dict[int, Clock], waits: dict[int, list[Wait]]) -> None:
+    """Writes a Chrome trace of all ranks on one clock, with a row for each one's waits."""
     header = {
         "torch_npu": {"version": schema.TRACE_VERSION, "merged": sorted(job.ranks)},
         "displayTimeUnit": "ms",

@@ -16,15 +16,19 @@ _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
 
 
 class MergedTraceError(TraceError):
-    pass
+    """The file is a timeline of all ranks, and not one rank's trace."""
 
 
 class Group(NamedTuple):
+    """A process group, with its global ranks."""
+
     name: str
     ranks: tuple[int, ...]
 
 
 class Step(NamedTuple):
+    """A training step."""
+
     number: int | None  # None for a whole trace that has no steps.
     start: float
     end: float
@@ -61,6 +65,8 @@ class CollectiveCall:
 
 @dataclass
 class Trace:
+    """What is kept of one trace file."""
+
     path: Path
     header: dict[str, Any] = field(default_factory=dict)
     base: int = 0  # Microseconds of Unix time, by that rank's clock.
@@ -94,6 +100,7 @@ class Trace:
 
 
 def is_communication(work: DeviceWork) -> bool:
+    """Whether it is a collective or a transfer between ranks."""
     return work.name.startswith("hccl::")
 
 

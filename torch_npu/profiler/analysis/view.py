@@ -20,6 +20,7 @@ def pack(metadata: dict[str, object], collections: list[list[int]]) -> str:
 
 
 def write(raw: Path, path: Path) -> None:
+    """Copies a raw trace, with its metadata, Python's collections and a graph of memory."""
     header: dict[str, Any] = {}
     recorded = chrome.read(raw, header)
     first = list(itertools.islice(recorded, 1))  # Kineto puts most of the header before it.
@@ -49,6 +50,7 @@ def _unpack(header: dict[str, Any]) -> list[tuple[int, int]]:
 
 
 def is_device_memory(event: Event) -> bool:
+    """Whether the event is an allocation or a release on an NPU."""
     args = event.get("args")
     return (
         event.get("name") == "[memory]"

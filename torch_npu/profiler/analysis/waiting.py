@@ -87,6 +87,7 @@ def _exposed(rank: Rank, start: float, end: float) -> float:
 
 
 def break_down_steps(rank: Rank, waits: list[Wait]) -> list[StepBreakdown]:
+    """Where the time of each of the rank's steps went."""
     communication = Intervals((call.start, call.end) for call in rank.calls)
     busy = communication | rank.compute
     rows = []
