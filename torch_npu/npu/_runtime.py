@@ -49,9 +49,9 @@ def init() -> None:
     start_corruption_checks()  # noqa: F821
     _C.initialize()
     if _C.saturates():
-        from torch_npu.npu.amp import grad_scaler
+        from torch_npu.npu import _scaler_guard
 
-        grad_scaler.refuse_other_scalers()
+        _scaler_guard.refuse_other_scalers()
 
 
 def _lazy_call(callable: Callable[[], object], **options: object) -> None:

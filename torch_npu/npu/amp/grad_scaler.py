@@ -1,11 +1,8 @@
 """Loss scaling for float16."""
 
-import functools
-
 import torch
 import torch.distributed as dist
 
-from torch_npu._errors import ErrCode, pta_error
 from torch_npu.npu._debugging import (
     clear_npu_overflow_flag,
     get_npu_overflow_flag,
@@ -15,6 +12,8 @@ from torch_npu.npu._debugging import (
 
 class OverflowFlagScaler(torch.amp.GradScaler):
     """Where overflow saturates, finds it by the device's flag."""
+
+    _reads_overflow_flag = True  # For `_scaler_guard`.
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         """Adapts the scale, and clears the flag for the next step."""
@@ -35,24 +34,6 @@ class OverflowFlagScaler(torch.amp.GradScaler):
             if dist.is_initialized():
                 dist.all_reduce(found_inf)
         return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
-
-
-@functools.cache
-def refuse_other_scalers() -> None:
-    """For when overflow saturates: PyTorch's scalers would then never skip a step."""
-    start = torch.amp.GradScaler._lazy_init_scale_growth_tracker
-
-    def checked_start(self: torch.amp.GradScaler, dev: torch.device) -> None:
-        if dev.type == "npu" and not isinstance(self, OverflowFlagScaler):
-            raise RuntimeError(
-                f"PyTorch's {type(self).__name__} cannot find overflow, which saturates under "
-                "INF_NAN_MODE_FORCE_DISABLE=1. Use torch.npu.amp.GradScaler, or the "
-                "ShardedGradScaler of torch_npu.npu.amp.sharded_grad_scaler."
-                + pta_error(ErrCode.NOT_SUPPORT)
-            )
-        start(self, dev)
-
-    torch.amp.GradScaler._lazy_init_scale_growth_tracker = checked_start  # type: ignore[method-assign]
 
 
 class GradScaler(OverflowFlagScaler):
