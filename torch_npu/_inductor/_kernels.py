@@ -19,7 +19,7 @@ from torch_npu._torch_private.inductor import (
     fast_random_decomps,
 )
 
-_LISTS = ("inputs", "outputs", "integers", "reals")
+_ARGUMENT_LISTS = ("inputs", "outputs", "integers", "reals")
 
 
 def mark_miscompiled_as_fallback(node: torch.fx.Node) -> None:
@@ -101,7 +101,7 @@ class _WrapperBase(PythonWrapperCodegen):
         if (details.get("device") or V.graph.get_current_device_or_throw()).type != "npu":
             super().generate_kernel_call(kernel_name, call_args, **details)
             return
-        lists: dict[str, list[str]] = {name: [] for name in _LISTS}
+        lists: dict[str, list[str]] = {name: [] for name in _ARGUMENT_LISTS}
         for argument, c_type in zip(call_args, details["arg_types"], strict=True):
             lists[_list_for(c_type)].append(str(argument))
         arguments = ", ".join(f"[{', '.join(each)}]" for each in lists.values())

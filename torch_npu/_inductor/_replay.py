@@ -17,13 +17,13 @@ from torch_npu.npu._recovery import restarts
 
 __all__ = ["GraphReplayer", "GraphSignature"]
 
-MOST_CAPTURES = 128
+MAX_CAPTURES = 128
 
 # Storages that graphs use in place, and their addresses. None for one that has moved since, as
 # FSDP's unsharded parameters do: that is copied like any other input.
 _addresses: "weakref.WeakKeyDictionary[UntypedStorage, int | None]" = weakref.WeakKeyDictionary()
 # Captures share a stream.
-_capturing = threading.Lock()
+_capture_lock = threading.Lock()
 
 
 def _has_static_address(tensor: Tensor, is_static: bool) -> bool:
@@ -102,7 +102,7 @@ class GraphReplayer:
         return tuple(key), in_place
 
     def _note_first_call(self, key: tuple[Any, ...]) -> None:
-        if len(self._captures) >= 8 * MOST_CAPTURES:
+        if len(self._captures) >= 8 * MAX_CAPTURES:
             self._captures = {each: found for each, found in self._captures.items() if found}
             self._report("the shapes or addresses of its inputs do not repeat")
         self._captures[key] = []
@@ -110,11 +110,11 @@ class GraphReplayer:
     def _capture(
         self, key: tuple[Any, ...], inputs: list[Any], in_place: list[int]
     ) -> CapturedGraph | None:
-        if sum(map(len, self._captures.values())) >= MOST_CAPTURES:
-            self._report(f"it has {MOST_CAPTURES} captures already, for other shapes or addresses")
+        if sum(map(len, self._captures.values())) >= MAX_CAPTURES:
+            self._report(f"it has {MAX_CAPTURES} captures already, for other shapes or addresses")
             return None
         try:
-            with _capturing, torch.no_grad():
+            with _capture_lock, torch.no_grad():
                 capture = CapturedGraph(
                     self._call, self._signature, inputs, in_place, self._shared_pool(key[0])
                 )
@@ -128,12 +128,12 @@ class GraphReplayer:
             return None
         _addresses.update((storage, storage.data_ptr()) for storage in capture.saved_storages)
         # Inductor keeps this object for good, so captures must go with their model.
-        alike = self._captures[key]
+        captures = self._captures[key]
         capture.input_references += [
-            weakref.ref(inputs[each].untyped_storage(), functools.partial(_drop, alike))
+            weakref.ref(inputs[each].untyped_storage(), functools.partial(_drop, captures))
             for each in in_place
         ]
-        alike.append(capture)
+        captures.append(capture)
         return capture
 
     def _drop_captures(self) -> None:

@@ -38,7 +38,10 @@ def replay_code() -> str:
         problem = "it reads a value or a size back from the device"
     elif any(map(uses_streams, graph.nodes)):
         problem = "it selects streams"
-    elif any(getattr(node.target, "overloadpacket", None) in _REBINDING for node in graph.nodes):
+    elif any(
+        getattr(node.target, "overloadpacket", None) in _STORAGE_REPLACING_OPS
+        for node in graph.nodes
+    ):
         problem = "it replaces or resizes a tensor's storage"
     elif any(
         torch.Tag.cudagraph_unsafe in getattr(node.target, "tags", ()) for node in graph.nodes
@@ -63,7 +66,11 @@ def replay_code() -> str:
     )
 
 
-_REBINDING = (torch.ops.aten.set_, torch.ops.aten.resize_, torch.ops.inductor.resize_storage_bytes_)
+_STORAGE_REPLACING_OPS = (
+    torch.ops.aten.set_,
+    torch.ops.aten.resize_,
+    torch.ops.inductor.resize_storage_bytes_,
+)
 
 
 def _static_inputs() -> tuple[int, ...]:

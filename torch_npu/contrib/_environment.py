@@ -27,7 +27,7 @@ _COUNTERPARTS = {
 }
 # What was translated, as {name: [value before, value after]}. A child that is given other devices
 # must not take its parent's translation for a user's choice.
-_RECORD = "TORCH_NPU_TRANSLATED"
+_RECORD_VARIABLE = "TORCH_NPU_TRANSLATED"
 _WATCHED = {_CUDA, _ASCEND, _ORDER, *_COUNTERPARTS}.union(*_COUNTERPARTS.values())
 
 
@@ -44,14 +44,14 @@ def install() -> None:
         )
     environment: Any = type(os.environ)
     for name in "__setitem__", "__delitem__":
-        setattr(environment, name, _then_translating(getattr(environment, name)))
+        setattr(environment, name, _with_translation(getattr(environment, name)))
 
 
 def _devices(environment: Mapping[str, str]) -> dict[str, str | None]:
     return {name: environment.get(name) for name in (_ASCEND, _ORDER)}
 
 
-def _then_translating(change: Callable[..., None]) -> Callable[..., None]:
+def _with_translation(change: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(change)
     def changing(self: object, name: Any, *value: Any) -> None:
         change(self, name, *value)
@@ -73,7 +73,7 @@ def _store(name: str, value: str | None) -> None:
 
 
 def _translate(environment: Mapping[str, str], devices: bool) -> None:
-    record = json.loads(environment.get(_RECORD) or "{}")
+    record = json.loads(environment.get(_RECORD_VARIABLE) or "{}")
     given = {name: environment.get(name) for name in _WATCHED}
     given |= {name: old for name, (old, new) in record.items() if given.get(name) == new}
     wanted = dict(given)
@@ -89,7 +89,7 @@ def _translate(environment: Mapping[str, str], devices: bool) -> None:
     for name, value in wanted.items():
         _store(name, value)
     record = {name: [given[name], new] for name, new in wanted.items() if new != given[name]}
-    _store(_RECORD, json.dumps(record, sort_keys=True) if record else None)
+    _store(_RECORD_VARIABLE, json.dumps(record, sort_keys=True) if record else None)
 
 
 def _is_set(value: str | None) -> bool:

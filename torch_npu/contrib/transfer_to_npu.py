@@ -30,7 +30,7 @@ __all__: list[str] = []
 
 # Programs ask for the capability to learn whether there is bfloat16.
 _CAPABILITY = (8, 0)
-_BEFORE_CUDAS_OWN = 18  # A priority among the readers of storages in a checkpoint.
+_DESERIALIZER_PRIORITY = 18  # Ahead of CUDA's own.
 
 
 def _wrap(
@@ -142,7 +142,7 @@ def _redirect_checkpoints() -> None:
             return None
         return torch.serialization.default_restore_location(storage, _rewriting.to_npu(location))
 
-    torch.serialization.register_package(_BEFORE_CUDAS_OWN, lambda storage: None, restore)
+    torch.serialization.register_package(_DESERIALIZER_PRIORITY, lambda storage: None, restore)
     _wrap(torch, "load", _rewriting.with_npu_locations)
     for kind in (torch.UntypedStorage, torch.TypedStorage):
         _assign(kind, cuda=_rewriting.with_npu_devices(kind.npu))  # type: ignore[union-attr]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_npu._torch_private import SyncBatchNorm
 
-_HALVES = torch.float16, torch.bfloat16
+_HALF_DTYPES = torch.float16, torch.bfloat16
 _original = SyncBatchNorm.apply
 
 
@@ -41,4 +41,4 @@ def _apply(
 
 
 def _widened(tensor: Tensor | None) -> Any:
-    return tensor.float() if tensor is not None and tensor.dtype in _HALVES else tensor
+    return tensor.float() if tensor is not None and tensor.dtype in _HALF_DTYPES else tensor

@@ -110,9 +110,8 @@ class CheckpointFolder:
         self._saving = None
         at_exit.unreported_saves.pop(saving.join, None)
         if error is not None:
-            self._planner = CachingSavePlanner(
-                self._group
-            )  # A stuck writer may still hold the old one.
+            # A stuck writer may still hold the old one.
+            self._planner = CachingSavePlanner(self._group)
             raise error
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from torch_npu._C import in_bad_fork as _is_in_bad_fork  # noqa: F401  (PyTorch looks for it)
-from torch_npu.npu import memory
+from torch_npu.npu import memory as memory
 from torch_npu.npu._autocast import (
     get_amp_supported_dtype,
     get_autocast_dtype,
@@ -59,6 +59,11 @@ from torch_npu.npu._tensor_types import (
     ShortTensor,
 )
 from torch_npu.npu.memory import (
+    MemPool,
+    NPUPluggableAllocator,
+    caching_allocator_alloc,
+    caching_allocator_delete,
+    change_current_allocator,
     empty_cache,
     empty_virt_addr_cache,
     get_allocator_backend,
@@ -73,8 +78,10 @@ from torch_npu.npu.memory import (
     memory_allocated,
     memory_cached,
     memory_reserved,
+    memory_snapshot,
     memory_stats,
     memory_stats_as_nested_dict,
+    memory_summary,
     reset_accumulated_host_memory_stats,
     reset_accumulated_memory_stats,
     reset_max_memory_allocated,
@@ -82,6 +89,7 @@ from torch_npu.npu.memory import (
     reset_peak_host_memory_stats,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
+    use_mem_pool,
 )
 from torch_npu.npu.random import (
     _default_generators,
@@ -128,18 +136,6 @@ from torch_npu.npu.utils import (
     stress_detect,
     synchronize,
 )
-
-if _typing.TYPE_CHECKING:
-    from torch_npu.npu.memory import (
-        MemPool,
-        NPUPluggableAllocator,
-        caching_allocator_alloc,
-        caching_allocator_delete,
-        change_current_allocator,
-        memory_snapshot,
-        memory_summary,
-        use_mem_pool,
-    )
 
 __all__ = [
     "BFloat16Tensor",
@@ -274,8 +270,6 @@ if not _typing.TYPE_CHECKING:  # A type checker would accept every name.
         # Activation checkpointing replays a device's random state only if this is true.
         if name == "_initialized":
             return is_initialized()
-        if name in memory.__all__:
-            return getattr(memory, name)
         if name in ("amp", "graphs"):
             return _importlib.import_module(f"{__name__}.{name}")
         if name in _GRAPH_NAMES:

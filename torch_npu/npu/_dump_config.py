@@ -11,7 +11,7 @@ from torch_npu._torch_private import _dispatch_get_all_op_names
 from torch_npu._warnings import warn
 from torch_npu_watchdog.files import read_bounded
 
-_LARGEST_FILE = 4 << 20
+_MAX_FILE_BYTES = 4 << 20
 _CHOICES = {
     "dump_mode": ("output", "input", "all"),
     "dump_op_switch": ("on", "off"),
@@ -56,7 +56,7 @@ class DumpConfig(msgspec.Struct):
         return self.named_operators() if all(each.layer for each in self.dump_list) else []
 
 
-class _File(msgspec.Struct):
+class _ConfigFile(msgspec.Struct):
     dump: DumpConfig
 
 
@@ -64,8 +64,8 @@ def read_config(path: Path) -> tuple[DumpConfig, list[str]]:
     """The options, and words for all that the file asks for and only CANN may have."""
     try:
         # Unlike msgspec, json takes a byte-order mark and UTF-16.
-        document = json.loads(read_bounded(path, _LARGEST_FILE))
-        config = msgspec.convert(document, _File).dump
+        document = json.loads(read_bounded(path, _MAX_FILE_BYTES))
+        config = msgspec.convert(document, _ConfigFile).dump
     except OSError as error:
         _refuse(path, str(error.strerror), ErrCode.NOT_FOUND)
     except msgspec.ValidationError as error:

@@ -41,12 +41,12 @@ _ids = itertools.count(1)
 _started: dict[tuple[str, int], _Range] = {}
 
 
-class _Stacks(threading.local):
+class _RangeStacks(threading.local):
     def __init__(self) -> None:
         self.by_domain: dict[str, list[_Range]] = {}
 
 
-_pushed = _Stacks()
+_pushed = _RangeStacks()
 
 
 def _is_domain(domain: object) -> bool:

@@ -79,7 +79,9 @@ class ExperimentalConfig:
         if gc_detect_threshold is not None and not (
             isinstance(gc_detect_threshold, int | float) and gc_detect_threshold >= 0
         ):
-            raise _bad("gc_detect_threshold", "milliseconds, 0 or more", gc_detect_threshold)
+            raise _invalid_option(
+                "gc_detect_threshold", "milliseconds, 0 or more", gc_detect_threshold
+            )
         if mstx_domain_include and mstx_domain_exclude:
             raise ValueError(
                 "Give mstx_domain_include or mstx_domain_exclude, not both."
@@ -125,18 +127,18 @@ def _choose(choices: type[_Choice], option: str, given: object) -> _Choice:
     for choice in choices:
         if isinstance(given, str) and given.strip().lower() == choice.name.lower():
             return choice
-    raise _bad(
+    raise _invalid_option(
         option, "one of " + ", ".join(f"{choices.__name__}.{c.name}" for c in choices), given
     )
 
 
 def _domains(option: str, given: object) -> frozenset[object]:
     if not all(isinstance(each, str) for each in _as_list(given)):
-        raise _bad(option, "a list of names", given)
+        raise _invalid_option(option, "a list of names", given)
     return frozenset(_as_list(given))
 
 
-def _bad(option: str, expected: str, given: object) -> ValueError:
+def _invalid_option(option: str, expected: str, given: object) -> ValueError:
     return ValueError(
         f"{option} must be {expected}, but got {given!r}." + prof_error(ErrCode.VALUE)
     )

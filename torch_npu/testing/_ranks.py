@@ -126,7 +126,7 @@ def run_ranks(
         try:
             for process in ranks:
                 process.start()
-            problem = _watch(ranks, killed, time.monotonic() + deadline)
+            problem = _join_ranks(ranks, killed, time.monotonic() + deadline)
         finally:
             for process in ranks:
                 if process.pid is not None:
@@ -145,7 +145,7 @@ def run_ranks(
         ]
 
 
-def _watch(ranks: Sequence[Any], killed: Collection[int], deadline: float) -> str | None:
+def _join_ranks(ranks: Sequence[Any], killed: Collection[int], deadline: float) -> str | None:
     running = {process.sentinel: rank for rank, process in enumerate(ranks)}
     while set(running.values()) - set(killed):
         ended = multiprocessing.connection.wait(list(running), max(0, deadline - time.monotonic()))

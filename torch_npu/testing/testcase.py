@@ -72,7 +72,9 @@ class TestCase(unittest.TestCase):
         for left, right in self._tensor_pairs(x, y, message or msg):
             if checks_dtype:
                 super().assertEqual(left.dtype, right.dtype, message or msg)
-            self._assert_few(_distances(left, right) > limit, 0, left, right, message or msg)
+            self._assert_mismatches_at_most(
+                _distances(left, right) > limit, 0, left, right, message or msg
+            )
 
     def assertNotEqual(  # type: ignore[override]
         self, x: Any, y: Any, prec: float | str | None = None, message: str = "", *, msg: str = ""
@@ -107,8 +109,8 @@ class TestCase(unittest.TestCase):
             size = torch.maximum(_distances(left, zero), _distances(right, zero))
             misses = min(apart > limit, apart > limit * size, key=torch.count_nonzero)
             spare = 0 if left.dtype == torch.bool else limit * left.numel()
-            self._assert_few(apart.isinf(), 0, left, right, message or "")
-            self._assert_few(misses, spare, left, right, message or "")
+            self._assert_mismatches_at_most(apart.isinf(), 0, left, right, message or "")
+            self._assert_mismatches_at_most(misses, spare, left, right, message or "")
 
     def _tensor_pairs(
         self, x: Any, y: Any, message: str
@@ -142,7 +144,7 @@ class TestCase(unittest.TestCase):
         else:
             super().assertEqual(x, y, message)
 
-    def _assert_few(
+    def _assert_mismatches_at_most(
         self, misses: torch.Tensor, spare: float, x: torch.Tensor, y: torch.Tensor, message: str
     ) -> None:
         if (count := int(misses.sum())) > spare:

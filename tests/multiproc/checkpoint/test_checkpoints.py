@@ -156,7 +156,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint_whole(tmp_path, vic
         checkpoints = CheckpointFolder(tmp_path, keep=1)
         checkpoints.save(numbers(me, 10), 1)
         kill = WhenWritten(lambda: me.rank == victim and os.kill(os.getpid(), signal.SIGKILL))
-        background._SILENCE_SECONDS = 1
+        background._HEARTBEAT_TIMEOUT_SECONDS = 1
         error = RuntimeError if blocking else dcp.CheckpointException
         text = (
             f"culprit rank {victim}" if blocking else rf"Ranks \[.*{victim}.*\] have died.*step-2"

@@ -71,10 +71,10 @@ def two_signals_whose_handler_exits(me, folder):
 
 
 def a_part_that_takes_longer_than_the_silence(me, folder):
-    background._HEARTBEAT_SECONDS, background._SILENCE_SECONDS = 0.02, 2
+    background._HEARTBEAT_SECONDS, background._HEARTBEAT_TIMEOUT_SECONDS = 0.02, 2
     with CheckpointFolder(folder) as checkpoints:
         checkpoints.save(once_awaited(me, checkpoints, lambda: work_for(3)), 1, blocking=False)
-    background._SILENCE_SECONDS = 30
+    background._HEARTBEAT_TIMEOUT_SECONDS = 30
 
 
 def groups_destroyed_first(me, folder):

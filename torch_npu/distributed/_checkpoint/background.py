@@ -31,8 +31,8 @@ from torch_npu.distributed._checkpoint.step_folders import StepFolders
 
 # A rank that is at work touches a file this often. When none has for long, the missing are dead.
 _HEARTBEAT_SECONDS = 1.0
-_SILENCE_SECONDS = 30.0
-_LONGEST_POLL_SECONDS = 0.5
+_HEARTBEAT_TIMEOUT_SECONDS = 30.0
+_MAX_POLL_SECONDS = 0.5
 
 
 class CachingSavePlanner(DefaultSavePlanner):
@@ -188,7 +188,7 @@ class BackgroundSave:
                     latest = os.fstat(file.fileno()).st_mtime_ns
             # Pauses are added up, so that time in which the job was stopped does not count.
             silence = silence + pause if self._is_awaited and latest == heartbeat else 0.0
-            if silence > _SILENCE_SECONDS:
+            if silence > _HEARTBEAT_TIMEOUT_SECONDS:
                 if (self.path / ".metadata").is_file():
                     return  # Rank 0 died after the commit.
                 raise TimeoutError(
@@ -197,7 +197,7 @@ class BackgroundSave:
                 )
             heartbeat = latest
             self._planner.progress += 1
-            time.sleep(pause := min(2 * pause, _LONGEST_POLL_SECONDS))
+            time.sleep(pause := min(2 * pause, _MAX_POLL_SECONDS))
 
     @contextlib.contextmanager
     def _heartbeat(self) -> Iterator[None]:

@@ -21,7 +21,7 @@ from torch_npu._torch_private.checkpoint import flatten_state_dict
 
 # The way to a value: a dict's keys as strings, and a list's indices.
 Keys = tuple[str | int, ...]
-_MOST_NAMED = 10
+_MAX_LISTED_KEYS = 10
 
 
 def as_dicts(state: dict[str, Any]) -> dict[str, Any]:
@@ -88,9 +88,9 @@ class RequestedKeys:
         left_out = self._left_out(saved)
         if not left_out:
             return
-        listed = ", ".join(left_out[:_MOST_NAMED])
-        if len(left_out) > _MOST_NAMED:
-            listed += f" and {len(left_out) - _MOST_NAMED} more"
+        listed = ", ".join(left_out[:_MAX_LISTED_KEYS])
+        if len(left_out) > _MAX_LISTED_KEYS:
+            listed += f" and {len(left_out) - _MAX_LISTED_KEYS} more"
         raise ValueError(
             f"state has no place for {listed} of {checkpoint}, so nothing was loaded. Create those "
             "entries first, or pass strict=False to leave them out. A new optimizer gets its own "

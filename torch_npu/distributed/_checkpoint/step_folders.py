@@ -48,7 +48,7 @@ class StepFolders:
                 "Resume from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
             )
         for entry in self._matching(_LEFTOVER):
-            with _or_warn(leftover := self.path / entry[0]):
+            with _warn_if_not_removed(leftover := self.path / entry[0]):
                 _remove(leftover)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.partial(step).mkdir()
@@ -71,7 +71,7 @@ class StepFolders:
             steps[: -self._keep], key=lambda each: not self.complete(each).is_symlink()
         ):
             if self.complete(old).resolve() not in kept:
-                with _or_warn(self.complete(old)):
+                with _warn_if_not_removed(self.complete(old)):
                     # Renamed first, so that a kill leaves no half of it under a good name.
                     _remove(self.complete(old).rename(self.partial(old)))
 
@@ -88,7 +88,7 @@ def _remove(entry: Path) -> None:
 
 
 @contextlib.contextmanager
-def _or_warn(old: Path) -> Iterator[None]:
+def _warn_if_not_removed(old: Path) -> Iterator[None]:
     """What cannot be removed must not keep a job from saving."""
     try:
         yield

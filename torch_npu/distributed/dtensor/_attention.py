@@ -53,12 +53,12 @@ def _attention(call: Any) -> Iterator[Sharding]:
         )
 
 
-def _as_in_forward(call: Any) -> str | None:
+def _fixed_input_under_dropout(call: Any) -> str | None:
     """A card draws one dropout mask for a whole shard, so other shards would get other masks."""
     return None if call.seeds is None else "row_max"
 
 
-@rule(npu._attention_backward.default, fixed_input=_as_in_forward)
+@rule(npu._attention_backward.default, fixed_input=_fixed_input_under_dropout)
 def _attention_backward(call: Any) -> Iterator[Sharding]:
     for placements, units in _shardings(call):
         results = [

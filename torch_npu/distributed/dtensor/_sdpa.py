@@ -22,18 +22,18 @@ _BACKWARDS = {
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: "attn_mask",
     aten._scaled_dot_product_fused_attention_overrideable_backward.default: "attn_bias",
 }
-_SPLIT_ALIKE = ("grad_out", "query", "key", "value", "out", "logsumexp")
+_SHARDED_LIKE_QUERY = ("grad_out", "query", "key", "value", "out", "logsumexp")
 _BATCH, _HEADS, _SEQUENCE = 0, 1, 2
 
 
 @handler(*_FORWARDS, *_BACKWARDS)
-def _attend(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _sdpa_handler(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     names = (argument.name for argument in op._schema.arguments)
     given = {"is_causal": False, **dict(zip(names, args, strict=False)), **kwargs}
     is_forward = op in _FORWARDS
     mask_name = _FORWARDS[op] if is_forward else _BACKWARDS[op]
     mask = given.get(mask_name)
-    tensors = [name for name in _SPLIT_ALIKE if name in given]
+    tensors = [name for name in _SHARDED_LIKE_QUERY if name in given]
     if plain := [name for name in tensors if not isinstance(given[name], DTensor)]:
         raise TypeError(
             f"Attention got a plain tensor as {plain[0]}, among DTensors."
@@ -54,7 +54,7 @@ def _attend(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
         placements = _independent_split(query, given["key"])
     given |= {name: _local(given[name], placements) for name in tensors}
     given[mask_name] = _local_mask(mask, query, placements)
-    results = _attend_in_ring(op, mesh.get_group(), given) if in_ring else op(**given)
+    results = _ring_attention(op, mesh.get_group(), given) if in_ring else op(**given)
     split = 2 if is_forward else 3  # What follows, such as dropout's seed, is the rank's own.
     return (
         *(DTensor.from_local(each, mesh, placements, run_check=False) for each in results[:split]),
@@ -112,7 +112,7 @@ def check_ring(query: DTensor, mask: object, dropout: float | None) -> None:
     )
 
 
-def _attend_in_ring(op: OpOverload, group: Any, given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+def _ring_attention(op: OpOverload, group: Any, given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     # Slow to import, and whoever turned context parallelism on has paid for it.
     from torch_npu._torch_private.context_parallel import ring
 

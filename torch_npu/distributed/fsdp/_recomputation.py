@@ -10,13 +10,13 @@ from torch_npu._torch_private.fsdp import FSDPState, is_bw
 
 def install(module: nn.Module, state: FSDPState) -> None:
     """Puts hooks around FSDP2's own, which must be there already."""
-    hooks = _Hooks(state)
+    hooks = _PrefetchHooks(state)
     module.register_forward_pre_hook(hooks.suspend, prepend=True)
     # Checkpointing stops a recomputation early by raising.
     module.register_forward_hook(hooks.restore, always_call=True)
 
 
-class _Hooks:
+class _PrefetchHooks:
     def __init__(self, state: FSDPState) -> None:
         self._state = state
         self._suspended: list[FSDPState] = []

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch_npu import _C
 from torch_npu._errors import ErrCode, ops_error
 
-_MOST_HEADS, _LARGEST_HEAD, _LARGEST_ROTATION = 256, 768, 894
+_MAX_HEADS, _MAX_HEAD_DIM, _MAX_ROTARY_DIM = 256, 768, 894
 
 
 def _applies_to(tensor: Tensor) -> bool:
@@ -21,8 +21,8 @@ def _refusal(op: str, reason: str) -> NotImplementedError:
 
 def check_attention(op: str, query: Tensor, heads: int, head_dim: int) -> None:
     """Refuses too many heads, and too large ones."""
-    if _applies_to(query) and (heads > _MOST_HEADS or head_dim > _LARGEST_HEAD):
-        limit = f"{_MOST_HEADS} heads of at most {_LARGEST_HEAD} elements"
+    if _applies_to(query) and (heads > _MAX_HEADS or head_dim > _MAX_HEAD_DIM):
+        limit = f"{_MAX_HEADS} heads of at most {_MAX_HEAD_DIM} elements"
         raise _refusal(op, f"A card takes at most {limit}, but got {heads} of {head_dim}")
 
 
@@ -33,8 +33,8 @@ def check_rotation(op: str, x: Tensor, cosines: Tensor, sines: Tensor) -> None:
     if not x.dtype == cosines.dtype == sines.dtype:
         dtypes = f"{x.dtype}, {cosines.dtype} and {sines.dtype}"
         raise _refusal(op, f"A card needs one dtype, but got {dtypes}")
-    if x.shape[-1] > _LARGEST_ROTATION:
-        raise _refusal(op, f"A card turns at most {_LARGEST_ROTATION} elements, not {x.shape[-1]}")
+    if x.shape[-1] > _MAX_ROTARY_DIM:
+        raise _refusal(op, f"A card turns at most {_MAX_ROTARY_DIM} elements, not {x.shape[-1]}")
 
 
 def check_norm_gradient(op: str, x: Tensor) -> None:

@@ -21,7 +21,7 @@ from torch_npu.profiler.analysis.job import (
 
 _TOLERANCE = 20.0  # Microseconds by which the times in one trace may be off.
 _MAX_DRIFT = 1e-3
-_WORST_PLAUSIBLE_FIT = 5000.0
+_MAX_FIT_ERROR = 5000.0
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ def _fit(samples: list[_Sample], shared: Clock | None, rank: Rank, job: Job) -> 
         drift = _best_drift(samples, origin)
         least, most = _bounds(samples, drift, origin)
     if least > most:
-        if least - most > _WORST_PLAUSIBLE_FIT:
+        if least - most > _MAX_FIT_ERROR:
             job.problems.append(
                 f"no setting of rank {rank.number}'s clock fits its collectives, by "
                 f"{(least - most) / 1000:.1f} ms. The clock was changed, or the run is another"

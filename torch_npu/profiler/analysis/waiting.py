@@ -54,10 +54,10 @@ def find_waits(
             call.waited = 0 if last == number else max(until - call.start, 0)
             if call.waited:
                 waits[number].append(Wait(call.start, until, last, call.kind))
-    return {number: _one_at_a_time(each, job.ranks[number]) for number, each in waits.items()}
+    return {number: _without_overlap(each, job.ranks[number]) for number, each in waits.items()}
 
 
-def _one_at_a_time(waits: list[Wait], rank: Rank) -> list[Wait]:
+def _without_overlap(waits: list[Wait], rank: Rank) -> list[Wait]:
     """An open receive gives way to all else, since it may be posted long before it is needed."""
     all_else = Intervals(
         (call.start + (call.waited or 0) * (call.kind == "recv"), call.end)
