@@ -3,6 +3,7 @@
 This is the process group by itself. ../watchdog has the verdicts on top of it.
 """
 
+import ctypes
 import os
 import signal
 import threading
@@ -311,7 +312,7 @@ def test_every_wait_answers_ctrl_c(nodes, wait):
             try:
                 waits[wait]()
             finally:
-                time.sleep(0.01)  # After backward, Python raises it at the next statement.
+                ctypes.pythonapi.PyErr_CheckSignals()  # After backward, it is still pending.
         dist.destroy_process_group()  # As a `finally` would. It must not wait all over again.
         me.announce("answered")
 

@@ -239,6 +239,13 @@ def record_behind_a_collective(me, gate):
     return event
 
 
+def stream_behind_the_event(me):
+    event = torch.npu.Event.from_ipc_handle(1, me.store.get("handle"))
+    waiter = torch.npu.Stream()
+    waiter.wait_event(event)
+    return event, waiter
+
+
 def test_an_event_holds_up_another_process_until_it_is_reached():
     def body(me):
         gate = torch.ones(1, device="npu")
@@ -246,11 +253,7 @@ def test_an_event_holds_up_another_process_until_it_is_reached():
             event = record_behind_a_collective(me, gate)
             me.wait_for("reached")
             return event.query()
-        event, waiter = (
-            torch.npu.Event.from_ipc_handle(1, me.store.get("handle")),
-            torch.npu.Stream(),
-        )
-        waiter.wait_event(event)
+        event, waiter = stream_behind_the_event(me)
         assert not event.query() and not waiter.query()
         dist.all_reduce(gate)
         waiter.synchronize()
@@ -269,11 +272,7 @@ def test_waiting_for_the_event_of_a_dead_process_raises():
             event = record_behind_a_collective(me, gate)
             me.wait_for("waiting")
             os.kill(os.getpid(), signal.SIGKILL)
-        event, waiter = (
-            torch.npu.Event.from_ipc_handle(1, me.store.get("handle")),
-            torch.npu.Stream(),
-        )
-        waiter.wait_event(event)
+        event, waiter = stream_behind_the_event(me)
         me.announce("waiting")
         for wait in (waiter.synchronize, event.synchronize):
             with pytest.raises(RuntimeError, match="exited before its stream reached the event"):

@@ -1,7 +1,6 @@
-import time
-
 import pytest
 import torch
+from programs import eventually
 
 from npu.memory.allocations import MIB, in_fresh_process
 
@@ -84,9 +83,6 @@ def test_large_blocks_can_be_left_unrounded_or_uncached():
 def test_a_background_thread_can_reclaim_blocks():
     def program():
         pin(1000).to("npu", non_blocking=True)
-        deadline = time.monotonic() + 60
-        while held() != (0, 1024):
-            assert time.monotonic() < deadline
-            time.sleep(0.001)
+        eventually(lambda: held() == (0, 1024), "the block to be reclaimed")
 
     in_fresh_process(program, PYTORCH_NPU_ALLOC_CONF="pinned_use_background_threads:True")
