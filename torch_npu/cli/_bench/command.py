@@ -28,6 +28,7 @@ _HEADINGS = ("operation", "size (B)", "count", "time (us)", "algbw (GB/s)", "bus
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Register ``bench`` and its options."""
     parser = commands.add_parser(
         "bench",
         help="measure the latency and bandwidth of collectives",
@@ -62,7 +63,8 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
         default=_DEFAULT_SIZES,
         metavar="SIZE",
         help="sizes of the larger buffer, rounded down to whole elements; K, M and G are powers of"
-        f" 1024 (default: {', '.join(map(_options.format_size, _DEFAULT_SIZES))})",
+        " 1024, and KB, MB and GB of 1000"
+        f" (default: {', '.join(map(_options.format_size, _DEFAULT_SIZES))})",
     )
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="default: %(default)s")
     parser.add_argument(
