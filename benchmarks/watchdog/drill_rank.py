@@ -13,7 +13,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from benchmarks.watchdog.job import START_SECONDS, meet, note, wait_until
+from benchmarks.watchdog.job import START_SECONDS, note, wait_for_all_ranks, wait_until
 from torch_npu_watchdog.rank import job
 
 STEP_SECONDS = 0.04
@@ -40,7 +40,7 @@ class Drill:
 class Rank:
     def __init__(self, drill: Drill) -> None:
         self.drill = drill
-        self.pids = meet()
+        self.pids = wait_for_all_ranks()
         self.device = "npu" if drill.backend == "hccl" else "cpu"
         if self.device == "npu":
             torch.get_device_module("npu").set_device(int(os.environ["LOCAL_RANK"]))

@@ -43,7 +43,7 @@ def note(event: str, **fields: object) -> None:
         file.write(json.dumps(line).encode() + b"\n")
 
 
-def meet() -> dict[int, int]:
+def wait_for_all_ranks() -> dict[int, int]:
     """Wait until all ranks have started, however long imports take, and return their pids."""
     note("started", pid=os.getpid())
     folder, size = Path(os.environ[_FOLDER_VARIABLE]), int(os.environ["WORLD_SIZE"])

@@ -15,7 +15,7 @@ from torch_npu_watchdog.board.records import (
     RankState,
     Roster,
 )
-from torch_npu_watchdog.monitor.messages import Inquiry
+from torch_npu_watchdog.monitor.messages import StateRequest
 from torch_npu_watchdog.monitor.protocol import Monitor
 from torch_npu_watchdog.settings import Settings
 
@@ -95,12 +95,12 @@ class SimulatedNode:
     def observe(self, now: float) -> list[RankState]:
         return self.states
 
-    def describe(self, inquiry: Inquiry) -> list[RankState]:
+    def describe(self, request: StateRequest) -> list[RankState]:
         for state in self.states:
             for queue in (group.queues[0] for group in state.groups if self.waits_since):
                 queue.waited = (time.monotonic() - self.waits_since) * queue.awaited
-            state.stack = "Thread MainThread" * (state.rank in inquiry.stacks_wanted)
-            for group in state.groups if state.rank in inquiry.histories_wanted else ():
+            state.stack = "Thread MainThread" * (state.rank in request.stacks_wanted)
+            for group in state.groups if state.rank in request.histories_wanted else ():
                 group.queues[0].history = group.queues[0].calls
         return self.states
 

@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from benchmarks.watchdog.job import meet, note
+from benchmarks.watchdog.job import note, wait_for_all_ranks
 from torch_npu.distributed import watchdog
 
 RANKS = 8
@@ -93,7 +93,7 @@ class Trainer:
 
 
 def main(backend: str, seed: int, seconds: float) -> None:
-    meet()
+    wait_for_all_ranks()
     device = "npu" if backend == "hccl" else "cpu"
     if device == "npu":
         torch.get_device_module("npu").set_device(int(os.environ["LOCAL_RANK"]))

@@ -16,7 +16,7 @@ from torch_npu_watchdog.board.records import (
     unpack_ranks,
 )
 from torch_npu_watchdog.diagnosis import diagnose
-from torch_npu_watchdog.monitor.judge import Judge
+from torch_npu_watchdog.monitor.incident_tracker import IncidentTracker
 from torch_npu_watchdog.monitor.messages import Report
 from torch_npu_watchdog.settings import Settings
 
@@ -167,12 +167,12 @@ def test_absurd_members_are_refused(runs):
         diagnose(Snapshot([RankState(groups=[Membership(members=runs)])]))
 
 
-class Clockwork:
-    """A judge of two nodes with a rank each, which is asked ten times a second of made-up time."""
+class TrackerWithFakeClock:
+    """For two nodes with a rank each. It is asked ten times a second of made-up time."""
 
     def __init__(self, **settings):
         nodes = [Node(f"host{rank}", "", 0, [rank], [100 + rank]) for rank in range(2)]
-        self.judge = Judge(Roster("job", "", 0, nodes), Settings(**settings))
+        self.tracker = IncidentTracker(Roster("job", "", 0, nodes), Settings(**settings))
         self.now, self.warning = 0.0, None
 
     def run(self, seconds, *states):
@@ -182,16 +182,16 @@ class Clockwork:
             self.now = round(self.now + 0.1, 1)
             current = [each(self.now) if callable(each) else each for each in states]
             reports = [Report.of(state.rank, [state]) for state in current]
-            if incident := self.judge.judge(reports, True, self.warning, self.now):
+            if incident := self.tracker.evaluate(reports, True, self.warning, self.now):
                 self.warning = incident
                 issued.append((self.now, incident.kind, incident.fatal, incident.resolved))
         return issued
 
 
 def test_a_stall_warns_once_at_the_limit_waits_for_a_stack_and_is_resolved():
-    job = Clockwork(stall_limit=3)
+    job = TrackerWithFakeClock(stall_limit=3)
     assert job.run(2, lambda now: in_barrier(0, now), absent(1)) == []
-    assert job.judge.stacks_wanted == [1]
+    assert job.tracker.stacks_wanted == [1]
     stack = absent(1, stack='File "loader.py"')
     assert job.run(9, lambda now: in_barrier(0, now), stack) == [(3.0, "stalled", False, False)]
     assert "loader.py" in job.warning.report
@@ -202,32 +202,32 @@ def test_a_stall_warns_once_at_the_limit_waits_for_a_stack_and_is_resolved():
 
 
 def test_a_silent_node_is_a_warning_and_then_fatal():
-    issued = Clockwork(heartbeat_limit=8).run(8.2, lambda now: in_barrier(0, now))
+    issued = TrackerWithFakeClock(heartbeat_limit=8).run(8.2, lambda now: in_barrier(0, now))
     assert [each[1:3] for each in issued][:2] == [("unreachable", False), ("unreachable", True)]
     assert [each[0] for each in issued][:2] == pytest.approx([5.1, 8.1], abs=0.11)
 
 
 def test_silence_counts_only_while_somebody_waits():
-    job = Clockwork()
+    job = TrackerWithFakeClock()
     assert job.run(3, in_barrier(0, 0.5), absent(1, silent=3600)) == []
     assert job.run(1, in_barrier(0, 3), absent(1, silent=3600))[0][1:3] == ("frozen", False)
 
 
 def test_a_leaving_rank_is_held_until_its_peer_has_signed_or_for_a_moment():
     leaving = having_signed(0, (2, 7), state="exited", ending="finished")
-    job = Clockwork()
+    job = TrackerWithFakeClock()
     job.run(1, leaving, having_signed(1, (1, 3)))
-    assert job.judge.released == []
+    assert job.tracker.released == []
     job.run(0.1, leaving, having_signed(1, (2, 7)))
-    assert job.judge.released == [0]
+    assert job.tracker.released == [0]
     job.run(1, leaving, having_signed(1, (1, 3)))
-    assert job.judge.released == [0]
+    assert job.tracker.released == [0]
     odd = having_signed(1, (2, 8))
-    assert Clockwork().run(1.5, leaving, odd)[0][1:3] == ("mismatch", True)
+    assert TrackerWithFakeClock().run(1.5, leaving, odd)[0][1:3] == ("mismatch", True)
 
 
-def test_a_report_cannot_speak_for_another_node_or_break_the_judge():
-    judge = Clockwork().judge
+def test_a_report_cannot_speak_for_another_node_or_break_the_tracker():
+    tracker = TrackerWithFakeClock().tracker
     forged = Report.of(0, [absent(0), absent(1, fault="device_error")])
     for reports in [forged], [Report(0, b"junk"), Report(7, msgspec.msgpack.encode([]))]:
-        assert judge.judge(reports, True, None, 0) is None
+        assert tracker.evaluate(reports, True, None, 0) is None

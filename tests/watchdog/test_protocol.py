@@ -9,7 +9,7 @@ import sys
 import pytest
 from programs import CHECKOUT
 
-from torch_npu_watchdog.monitor import concerns, connection, messages, tree
+from torch_npu_watchdog.monitor import connection, digests, messages, tree
 from torch_npu_watchdog.monitor.connection import Connection
 from torch_npu_watchdog.monitor.messages import Digest
 
@@ -78,12 +78,12 @@ def test_nodes_that_have_left_are_known_to_have_exited(start):
 
 def test_a_digest_is_bounded_and_every_channel_gets_its_turn():
     signatures = {f"group{number}": dict.fromkeys(range(99), 1) for number in range(200)}
-    samples = [concerns.sample(signatures, epoch) for epoch in range(150)]
+    samples = [digests.sample(signatures, epoch) for epoch in range(150)]
     assert {len(each) for each in samples} == {16} and set().union(*samples) == set(signatures)
     assert len(messages.encode(Digest(1, 1, 0, True, samples[0]))) < 2000
     # A node that has only some of them sends each that the root would choose.
     some = dict(list(signatures.items())[::3])
-    assert samples[0].keys() & some.keys() <= concerns.sample(some, 0).keys()
+    assert samples[0].keys() & some.keys() <= digests.sample(some, 0).keys()
 
 
 def is_refused(job, key, *frames, raw=b""):

@@ -25,7 +25,7 @@ def quote(error: BaseException) -> bytes:
     if len(whole) <= _LONGEST_QUOTE:
         return whole
     parts = list(itertools.islice(_related(described, "Traceback"), _MOST_EXCEPTIONS))
-    return b"".join(_gist(title, each, _LONGEST_QUOTE // len(parts)) for title, each in parts)
+    return b"".join(_shortened(title, each, _LONGEST_QUOTE // len(parts)) for title, each in parts)
 
 
 def format_thread(name: str, frames: Sequence[tuple[str, int, str]]) -> str:
@@ -76,7 +76,7 @@ def _earlier(error: TracebackException) -> TracebackException | None:
     return error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
-def _gist(title: str, error: TracebackException, room: int) -> bytes:
+def _shortened(title: str, error: TracebackException, room: int) -> bytes:
     heading = f"{title} (shortened, most recent call last):\n".encode()
     room -= len(heading)
     # Each on its own first, as a SyntaxError's type comes after its line of source.

@@ -83,7 +83,7 @@ def test_deadlines_hold_without_a_monitor(env):
 
 @on_both_backends
 @pytest.mark.parametrize(("fate", "kind"), [("SIGKILL", "dead"), ("SIGSTOP", "unreachable")])
-def test_the_others_name_the_node_that_had_the_store_and_the_judge(env, backend, fate, kind):
+def test_the_others_name_the_node_that_had_the_store_and_the_root_monitor(env, backend, fate, kind):
     def body(me):
         meeting, me.store = me.store, store_on_rank_0(me)
         join(me, backend)

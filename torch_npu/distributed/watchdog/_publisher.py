@@ -48,14 +48,14 @@ def _join_job(
     """Gives the board, the job's ranks, and whether the job outlasts this group."""
     from torch_npu_watchdog import settings
     from torch_npu_watchdog.rank import job as jobs
-    from torch_npu_watchdog.rank.latecomers import RendezvousError
+    from torch_npu_watchdog.rank.missing_ranks import RendezvousError
 
     # One that a group of another backend has begun.
     begun = (each for each in jobs.open_jobs() if "hccl" not in each.publishers)
     job = shared = next((each for each in begun if set(each.ranks) >= set(ranks)), None)
     try:
         secret = _c10d._job_secret(store)
-        job = job or jobs.found(store, secret, name, ranks, rank, timeout.total_seconds())
+        job = job or jobs.create(store, secret, name, ranks, rank, timeout.total_seconds())
     except RendezvousError as error:
         raise dist.DistBackendError(f"{error}{dist_error(ErrCode.TIMEOUT)}") from None
     except settings.SettingError as error:

@@ -57,9 +57,9 @@ def _run(args: argparse.Namespace) -> int:
     for problem in problems:
         warn("explain", problem)
     if args.json:
-        gravest = max(reversed(reports), key=_gravity)
+        most_severe = max(reversed(reports), key=_severity)
         every = {"reports": [asdict(report) for report in reports], "problems": findings.problems}
-        show(json.dumps(asdict(gravest) | every, indent=2))
+        show(json.dumps(asdict(most_severe) | every, indent=2))
     else:
         show("\n\n".join(map(_format, reports)))
     return 0
@@ -79,7 +79,7 @@ def _latest_job() -> list[Path]:
     return files
 
 
-def _gravity(report: incidents.Report) -> tuple[bool, ...]:
+def _severity(report: incidents.Report) -> tuple[bool, ...]:
     return bool(report.kind), report.fatal, not report.resolved, report.source == "incident"
 
 

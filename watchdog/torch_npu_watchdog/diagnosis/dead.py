@@ -2,11 +2,11 @@
 
 from torch_npu_watchdog.board.records import RankState
 from torch_npu_watchdog.diagnosis.finding import Finding, describe_wait
-from torch_npu_watchdog.diagnosis.index import SILENCE, JobIndex, Part, Wait
+from torch_npu_watchdog.diagnosis.index import SILENCE, JobIndex, OpState, Wait
 
 # A killed rank may have done its part after its last report. Unless the backend confirms that it
 # has not, the operation gets this long to show it.
-_LAST_REPORT_DOUBT = 2
+_LAST_REPORT_SECONDS = 2
 # A launcher that stops a job signals all its ranks within this time.
 _SAME_MOMENT = 0.5
 # With its connections lost too, a node that is silent for this long has no rank left.
@@ -35,9 +35,9 @@ def find_dead(job: JobIndex) -> Finding | None:
             finding.waits.append(wait)
     survivor_waits = any(not each.rank.ending for wait in finding.waits for each in wait.waiters)
 
-    unharmed = {rank for rank in missed if not job.ranks[rank].has_failed_group}
-    signalled = {rank for rank in unharmed if job.ranks[rank].ending == "signal"}
-    causes = unharmed - signalled
+    without_failed_group = {rank for rank in missed if not job.ranks[rank].has_failed_group}
+    signalled = {rank for rank in without_failed_group if job.ranks[rank].ending == "signal"}
+    causes = without_failed_group - signalled
     # A launcher stops the survivors of a crash, often before they have needed the rank.
     if not causes and (missed or any(rank.ending == "signal" for rank in job.ranks.values())):
         causes = {rank.rank for rank in job.ranks.values() if rank.has_crashed}
@@ -58,7 +58,7 @@ def find_dead(job: JobIndex) -> Finding | None:
     finding.culprits = job.with_whole_nodes(_earliest(job, causes))
     frozen = (r.rank for r in job.ranks.values() if r.state == "running" and r.silent >= SILENCE)
     finding.suspects = causes.union(frozen) - finding.culprits
-    finding.cause = _fate_of(job.ranks[min(finding.culprits)])
+    finding.cause = _describe_exit(job.ranks[min(finding.culprits)])
     if finding.waits:
         finding.cause += f" before finishing {describe_wait(finding.waits[0])}"
     return finding
@@ -77,13 +77,13 @@ def _is_missed(job: JobIndex, number: int, wait: Wait) -> bool:
         return min(peer.node_silent, since) >= _NODE_GONE
     view = wait.group.views.get(number)
     has_left = view is not None and view.state == "left"
-    if (not has_left and peer.state != "exited") or wait.part_of(number) == Part.COMPLETED:
+    if (not has_left and peer.state != "exited") or wait.state_of(number) == OpState.COMPLETED:
         return False
     # Where its record has a gap, it may have done its part since the waiter's last report.
     has_gap = view is None or (view.lacks_transfers and wait.kind != "collective")
     has_ended = (has_left or peer.ending == "finished") and (not has_gap or job.snapshot.is_final)
     is_sure = has_ended or wait.has_failed or wait.is_joining
-    return is_sure or min(wait.waited, peer.silent) >= _LAST_REPORT_DOUBT
+    return is_sure or min(wait.waited, peer.silent) >= _LAST_REPORT_SECONDS
 
 
 def _earliest(job: JobIndex, numbers: set[int]) -> set[int]:
@@ -100,7 +100,7 @@ def _earliest(job: JobIndex, numbers: set[int]) -> set[int]:
     }
 
 
-def _fate_of(rank: RankState) -> str:
+def _describe_exit(rank: RankState) -> str:
     if rank.state == "unknown":
         return "vanished with the rest of the node"
     if rank.ending == "exception":

@@ -18,7 +18,7 @@ SILENCE = 1.5
 _OTHER_END = {"send": "recv", "recv": "send"}
 
 
-class Part(IntEnum):
+class OpState(IntEnum):
     """How far a rank has come with its part of an operation."""
 
     ABSENT = 0
@@ -73,17 +73,19 @@ class Wait:
         queue = self.queue_of(peer)
         return queue.call(self.sequence) if queue else None
 
-    def part_of(self, peer: int) -> Part:
+    def state_of(self, peer: int) -> OpState:
         queue = self.queue_of(peer)
         if queue is None:
-            return Part.ABSENT
+            return OpState.ABSENT
         if self.sequence == 0:
-            return Part.STARTED if self.group.views[peer].state == "joining" else Part.COMPLETED
+            return (
+                OpState.STARTED if self.group.views[peer].state == "joining" else OpState.COMPLETED
+            )
         if queue.completed >= self.sequence:
-            return Part.COMPLETED
+            return OpState.COMPLETED
         if queue.started >= self.sequence:
-            return Part.STARTED
-        return Part.ENQUEUED if queue.enqueued >= self.sequence else Part.ABSENT
+            return OpState.STARTED
+        return OpState.ENQUEUED if queue.enqueued >= self.sequence else OpState.ABSENT
 
 
 class JobIndex:

@@ -7,7 +7,7 @@ from torch_npu_watchdog.diagnosis.finding import (
     describe_wait,
     in_seconds,
 )
-from torch_npu_watchdog.diagnosis.index import SILENCE, JobIndex, Part
+from torch_npu_watchdog.diagnosis.index import SILENCE, JobIndex, OpState
 from torch_npu_watchdog.text import name_ranks
 
 
@@ -55,7 +55,7 @@ def _needed_peers(job: JobIndex, kind: str, quiet: set[int]) -> Finding | None:
     finding = Finding(kind)
     for wait in job.waits if quiet else ():
         peers = quiet.intersection(wait.peers)
-        if needed := {peer for peer in peers if wait.part_of(peer) != Part.COMPLETED}:
+        if needed := {peer for peer in peers if wait.state_of(peer) != OpState.COMPLETED}:
             finding.culprits |= needed
             finding.waits.append(wait)
     return finding if finding.culprits else None

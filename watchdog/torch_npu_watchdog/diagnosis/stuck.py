@@ -10,7 +10,7 @@ from torch_npu_watchdog.diagnosis.finding import (
     describe_wait,
     in_seconds,
 )
-from torch_npu_watchdog.diagnosis.index import SILENCE, JobIndex, Part, Wait, latest_call
+from torch_npu_watchdog.diagnosis.index import SILENCE, JobIndex, OpState, Wait, latest_call
 from torch_npu_watchdog.text import name_ranks
 
 # After a timeout, every rank gets this long to report where it stands.
@@ -18,22 +18,22 @@ _REPORT_TIME = 0.15
 _JUST_COME = 0.05  # As a share of how long the others have waited.
 
 # A rank, and whether its background threads are meant. Its foreground does not wait with them.
-_Party = tuple[int, bool]
+_RankThread = tuple[int, bool]
 
 
 class _WaitGraph:
-    """Parties point to the operations that they wait for, and those to the parties that they lack.
+    """Threads point to the operations that they wait for, and those to the threads that they lack.
 
     Going through operations keeps the edges linear in the ranks.
     """
 
     def __init__(self, job: JobIndex) -> None:
-        self.lacks: dict[Wait, list[_Party]] = {}  # In the order in which they were reached.
-        self.held: dict[_Party, list[Wait]] = {}
+        self.lacks: dict[Wait, list[_RankThread]] = {}  # In the order in which they were reached.
+        self.held: dict[_RankThread, list[Wait]] = {}
         self.roots: dict[int, Wait] = {}  # Each with an operation that lacks it.
         self.meets_unknown = False
         self._job = job
-        self._running: dict[_Party, list[tuple[Wait, bool]]] = defaultdict(list)
+        self._running: dict[_RankThread, list[tuple[Wait, bool]]] = defaultdict(list)
         for wait in job.waits:
             for rank, queue, call in wait.waiters:
                 # With later calls from its rank, a listener is not what holds the rank up.
@@ -54,39 +54,39 @@ class _WaitGraph:
                 rank = self._job.ranks.get(peer)
                 if rank is not None and rank.state == "unknown":
                     self.meets_unknown = True
-                elif (part := wait.part_of(peer)) < Part.STARTED:
+                elif (part := wait.state_of(peer)) < OpState.STARTED:
                     theirs = wait.queue_of(peer)
-                    party = peer, wait.is_background or bool(theirs and theirs.background)
-                    self.lacks[wait].append(party)
-                    onward = self._held_by(party, part)
+                    thread = peer, wait.is_background or bool(theirs and theirs.background)
+                    self.lacks[wait].append(thread)
+                    onward = self._held_by(thread, part)
                     stack += onward
                     if not onward:
                         self.roots.setdefault(peer, wait)
 
-    def cycle(self) -> set[_Party]:
+    def cycle(self) -> set[_RankThread]:
         """What is left once all is removed that nothing points to, or that points to nothing."""
-        parties = set(self.held)
+        threads = set(self.held)
         while True:
-            awaited = {wait for party in parties for wait in self.held[party]}
-            onward = {wait for wait in awaited if not parties.isdisjoint(self.lacks[wait])}
-            lacked = parties & {party for wait in onward for party in self.lacks[wait]}
-            left = {party for party in lacked if not onward.isdisjoint(self.held[party])}
-            if left == parties:
+            awaited = {wait for thread in threads for wait in self.held[thread]}
+            onward = {wait for wait in awaited if not threads.isdisjoint(self.lacks[wait])}
+            lacked = threads & {thread for wait in onward for thread in self.lacks[wait]}
+            left = {thread for thread in lacked if not onward.isdisjoint(self.held[thread])}
+            if left == threads:
                 return left
-            parties = left
+            threads = left
 
-    def _held_by(self, party: _Party, part: Part) -> list[Wait]:
+    def _held_by(self, thread: _RankThread, part: OpState) -> list[Wait]:
         """A missing call is held up only if the thread is; an enqueued one, by any stream."""
-        rank = self._job.ranks.get(party[0])
-        if not self.held.setdefault(party, []) and rank is not None:
-            running = self._running[party]
-            is_blocked = party[1] or rank.blocked or any(wait.has_failed for wait, _ in running)
-            self.held[party] = [
+        rank = self._job.ranks.get(thread[0])
+        if not self.held.setdefault(thread, []) and rank is not None:
+            running = self._running[thread]
+            is_blocked = thread[1] or rank.blocked or any(wait.has_failed for wait, _ in running)
+            self.held[thread] = [
                 wait
                 for wait, is_awaited in running
-                if part == Part.ENQUEUED or (is_blocked and is_awaited)
+                if part == OpState.ENQUEUED or (is_blocked and is_awaited)
             ]
-        return self.held[party]
+        return self.held[thread]
 
 
 def find_stuck(job: JobIndex) -> Finding | None:
@@ -111,12 +111,12 @@ def find_stuck(job: JobIndex) -> Finding | None:
             finding.cause += in_seconds(longest.waited)
     elif cycle := graph.cycle():
         finding.kind, finding.culprits = "deadlock", {rank for rank, _ in cycle}
-        ages = (max(wait.waited for wait in graph.held[party]) for party in cycle)
+        ages = (max(wait.waited for wait in graph.held[thread]) for thread in cycle)
         finding.due_in = WARN_AFTER - min(longest.waited, *ages)
         finding.cause = "wait for each other" + ", and timed out" * timed_out
     elif graph.meets_unknown:
         return None
-    elif timed_out and not job.snapshot.is_final and (late := _latecomers(finding.waits[-1])):
+    elif timed_out and not job.snapshot.is_final and (late := _late_ranks(finding.waits[-1])):
         finding.culprits, wait = late, finding.waits[-1]
         finding.cause = (
             f"came to {describe_wait(wait)} only as it timed out after {in_seconds(wait.waited)}"
@@ -170,7 +170,7 @@ def _waits_in_another_backend(rank: RankState) -> bool:
     return not rank.blocked and "/distributed_c10d.py" in innermost
 
 
-def _latecomers(wait: Wait) -> set[int]:
+def _late_ranks(wait: Wait) -> set[int]:
     calls = ((peer, wait.call_of(peer)) for peer in wait.peers)
     return {peer for peer, call in calls if call and 0 < call.age < _JUST_COME * wait.waited}
 
@@ -179,7 +179,7 @@ def _call_hung(finding: Finding, stall_limit: float) -> None:
     finding.kind = "hung"
     # The last that was reached is the one that all its ranks have started.
     wait = finding.waits[-1]
-    finding.suspects = {peer for peer in wait.peers if wait.part_of(peer) < Part.COMPLETED}
+    finding.suspects = {peer for peer in wait.peers if wait.state_of(peer) < OpState.COMPLETED}
     if wait.owner >= 0:
         finding.suspects.add(wait.owner)
     # The others may have waited long for a rank that has only just come.

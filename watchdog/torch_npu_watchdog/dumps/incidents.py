@@ -93,7 +93,7 @@ def explain(paths: Iterable[Path], world_size: int = 0) -> Findings:
             findings.problems.append(f"{path} {error}")
 
     for copies in _group(incidents, lambda each: (each[0].job, each[0].number)):
-        findings.reports.append(_judge_incident(copies))
+        findings.reports.append(_explain_incident(copies))
     findings.reports.sort(key=lambda report: (report.time, report.job, report.number))
     # The dumps that came with a fatal incident would tell the same story less well.
     told = {f"trace-{report.job}" for report in findings.reports if report.fatal}
@@ -104,7 +104,7 @@ def explain(paths: Iterable[Path], world_size: int = 0) -> Findings:
     ):
         for dumps in jobs:
             try:
-                findings.reports.append(_judge_dumps(source, dumps, world_size))
+                findings.reports.append(_explain_dumps(source, dumps, world_size))
             except UnreadableError as error:
                 findings.problems.append(f"{dumps[0].path} or a file of its job {error}")
     return findings
@@ -200,16 +200,16 @@ def _read_incident(path: Path, content: dict[Any, Any]) -> tuple[Report, dict[st
     return stored, evidence
 
 
-def _judge_incident(copies: list[tuple[Report, dict[str, Any]]]) -> Report:
+def _explain_incident(copies: list[tuple[Report, dict[str, Any]]]) -> Report:
     """Diagnose the best evidence among the nodes' files of one incident."""
 
-    def worth(copy: tuple[Report, dict[str, Any]]) -> tuple[bool, int]:
+    def completeness(copy: tuple[Report, dict[str, Any]]) -> tuple[bool, int]:
         ranks = copy[1].get("ranks") or []
         heard = [each for each in ranks if isinstance(each, dict) and each.get("groups")]
         return copy[0].fatal, len(heard)
 
-    report, evidence = max(copies, key=worth)
-    stored = [(copy.files[0], _gist(copy), copy.summary) for copy, _ in copies]
+    report, evidence = max(copies, key=completeness)
+    stored = [(copy.files[0], _kind_and_culprits(copy), copy.summary) for copy, _ in copies]
     try:
         if not evidence.get("ranks"):
             raise UnreadableError("has no evidence")
@@ -223,14 +223,18 @@ def _judge_incident(copies: list[tuple[Report, dict[str, Any]]]) -> Report:
             setattr(report, name, getattr(verdict, name))
     except UnreadableError as error:
         report.notes.append(f"This is the stored verdict, as the file {error}.")
-    dissent = {gist: (file, summary) for file, gist, summary in stored if gist != _gist(report)}
-    report.notes += [f"{file} says instead: {summary}" for file, summary in dissent.values()]
+    differing = {
+        gist: (file, summary)
+        for file, gist, summary in stored
+        if gist != _kind_and_culprits(report)
+    }
+    report.notes += [f"{file} says instead: {summary}" for file, summary in differing.values()]
     report.resolved = not report.fatal and any(copy.resolved for copy, _ in copies)
     report.files = [file for file, _, _ in stored]
     return report
 
 
-def _gist(report: Report) -> Hashable:
+def _kind_and_culprits(report: Report) -> Hashable:
     return report.kind, tuple(report.culprit_ranks)
 
 
@@ -266,7 +270,7 @@ def _status_jobs(dumps: list[Dump]) -> Iterator[list[Dump]]:
         yield sorted(job, key=lambda dump: int(part(dump, "ms")))
 
 
-def _judge_dumps(source: str, given: list[Dump], world_size: int) -> Report:
+def _explain_dumps(source: str, given: list[Dump], world_size: int) -> Report:
     dumps = sorted({dump.rank: dump for dump in given}.values(), key=lambda dump: dump.rank)
     dumps[0].world_size = max(dumps[0].world_size, world_size)
     snapshot = to_snapshot(dumps)

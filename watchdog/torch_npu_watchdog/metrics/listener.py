@@ -37,15 +37,15 @@ def parse_port(text: str) -> int:
     return int(digits)
 
 
-def listen(address: str | None, port: int, patience: float = 0) -> socket.socket:
+def listen(address: str | None, port: int, retry_seconds: float = 0) -> socket.socket:
     """Open the port, on loopback by default, or raise an OSError that says why not."""
     host = (address or "").strip().strip("[]") or LOOPBACK
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + retry_seconds
     while True:
         try:
             choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            family, *_, place = min(choices, key=lambda choice: choice[0])  # IPv4 first.
-            return socket.create_server(place, family=family)
+            family, *_, socket_address = min(choices, key=lambda choice: choice[0])  # IPv4 first.
+            return socket.create_server(socket_address, family=family)
         except (OSError, UnicodeError) as error:
             code = getattr(error, "errno", None) or 0
             if code != errno.EADDRINUSE or time.monotonic() >= deadline:

@@ -38,32 +38,32 @@ class Page:
     """Renders one scrape at a time. What it remembers keeps labels few and counters rising."""
 
     def __init__(self) -> None:
-        self._ledgers: dict[str, _Ledger] = {}
+        self._series: dict[str, _JobSeries] = {}
 
     def render(self, jobs: Sequence[Job], kept_verdicts: Sequence[Incident] = ()) -> bytes:
-        self._ledgers = {j.info.job: self._ledgers[j.info.job] for j in jobs if self._knows(j)}
+        self._series = {j.info.job: self._series[j.info.job] for j in jobs if self._knows(j)}
         families = _Families()
         for job in jobs:
             if not self._knows(job):
-                self._ledgers[job.info.job] = _Ledger(self._free_run_id(job))
-            ledger = self._ledgers[job.info.job]
+                self._series[job.info.job] = _JobSeries(self._free_run_id(job))
+            series = self._series[job.info.job]
             for slot in job.slots:
-                families.add_rank(ledger, slot)
+                families.add_rank(series, slot)
             if job.incident:
-                families.add_incident(ledger.run_id, job.incident)
+                families.add_incident(series.run_id, job.incident)
         for verdict in kept_verdicts:
-            ledger_of_job = self._ledgers.get(verdict.job)
-            run_id = ledger_of_job.run_id if ledger_of_job else _label(verdict.run_id)
+            series_of_job = self._series.get(verdict.job)
+            run_id = series_of_job.run_id if series_of_job else _label(verdict.run_id)
             families.add_incident(run_id, verdict)
         return generate_latest(families)
 
     def _knows(self, job: Job) -> bool:
-        return job.info.job in self._ledgers
+        return job.info.job in self._series
 
     def _free_run_id(self, job: Job) -> str:
         # Two jobs may be given one name, and their series must still differ.
         run_id = _label(job.info.run_id)
-        taken = any(ledger.run_id == run_id for ledger in self._ledgers.values())
+        taken = any(series.run_id == run_id for series in self._series.values())
         return f"{run_id}/{_label(job.info.job)}" if taken else run_id
 
 
@@ -72,7 +72,7 @@ def _label(text: str) -> str:
 
 
 @dataclass
-class _Names:
+class _LabelValues:
     """The values of one label. Those that come after the first `limit` share one."""
 
     limit: int
@@ -85,13 +85,13 @@ class _Names:
         return label if label in self.admitted else _OTHER
 
 
-class _Ledger:
+class _JobSeries:
     """One job's labels, and the totals of groups that its ranks no longer list."""
 
     def __init__(self, run_id: str) -> None:
         self.run_id = run_id
-        self.groups = _Names(MAX_GROUPS)
-        self._ops = _Names(MAX_OPS)
+        self.groups = _LabelValues(MAX_GROUPS)
+        self._ops = _LabelValues(MAX_OPS)
         self._listed: dict[int, dict[str, Membership]] = {}
         self._retired: dict[int, _Sums] = {}
 
@@ -159,8 +159,8 @@ class _Families:
         )
         self._added: set[tuple[str, ...]] = set()
 
-    def add_rank(self, ledger: _Ledger, slot: RankSlot) -> None:
-        labels = [ledger.run_id, str(slot.rank)]
+    def add_rank(self, series: _JobSeries, slot: RankSlot) -> None:
+        labels = [series.run_id, str(slot.rank)]
         self._up.add_metric(labels, slot.up)
         self._finished.add_metric(labels, slot.finished)
         if slot.state is None:
@@ -169,13 +169,13 @@ class _Families:
 
         pending: dict[str, float] = {}
         for group in slot.state.groups:
-            name = ledger.groups.label(group.name)
+            name = series.groups.label(group.name)
             ages = (slot.pending(group, queue) or 0.0 for queue in group.queues)
             pending[name] = max([pending.get(name, 0.0), *ages])
         for name, seconds in pending.items():
             self._pending.add_metric([*labels, name], seconds)
 
-        for key, totals in ledger.totals(slot.rank, slot.state.groups).items():
+        for key, totals in series.totals(slot.rank, slot.state.groups).items():
             self._calls.add_metric([*labels, *key], totals.count)
             self._bytes.add_metric([*labels, *key], totals.bytes)
             counts = [sum(totals.buckets[: i + 1]) for i in range(len(DURATION_BOUNDS))]

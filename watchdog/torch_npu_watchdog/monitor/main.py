@@ -22,16 +22,16 @@ from torch_npu_watchdog import files
 from torch_npu_watchdog.board import folders, layout
 from torch_npu_watchdog.board.records import Incident, RankState, Roster
 from torch_npu_watchdog.clock import RunningClock
-from torch_npu_watchdog.monitor.judge import awaits_comparison
-from torch_npu_watchdog.monitor.messages import Concern
-from torch_npu_watchdog.monitor.node import Node
+from torch_npu_watchdog.monitor.incident_tracker import awaits_comparison
+from torch_npu_watchdog.monitor.messages import Severity
+from torch_npu_watchdog.monitor.node_ranks import NodeRanks
 from torch_npu_watchdog.monitor.outputs import Outputs
 from torch_npu_watchdog.monitor.protocol import Monitor
 from torch_npu_watchdog.settings import Settings, text
 
 # Once the ranks have gone: how long to wait for a verdict, and to hand on their last states.
 _VERDICT_SECONDS = 3.5
-_FAREWELL_SECONDS = 1.5
+_FINAL_REPORT_SECONDS = 1.5
 _ENDING_PERIOD = 0.02
 _UNREACHED_AFTER = 30
 
@@ -53,12 +53,12 @@ def run(board: Path, settings: Settings, metrics: socket.socket | None = None) -
     roster = folders.read_record(Roster, board / "roster.json")
     if roster is None:
         raise SystemExit(f"{board} is no status board.")
-    _Process(board, own_file, roster, settings, metrics).run()
+    _MonitorProcess(board, own_file, roster, settings, metrics).run()
     shutil.rmtree(board, ignore_errors=True)
     os._exit(0)  # A worker may be stuck.
 
 
-class _Process:
+class _MonitorProcess:
     def __init__(
         self,
         board: Path,
@@ -70,16 +70,16 @@ class _Process:
         self._own_file, self._roster, self._metrics = own_file, roster, metrics
         self._selector = selectors.DefaultSelector()
         self._outputs = Outputs(roster, settings)
-        self._node = Node(board, roster, settings, self._outputs)
+        self._node = NodeRanks(board, roster, settings, self._outputs)
         secret = os.fsencode(text("TORCH_NPU_JOB_SECRET"))
         self._monitor = monitor = Monitor(roster, settings, secret, self._selector, self._node)
         # What an earlier monitor of this board has announced.
         monitor.verdict = folders.read_record(Incident, board / "verdict.json")
         monitor.warning = folders.read_record(Incident, board / "warning.json")
-        self._deserted_at: float | None = None
+        self._ranks_gone_at: float | None = None
         self._departing_at: float | None = None
         self._is_told_to_end = self._has_warned = False
-        # A scheduler signals all of a job's processes, and the ranks' last words are still to come.
+        # A scheduler signals all of a job's processes, and the ranks' last states are still to come.
         signal.signal(signal.SIGTERM, self._on_sigterm)
         self._wake = files.open_own(board / "wake", os.O_RDWR)
         self._selector.register(self._wake, selectors.EVENT_READ, self._on_wake)
@@ -143,30 +143,28 @@ class _Process:
                 self._metrics.shutdown(socket.SHUT_RDWR)
             self._metrics = None
         monitor.due_at = min(monitor.due_at, now + _ENDING_PERIOD)
-        return node.is_deserted and self._has_wound_up(now)
+        return node.have_all_exited and self._has_shut_down(now)
 
     def _may_go(self, state: RankState) -> bool:
         monitor = self._monitor
         if state.state == "running":  # It has been signalled.
-            return not (monitor.is_urgent or monitor.concern & Concern.FAILED)
+            return not (monitor.is_urgent or monitor.severity & Severity.FAILED)
         return state.rank in monitor.compared or not awaits_comparison(state)
 
-    def _has_wound_up(self, now: float) -> bool:
+    def _has_shut_down(self, now: float) -> bool:
         monitor = self._monitor
-        if self._deserted_at is None:
-            self._deserted_at = now
-        patience = _VERDICT_SECONDS / (7 if self._is_told_to_end else 1)
-        is_patient = now - self._deserted_at < patience
-        awaits_verdict = not monitor.verdict and monitor.concern & (
-            Concern.FAILED | Concern.LEAVING
+        if self._ranks_gone_at is None:
+            self._ranks_gone_at = now
+        timeout = _VERDICT_SECONDS / (7 if self._is_told_to_end else 1)
+        may_wait = now - self._ranks_gone_at < timeout
+        awaits_verdict = not monitor.verdict and monitor.severity & (
+            Severity.FAILED | Severity.LEAVING
         )
-        if is_patient and (
-            awaits_verdict or not monitor.is_connected or not self._outputs.is_idle()
-        ):
+        if may_wait and (awaits_verdict or not monitor.is_connected or not self._outputs.is_idle()):
             return False
         if self._departing_at is None:
             self._departing_at = now
-        return monitor.depart() or now - self._departing_at > _FAREWELL_SECONDS
+        return monitor.depart() or now - self._departing_at > _FINAL_REPORT_SECONDS
 
 
 def _serve_metrics(board: Path, listener: socket.socket) -> None:

@@ -1,4 +1,4 @@
-"""What monitors say to each other. They form a tree, whose root judges."""
+"""What monitors say to each other. They form a tree, whose root diagnoses."""
 
 import zlib
 from enum import IntFlag
@@ -13,8 +13,8 @@ _LARGEST_REPORT = 64 << 20
 _decode_states = msgspec.msgpack.Decoder(list[RankState]).decode
 
 
-class Concern(IntFlag):
-    """Why a node wants the job to be looked at."""
+class Severity(IntFlag):
+    """What a node sees in its ranks. Anything but NONE has the root ask for all ranks' states."""
 
     NONE = 0
     SLOW = 1  # Its ranks keep waiting, perhaps for a straggler.
@@ -32,7 +32,7 @@ class Digest(_Message):
 
     node: int
     nodes: int
-    concern: int
+    severity: int
     is_connected: bool
     signatures: Signatures
 
@@ -45,8 +45,8 @@ class Heartbeat(_Message):
     is_urgent: bool  # Whether a fatal verdict may be near.
 
 
-class Inquiry(_Message):
-    """Down, when some node has a concern."""
+class StateRequest(_Message):
+    """Down, when some node's severity is not NONE."""
 
     number: int
     is_urgent: bool = False
@@ -75,7 +75,7 @@ class Report(Struct, array_like=True, gc=False):
             return []
 
 
-class Answer(_Message):
+class StateResponse(_Message):
     """Up, once the sender's children have answered or gone."""
 
     number: int
@@ -94,17 +94,26 @@ class Announcement(_Message):
     incident: Incident
 
 
-class Farewell(_Message):
+class FinalReports(_Message):
     """The last reports of nodes whose ranks have all gone. Up, or else down from a root."""
 
     reports: list[Report]
 
 
-class FarewellHeard(_Message):
+class FinalReportsAck(_Message):
     nodes: int
 
 
-Message = Digest | Heartbeat | Inquiry | Answer | Release | Announcement | Farewell | FarewellHeard
+Message = (
+    Digest
+    | Heartbeat
+    | StateRequest
+    | StateResponse
+    | Release
+    | Announcement
+    | FinalReports
+    | FinalReportsAck
+)
 
 encode = msgspec.msgpack.Encoder().encode
 decode = msgspec.msgpack.Decoder(Message).decode

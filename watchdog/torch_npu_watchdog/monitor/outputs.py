@@ -15,8 +15,8 @@ from torch_npu_watchdog.settings import Settings
 from torch_npu_watchdog.text import say
 
 # The file comes first, so that it is there when a rank raises. On a healthy disk that is quick.
-_FILE_PATIENCE = 0.5
-_PRINT_PATIENCE = 0.1
+_FILE_TIMEOUT = 0.5
+_PRINT_TIMEOUT = 0.1
 
 
 class Outputs:
@@ -49,12 +49,12 @@ class Outputs:
         """Writes and prints it, and returns its message."""
         paths: list[Path | None] = [None]
         place = self._settings, self._roster.job, self._roster.node
-        is_free = self._incidents.is_idle(_PRINT_PATIENCE)
+        is_free = self._incidents.is_idle(_PRINT_TIMEOUT)
         self._incidents.submit(lambda: paths.append(incident_writer.write(incident, *place)))
-        self._incidents.is_idle(_FILE_PATIENCE * is_free)
+        self._incidents.is_idle(_FILE_TIMEOUT * is_free)
         message = incident_writer.message(incident, paths[-1])
         self.say(f"resolved: {incident.summary}" if incident.resolved else message)
-        self._log.is_idle(_PRINT_PATIENCE)
+        self._log.is_idle(_PRINT_TIMEOUT)
         return message
 
     def keep(self, verdict: KeptVerdict) -> None:

@@ -1,6 +1,6 @@
-"""A node's part in watching a job: digests while all is calm, inquiries when a node is concerned.
+"""A node's part in watching a job: digests while all is calm, all states when it is not.
 
-Only the root judges, so the job has one verdict. If it goes, the next node takes over.
+Only the root diagnoses, so the job has one verdict. If it goes, the next node takes over.
 """
 
 import selectors
@@ -16,28 +16,28 @@ from torch_npu_watchdog.board.records import (
     unpack_ranks,
 )
 from torch_npu_watchdog.diagnosis import signatures
-from torch_npu_watchdog.monitor import concerns, messages
+from torch_npu_watchdog.monitor import digests, messages
 from torch_npu_watchdog.monitor.connection import Connection
-from torch_npu_watchdog.monitor.judge import Judge, awaits_comparison
+from torch_npu_watchdog.monitor.incident_tracker import IncidentTracker, awaits_comparison
 from torch_npu_watchdog.monitor.messages import (
     Announcement,
-    Answer,
-    Concern,
     Digest,
-    Farewell,
-    FarewellHeard,
+    FinalReports,
+    FinalReportsAck,
     Heartbeat,
-    Inquiry,
     Message,
     Release,
     Report,
+    Severity,
+    StateRequest,
+    StateResponse,
 )
 from torch_npu_watchdog.monitor.tree import FAN_IN, Tree
 from torch_npu_watchdog.settings import Settings
 
 _CALM_PERIOD, _WAITING_PERIOD, _URGENT_PERIOD = 0.25, 0.1, 0.025
 _URGENT_SECONDS = 5  # If no verdict has come by then, there is no hurry.
-_URGENT = Concern.FAILED | Concern.LEAVING
+_URGENT = Severity.FAILED | Severity.LEAVING
 # Slowness may last, and a look costs every node's timings, so larger jobs look more seldom.
 _SLOW_PERIOD_PER_NODE = 0.2
 # So does a job that has been slow for long, as one that mostly communicates always is.
@@ -50,7 +50,7 @@ class LocalRanks(Protocol):
     """The ranks of this node."""
 
     def observe(self, now: float) -> list[RankState]: ...
-    def describe(self, inquiry: Inquiry) -> list[RankState]: ...
+    def describe(self, request: StateRequest) -> list[RankState]: ...
     def announce(self, incident: Incident) -> None: ...
 
 
@@ -75,46 +75,51 @@ class Monitor:
         local: LocalRanks,
     ) -> None:
         self.due_at = 0.0
-        self.concern = Concern.NONE  # Of this node's own ranks.
+        self.severity = Severity.NONE  # Of this node's own ranks.
         self.is_urgent = False  # Whether a fatal verdict may be near.
         self.is_connected = len(roster.nodes) == 1
         self.warning: Incident | None = None
         self.verdict: Incident | None = None
         self.compared: set[int] = set()  # Leaving ranks that agree with their peers.
         self.departed: dict[int, tuple[Report, float]] = {}  # By node, with when its ranks went.
-        self.tree = Tree(roster, secret, selector, self._receive, self._hurry, self.departed)
-        self._roster, self._local, self._judge = roster, local, Judge(roster, settings)
+        self.tree = Tree(roster, secret, selector, self._receive, self._tick_now, self.departed)
+        self._roster, self._local, self._tracker = roster, local, IncidentTracker(roster, settings)
         self._period = _CALM_PERIOD if len(roster.nodes) <= FAN_IN else 2 * _CALM_PERIOD
         self._now = self._next_beat = self._next_round = self._next_slow_look = 0.0
         self._next_timing_check = self._urgent_since = self._slow_since = 0.0
         self._is_slow = False
         self._epoch = self._rounds = 0
         self._signatures: signatures.Signatures = {}
-        self._subtree_concern = self._told_concern = Concern.NONE
+        self._subtree_severity = self._sent_severity = Severity.NONE
         self._round: _Round | None = None
-        self._proof: list[Report] = []  # Of a mismatch whose verdict waits for the calls' names.
-        self._farewell: tuple[Connection | None, int] = None, 0  # To whom, with how many nodes.
-        self._farewells_heard = 0
-        self._greeted_parent: Connection | None = None
+        self._mismatch_reports: list[
+            Report
+        ] = []  # Of a mismatch whose verdict waits for the calls' names.
+        self._final_reports_sent: tuple[Connection | None, int] = (
+            None,
+            0,
+        )  # To whom, with how many nodes.
+        self._final_reports_acked = 0
+        self._updated_parent: Connection | None = None
 
     def tick(self, now: float) -> None:
         self._now = now
         self._assess(self._local.observe(now))
-        if self._subtree_concern & (_URGENT | Concern.WAITING) and not self.verdict:
+        if self._subtree_severity & (_URGENT | Severity.WAITING) and not self.verdict:
             self.tree.search_soon()
         self.tree.tick(now, self.is_connected, self._digest)
         if self._round and self._round.asker is None and not self.tree.is_root:
             self._round = None
         if self.tree.is_root and not self.verdict:
-            self._lead()
+            self._start_round_if_due()
         else:
-            self._judge.rest(None, now)
-            self._proof = []
+            self._tracker.note_calm(None, now)
+            self._mismatch_reports = []
         self._finish_round()
-        self._beat()
+        self._send_heartbeats()
         period = self._period
-        if self._subtree_concern & (_URGENT | Concern.WAITING) and not self.verdict:
-            period = self._pause() if self.tree.is_root else period
+        if self._subtree_severity & (_URGENT | Severity.WAITING) and not self.verdict:
+            period = self._round_period() if self.tree.is_root else period
         if not self.is_connected and now < _URGENT_SECONDS and not self.tree.parent:
             period = _WAITING_PERIOD / 2
         self.due_at = min(now + period, self._next_beat)
@@ -123,77 +128,77 @@ class Monitor:
         """Hands on what the ranks last said, once all have gone. Call it until it returns True."""
         own, tree = self._roster.node, self.tree
         if own not in self.departed:
-            states = self._local.describe(Inquiry(0))
+            states = self._local.describe(StateRequest(0))
             self.departed[own] = Report.of(own, states), self._now
         if len(self.departed) == len(self._roster.nodes) and not tree.neighbours:
             return True
-        if tree.parent and self._farewell != (tree.parent, len(self.departed)):
-            self._farewell = tree.parent, len(self.departed)
-            self._send([tree.parent], Farewell(self._departed_reports()))
-        elif tree.is_root and self._farewell != (None, len(self.departed)):
+        if tree.parent and self._final_reports_sent != (tree.parent, len(self.departed)):
+            self._final_reports_sent = tree.parent, len(self.departed)
+            self._send([tree.parent], FinalReports(self._departed_reports()))
+        elif tree.is_root and self._final_reports_sent != (None, len(self.departed)):
             # Orphans may be on their way here.
             if self._now - self.departed[own][1] < _CALM_PERIOD:
                 return False
-            self._farewell = None, len(self.departed)
-            self._send(tree.neighbours, Farewell(self._departed_reports()))
-        is_heard = tree.is_root or self._farewells_heard == len(self.departed)
+            self._final_reports_sent = None, len(self.departed)
+            self._send(tree.neighbours, FinalReports(self._departed_reports()))
+        is_heard = tree.is_root or self._final_reports_acked == len(self.departed)
         return is_heard and all(each.is_flushed for each in tree.neighbours)
 
-    def _hurry(self) -> None:
+    def _tick_now(self) -> None:
         self.due_at = 0
 
-    def _pause(self) -> float:
+    def _round_period(self) -> float:
         is_fresh = self._now - self._urgent_since < _URGENT_SECONDS
-        return _URGENT_PERIOD if self._subtree_concern & _URGENT and is_fresh else _WAITING_PERIOD
+        return _URGENT_PERIOD if self._subtree_severity & _URGENT and is_fresh else _WAITING_PERIOD
 
     def _assess(self, states: list[RankState]) -> None:
         if self._now >= self._next_timing_check:
             self._next_timing_check = self._now + _CALM_PERIOD * 0.9
-            self._is_slow = concerns.suspects_straggler(states)
-        concern = concerns.concern_of(states, len(self._roster.nodes))
+            self._is_slow = digests.suspects_straggler(states)
+        severity = digests.severity_of(states, len(self._roster.nodes))
         self._signatures = {}
         if not all(signatures.merge(self._signatures, signatures.signatures_of(s)) for s in states):
-            concern |= Concern.FAILED
+            severity |= Severity.FAILED
         if any(state.rank not in self.compared and awaits_comparison(state) for state in states):
-            concern |= Concern.LEAVING
-        self.concern = concern = (concern | Concern.SLOW) if self._is_slow else concern
+            severity |= Severity.LEAVING
+        self.severity = severity = (severity | Severity.SLOW) if self._is_slow else severity
         nodes = 1 + len(self.departed.keys() - {self._roster.node})
         for connection, digest in self.tree.children.items():
             if connection.is_open:
                 agrees = signatures.merge(self._signatures, digest.signatures)
-                concern |= digest.concern if agrees else digest.concern | Concern.FAILED
+                severity |= digest.severity if agrees else digest.severity | Severity.FAILED
                 nodes += digest.nodes
         self.is_connected |= nodes >= len(self._roster.nodes)
-        if concern & ~self._subtree_concern & _URGENT:
+        if severity & ~self._subtree_severity & _URGENT:
             self._urgent_since = self._next_round = self._now
-        self._subtree_concern = concern
+        self._subtree_severity = severity
         if self.tree.is_root:
-            self.is_urgent = bool(concern & Concern.FAILED)
+            self.is_urgent = bool(severity & Severity.FAILED)
 
     def _digest(self) -> Digest:
         nodes = 1 + sum(digest.nodes for digest in self.tree.children.values())
-        sample = concerns.sample(self._signatures, self._epoch)
-        return Digest(self._roster.node, nodes, self._subtree_concern, self.is_connected, sample)
+        sample = digests.sample(self._signatures, self._epoch)
+        return Digest(self._roster.node, nodes, self._subtree_severity, self.is_connected, sample)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         is_due = self._now >= self._next_beat - _URGENT_PERIOD
-        if self.tree.parent and (is_due or self._subtree_concern != self._told_concern):
+        if self.tree.parent and (is_due or self._subtree_severity != self._sent_severity):
             self._send([self.tree.parent], self._digest())
-        if is_due or (self._subtree_concern ^ self._told_concern) & Concern.FAILED:
+        if is_due or (self._subtree_severity ^ self._sent_severity) & Severity.FAILED:
             if self.tree.is_root:
                 self._epoch = int(self._now / (8 * self._period))  # Time to cross the tree twice.
             self._send(list(self.tree.children), self._heartbeat())
         if is_due:
             self._next_beat = self._now + self._period
-        self._told_concern = self._subtree_concern
+        self._sent_severity = self._subtree_severity
 
     def _heartbeat(self) -> Heartbeat:
         return Heartbeat(self._epoch, self.is_connected, self.is_urgent)
 
-    def _lead(self) -> None:
-        concern, now = self._subtree_concern, self._now
-        looks_at_timings = bool(concern & Concern.SLOW) and now >= self._next_slow_look
-        if not concern & Concern.SLOW:
+    def _start_round_if_due(self) -> None:
+        severity, now = self._subtree_severity, self._now
+        looks_at_timings = bool(severity & Severity.SLOW) and now >= self._next_slow_look
+        if not severity & Severity.SLOW:
             self._slow_since = now
         if self._round or now < self._next_round - _URGENT_PERIOD / 2:
             return
@@ -201,25 +206,25 @@ class Monitor:
             by_age = min((now - self._slow_since) / 4, _LONGEST_SLOW_PERIOD)
             by_size = _SLOW_PERIOD_PER_NODE * len(self._roster.nodes)
             self._next_slow_look = now + max(by_age, by_size)
-        elif not concern & ~Concern.SLOW:
-            is_slow = concern and self.warning and self.warning.kind == "straggler"
-            self._announce(self._judge.rest(None if is_slow else self.warning, now))
+        elif not severity & ~Severity.SLOW:
+            is_slow = severity and self.warning and self.warning.kind == "straggler"
+            self._announce(self._tracker.note_calm(None if is_slow else self.warning, now))
             return
         self._rounds += 1
-        wanted = self._judge.stacks_wanted, self._judge.histories_wanted
-        inquiry = Inquiry(self._rounds, self.is_urgent, looks_at_timings, *wanted)
-        inquiry.is_for_histories = bool(self._proof)
-        self._begin_round(None, inquiry)
+        wanted = self._tracker.stacks_wanted, self._tracker.histories_wanted
+        request = StateRequest(self._rounds, self.is_urgent, looks_at_timings, *wanted)
+        request.is_for_histories = bool(self._mismatch_reports)
+        self._begin_round(None, request)
 
-    def _begin_round(self, asker: Connection | None, inquiry: Inquiry) -> None:
+    def _begin_round(self, asker: Connection | None, request: StateRequest) -> None:
         children = list(self.tree.children)
-        self._send(children, inquiry)
-        known, node = [*self._proof, *self._departed_reports()], self._roster.node
-        is_wanted = not set(inquiry.histories_wanted).isdisjoint(self._roster.nodes[node].ranks)
-        if is_wanted or not inquiry.is_for_histories:
-            known.append(Report.of(node, self._local.describe(inquiry)))
+        self._send(children, request)
+        known, node = [*self._mismatch_reports, *self._departed_reports()], self._roster.node
+        is_wanted = not set(request.histories_wanted).isdisjoint(self._roster.nodes[node].ranks)
+        if is_wanted or not request.is_for_histories:
+            known.append(Report.of(node, self._local.describe(request)))
         reports = {report.node: report for report in known}
-        self._round = _Round(inquiry.number, self._now, asker, set(children), reports)
+        self._round = _Round(request.number, self._now, asker, set(children), reports)
 
     def _finish_round(self) -> None:
         if (current := self._round) is None:
@@ -230,18 +235,20 @@ class Monitor:
         self._round, reports = None, [*self._departed_reports(), *current.reports.values()]
         if current.asker:
             unique = {report.node: report for report in reports}
-            self._send([current.asker], Answer(current.number, list(unique.values())))
+            self._send([current.asker], StateResponse(current.number, list(unique.values())))
         elif not self.verdict:
-            self._announce(self._judge.judge(reports, self.is_connected, self.warning, self._now))
-            is_proven = self._judge.histories_wanted and self._judge.due_in <= 0
-            self._proof = reports if is_proven else []
-            if self._judge.released:
-                self._release(Release(pack_ranks(self._judge.released)))
+            self._announce(
+                self._tracker.evaluate(reports, self.is_connected, self.warning, self._now)
+            )
+            is_proven = self._tracker.histories_wanted and self._tracker.due_in <= 0
+            self._mismatch_reports = reports if is_proven else []
+            if self._tracker.released:
+                self._release(Release(pack_ranks(self._tracker.released)))
             # A large job that merely waits is not kept busy with answering.
-            is_urgent = self._pause() == _URGENT_PERIOD
-            self._next_round = self._now + max(self._pause(), min(took, 1) * (not is_urgent))
+            is_urgent = self._round_period() == _URGENT_PERIOD
+            self._next_round = self._now + max(self._round_period(), min(took, 1) * (not is_urgent))
             # One that began just before a verdict is due would only be in the way of the next.
-            due_at = current.began_at + self._judge.due_in
+            due_at = current.began_at + self._tracker.due_in
             if self._now < due_at < self._next_round + took and not is_urgent:
                 self._next_round = max(due_at + took / 4, self._now + _URGENT_PERIOD)
 
@@ -259,10 +266,10 @@ class Monitor:
         else:
             self.warning = incident
         receivers = self.tree.neighbours if incident.fatal else self.tree.children
-        self._tell([each for each in receivers if each is not source], incident)
+        self._send_incident([each for each in receivers if each is not source], incident)
         self._local.announce(incident)
 
-    def _tell(self, receivers: list[Connection], incident: Incident | None) -> None:
+    def _send_incident(self, receivers: list[Connection], incident: Incident | None) -> None:
         if receivers and incident:
             encoded = messages.encode(Announcement(incident))
             if len(encoded) > _LARGEST_EVIDENCE:
@@ -287,42 +294,42 @@ class Monitor:
                 self.is_connected |= message.is_connected
                 if before is None:
                     self._send([source], self._heartbeat())
-                    self._tell([source], self.verdict or self.warning)
-                if before is None or (before.concern, before.nodes) != (
-                    message.concern,
+                    self._send_incident([source], self.verdict or self.warning)
+                if before is None or (before.severity, before.nodes) != (
+                    message.severity,
                     message.nodes,
                 ):
-                    self._hurry()
+                    self._tick_now()
             case Heartbeat() if is_from_parent:
                 self._epoch, self.is_urgent = message.epoch, message.is_urgent
                 self.is_connected |= message.is_connected
-                if source is not self._greeted_parent:
-                    self._greeted_parent = source
-                    self._tell([source], self.verdict)
-            case Inquiry() if is_from_parent:
+                if source is not self._updated_parent:
+                    self._updated_parent = source
+                    self._send_incident([source], self.verdict)
+            case StateRequest() if is_from_parent:
                 self._local.observe(self._now)
                 self._begin_round(source, message)
                 self._finish_round()
-            case Answer() if self._round and self._round.number == message.number:
+            case StateResponse() if self._round and self._round.number == message.number:
                 self._round.unanswered.discard(source)
                 self._round.reports.update((report.node, report) for report in message.reports)
                 if not self._round.unanswered:
-                    self._hurry()
+                    self._tick_now()
             case Release() if is_from_parent:
                 self._release(message)
-                self._hurry()
+                self._tick_now()
             case Announcement() if is_from_parent or message.incident.fatal:
                 self._announce(message.incident, source)
-                self._hurry()
-            case Farewell():
+                self._tick_now()
+            case FinalReports():
                 for report in message.reports:
                     if report.node != self._roster.node and report.node < len(self._roster.nodes):
                         self.departed.setdefault(report.node, (report, self._now - report.age))
-                self._send([source], FarewellHeard(len(message.reports)))
-                self._hurry()
-            case FarewellHeard() if is_from_parent:
-                self._farewells_heard = message.nodes
-                self._hurry()
+                self._send([source], FinalReportsAck(len(message.reports)))
+                self._tick_now()
+            case FinalReportsAck() if is_from_parent:
+                self._final_reports_acked = message.nodes
+                self._tick_now()
 
 
 def _stage(warning: Incident) -> tuple[int, bool]:

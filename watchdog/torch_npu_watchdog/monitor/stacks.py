@@ -22,7 +22,7 @@ from torch_npu_watchdog.processes import is_running
 _PY_SPY_SECONDS = 0.7
 # Running Python code hands the GIL over within milliseconds. If it takes this long, its holder is
 # inside one call, so no stack is changing and they can be read without it.
-_GIL_PATIENCE = 0.5
+_GIL_TIMEOUT = 0.5
 _LONGEST_PERIOD = 5
 
 
@@ -38,7 +38,7 @@ class _Thread(msgspec.Struct):
 
 
 @dataclass
-class _Reading:
+class _StackSample:
     first_wanted_at: float
     wanted_at: float
     due_at: float = -math.inf
@@ -46,43 +46,43 @@ class _Reading:
 
 
 class Stacks:
-    """Threads: one for each reading, which ends within two seconds."""
+    """Threads: one for each sample, which ends within two seconds."""
 
-    def __init__(self, board: Path, patience: float) -> None:
-        """A stack that has not been asked for during `patience` belongs to an earlier stall."""
-        self._board, self._patience = board, patience
-        self._readings: dict[int, _Reading] = {}
-        self._can_spy = True
+    def __init__(self, board: Path, max_age: float) -> None:
+        """A stack that has not been asked for during `max_age` belongs to an earlier stall."""
+        self._board, self._max_age = board, max_age
+        self._samples: dict[int, _StackSample] = {}
+        self._has_py_spy = True
 
     def latest(self, rank: int, now: float) -> str:
         """Empty at first. It is kept fresh for as long as it is asked for."""
-        reading = self._readings.get(rank)
-        if reading is None or now - reading.wanted_at > self._patience:
-            reading = self._readings[rank] = _Reading(now, now)
-        reading.wanted_at = now
-        if now >= reading.due_at:
-            reading.due_at = now + min(1 + (now - reading.first_wanted_at) / 2, _LONGEST_PERIOD)
-            threading.Thread(target=self._read, args=(rank, reading), daemon=True).start()
-        return reading.text
+        sample = self._samples.get(rank)
+        if sample is None or now - sample.wanted_at > self._max_age:
+            sample = self._samples[rank] = _StackSample(now, now)
+        sample.wanted_at = now
+        if now >= sample.due_at:
+            sample.due_at = now + min(1 + (now - sample.first_wanted_at) / 2, _LONGEST_PERIOD)
+            threading.Thread(target=self._read, args=(rank, sample), daemon=True).start()
+        return sample.text
 
-    def _read(self, rank: int, reading: _Reading) -> None:
+    def _read(self, rank: int, sample: _StackSample) -> None:
         if pid := folders.lock_holder(self._board / f"process-{rank}"):
             with contextlib.suppress(OSError):
                 text = self._from_outside(pid) or self._from_inside(rank, pid)
-                reading.text = text[: tracebacks.LONGEST_STACKS] or reading.text
+                sample.text = text[: tracebacks.LONGEST_STACKS] or sample.text
 
     def _from_outside(self, pid: int) -> str:
         import shutil
         import subprocess
 
         path = os.pathsep.join((os.environ.get("PATH", ""), os.path.dirname(sys.executable)))
-        program = shutil.which("py-spy", path=path) if self._can_spy else None
+        program = shutil.which("py-spy", path=path) if self._has_py_spy else None
         try:
             command = [program or "", "dump", "--nonblocking", "--json", f"--pid={pid}"]
             output = subprocess.run(command, capture_output=True, timeout=_PY_SPY_SECONDS).stdout
             threads = msgspec.json.decode(output, type=list[_Thread])
         except (OSError, ValueError, subprocess.TimeoutExpired):
-            self._can_spy = False
+            self._has_py_spy = False
             return ""
         threads.sort(key=lambda thread: thread.thread_name != "MainThread")
         return "".join(
@@ -97,7 +97,7 @@ class Stacks:
         answer, dump = self._board / f"stacks-{rank}", self._board / f"process-{rank}"
         answer.unlink(missing_ok=True)
         folders.notify(self._board / f"process-{rank}.wake", layout.STACKS_WANTED)
-        deadline = time.monotonic() + _GIL_PATIENCE
+        deadline = time.monotonic() + _GIL_TIMEOUT
         while time.monotonic() < deadline:
             if answer.exists():
                 return files.read_bounded(answer, 1 << 20).decode(errors="replace")

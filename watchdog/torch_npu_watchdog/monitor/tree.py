@@ -18,7 +18,7 @@ from torch_npu_watchdog.monitor.connection import Connection
 from torch_npu_watchdog.monitor.messages import Digest, Message
 
 FAN_IN = 16
-_MOST_STRANGERS = 64
+_MOST_UNAUTHENTICATED = 64
 _HANDSHAKE_SECONDS = 1
 # Monitors start at different times. Until then each waits for its own parent.
 _START_SECONDS = 3
@@ -77,7 +77,7 @@ class Tree:
         for connection, (count, heard_at) in list(self._heard.items()):
             if connection.is_trusted and connection.bytes_in != count:
                 self._heard[connection] = connection.bytes_in, now
-            elif now - heard_at > self._patience(connection):
+            elif now - heard_at > self._silence_limit(connection):
                 connection.close()
             if not connection.is_open:
                 del self._heard[connection]
@@ -94,7 +94,7 @@ class Tree:
         if self.parent is None:
             self._next_search = min(self._next_search, self._now + 0.1)
 
-    def _patience(self, connection: Connection) -> float:
+    def _silence_limit(self, connection: Connection) -> float:
         return self._silence if connection.is_trusted else self._silence - 1.5 + _HANDSHAKE_SECONDS
 
     def _search(self, has_started: bool, digest: Callable[[], Digest]) -> None:
@@ -102,7 +102,7 @@ class Tree:
             self._candidates = itertools.islice(self._better_parents(), None if has_started else 1)
         while self._candidates is not None and not (self._call and self._call.is_open):
             if (node := next(self._candidates, None)) is not None:
-                self._dial(node, digest())
+                self._connect(node, digest())
                 continue
             self._candidates = None
             self._pause = min(1.5 * self._pause + 0.1, _LONGEST_PAUSE_SECONDS) * has_started
@@ -122,7 +122,7 @@ class Tree:
             if node not in self._departed:
                 yield node
 
-    def _dial(self, node: int, digest: Digest) -> None:
+    def _connect(self, node: int, digest: Digest) -> None:
         peer = self._roster.nodes[node]
         sock = socket.socket(_family(peer.address))
         sock.setblocking(False)
@@ -132,20 +132,20 @@ class Tree:
         except OSError:
             sock.close()
             return
-        self._call, self._called_node = self._adopt(sock, is_caller=True), node
+        self._call, self._called_node = self._add_connection(sock, is_caller=True), node
         self._call.send(messages.encode(digest))
 
     def _accept(self, _: int) -> None:
         assert self._listener is not None
         with contextlib.suppress(OSError):
-            self._adopt(self._listener.accept()[0], is_caller=False)
-        strangers = [
+            self._add_connection(self._listener.accept()[0], is_caller=False)
+        unauthenticated = [
             c for c in self._heard if c.is_open and not c.is_trusted and c is not self._call
         ]
-        for connection in strangers[:-_MOST_STRANGERS]:
+        for connection in unauthenticated[:-_MOST_UNAUTHENTICATED]:
             connection.close()
 
-    def _adopt(self, sock: socket.socket, is_caller: bool) -> Connection:
+    def _add_connection(self, sock: socket.socket, is_caller: bool) -> Connection:
         receive = functools.partial(self._on_message, is_caller)
         connection = Connection(
             self._selector, sock, self._key, is_caller, receive, self._on_change

@@ -23,8 +23,8 @@ class Worker:
         self._latest = threading.Event()
         self._tasks.put((task, self._latest))
 
-    def is_idle(self, patience: float = 0) -> bool:
-        return self._latest is None or self._latest.wait(patience)
+    def is_idle(self, timeout: float = 0) -> bool:
+        return self._latest is None or self._latest.wait(timeout)
 
     def _run(self) -> None:
         while True:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 # For them to finish, before the next incident's or the end of the process.
-_PATIENCE = 2
+_JOIN_SECONDS = 2
 
 registered: list[Callable[[dict[str, Any]], object]] = []
 _latest: threading.Thread | None = None
@@ -26,12 +26,12 @@ def deliver(incident: dict[str, Any]) -> None:
 
 def let_finish() -> None:
     if _latest:
-        _latest.join(_PATIENCE)
+        _latest.join(_JOIN_SECONDS)
 
 
 def _call_all(incident: dict[str, Any], earlier: threading.Thread | None) -> None:
     if earlier:
-        earlier.join(_PATIENCE)
+        earlier.join(_JOIN_SECONDS)
     for callback in list(registered):
         try:
             callback(copy.deepcopy(incident))

@@ -1,4 +1,4 @@
-"""This process's place in a watched job: its board, its monitor, and what publishes there."""
+"""This process's part in a watched job: its board, its monitor, and what publishes there."""
 
 import contextlib
 import fcntl
@@ -17,8 +17,8 @@ from torch_npu_watchdog.board import folders, layout, rank_file
 from torch_npu_watchdog.board.records import Incident, KeptVerdict, Trace, as_dict
 from torch_npu_watchdog.clock import RunningClock
 from torch_npu_watchdog.rank import callbacks, ending, stacks
-from torch_npu_watchdog.rank.latecomers import Latecomers
-from torch_npu_watchdog.rank.rendezvous import Place, Rendezvous
+from torch_npu_watchdog.rank.missing_ranks import MissingRankReporter
+from torch_npu_watchdog.rank.rendezvous import NodeAssignment, Rendezvous
 from torch_npu_watchdog.rank.supervisor import Supervisor
 from torch_npu_watchdog.text import encodable, say
 
@@ -43,7 +43,7 @@ class Publisher(Protocol):
         """Publishes its last state, unless it has. `error` is what the script is ending with."""
 
 
-def found(
+def create(
     store: Any, secret: bytes, name: str, ranks: list[int], rank: int, timeout: float
 ) -> "Job | None":
     """Blocks until all of `ranks` have called it. None if this rank has to do without."""
@@ -57,13 +57,17 @@ def found(
     try:
         reservation.bind(("", 0))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        latecomers = Latecomers(chosen, name, ranks, rank, timeout)
-        rendezvous = Rendezvous(store, secret, name, ranks, rank, latecomers)
-        place = rendezvous.meet(reservation.getsockname()[1])
-        latecomers.note_all_present()
+        reporter = MissingRankReporter(chosen, name, ranks, rank, timeout)
+        rendezvous = Rendezvous(store, secret, name, ranks, rank, reporter)
+        assignment = rendezvous.run(reservation.getsockname()[1])
+        reporter.note_all_present()
         try:
-            kept = reservation.dup() if place.roster and len(place.roster.nodes) > 1 else None
-            _jobs.append(Job(chosen, place, ranks, ranks[rank], kept))
+            kept = (
+                reservation.dup()
+                if assignment.roster and len(assignment.roster.nodes) > 1
+                else None
+            )
+            _jobs.append(Job(chosen, assignment, ranks, ranks[rank], kept))
         except OSError as error:
             say(f"warning: rank {ranks[rank]} runs without it. {error}")
             return None
@@ -107,15 +111,15 @@ class Job:
     def __init__(
         self,
         chosen: settings.Settings,
-        place: Place,
+        assignment: NodeAssignment,
         ranks: list[int],
         rank: int,
         reservation: socket.socket | None,
     ) -> None:
-        self.settings, self.token, self.ranks, self.rank = chosen, place.job, ranks, rank
+        self.settings, self.token, self.ranks, self.rank = chosen, assignment.job, ranks, rank
         self.publishers: dict[str, Publisher] = {}
         self.ends_with_hccl = False  # Whether an hccl group of ours is its default group.
-        self.board = folders.create_board(place.job, place.node, chosen.temporary)
+        self.board = folders.create_board(assignment.job, assignment.node, chosen.temporary)
         self._reservation = reservation
         self._files: dict[str, int] = {}  # Its publishers'.
         self._process = files.open_own(self._path(""), os.O_RDWR | os.O_CREAT | os.O_APPEND)
@@ -123,15 +127,17 @@ class Job:
         self._wake = files.open_pipe(self._path(".wake"))
         self._dump_pipe = self._open_dump_pipe()
         self._supervisor = Supervisor(self.board, chosen, len(ranks))
-        if place.roster:
+        if assignment.roster:
             self._supervisor.claim()
-            files.write_whole(self.board / "roster.json", msgspec.json.encode(place.roster))
-            folders.write_info(self.board, place.roster, chosen.run_id)
+            files.write_whole(self.board / "roster.json", msgspec.json.encode(assignment.roster))
+            folders.write_info(self.board, assignment.roster, chosen.run_id)
             self._supervisor.start()
         self._announced: tuple[int, bool] = 0, False
         self._verdict: KeptVerdict | None = None
-        self._is_finishing = self._was_told = self._has_finished = False
-        self._is_spoiled = False  # Whether a mismatch may have given this rank wrong results.
+        self._is_finishing = self._knows_verdict = self._has_finished = False
+        self._may_have_wrong_results = (
+            False  # Whether a mismatch may have given this rank wrong results.
+        )
         self._is_over = threading.Event()
         self._lock = threading.Lock()  # Guards the descriptors against their closing.
         threading.Thread(target=self._run, name=tracebacks.SERVICE_THREAD, daemon=True).start()
@@ -153,7 +159,7 @@ class Job:
         folders.notify(self.board / "wake", b"!")
 
     def finish(self) -> str | None:
-        """Waits for the monitor's last word. A verdict that has not been raised makes the process
+        """Waits for the monitor's answer. A verdict that has not been raised makes the process
         end badly, and is returned if this rank's results may be wrong."""
         with self._lock:
             self._is_finishing = True
@@ -163,10 +169,10 @@ class Job:
         self._is_over.wait(_RELEASE_SECONDS + len(self.ranks) / 1000 + 5)
         with contextlib.suppress(ValueError):
             _jobs.remove(self)
-        if self._was_told or self._verdict is None:
+        if self._knows_verdict or self._verdict is None:
             return None
         ending.note_unheard_verdict(self._verdict.summary)
-        return self._verdict.message if self._is_spoiled else None
+        return self._verdict.message if self._may_have_wrong_results else None
 
     def status(self) -> dict[str, Any]:
         from torch_npu_watchdog.board.reading import read_slots
@@ -207,7 +213,7 @@ class Job:
         deadline = time.monotonic() + seconds
         while self._verdict is None and time.monotonic() < deadline:
             time.sleep(0.01)
-        self._was_told |= self._verdict is not None
+        self._knows_verdict |= self._verdict is not None
         return self._verdict.message if self._verdict else None
 
     def _path(self, suffix: str) -> Path:
@@ -301,11 +307,13 @@ class Job:
         self._read_incidents()
         # A verdict that came after the rank had left concerns it only if it spoils its results.
         is_mismatch = self._verdict is not None and self._verdict.kind == "mismatch"
-        self._is_spoiled = must_compare and is_mismatch
-        is_concerned = self._is_spoiled or any(header.verdict_length for header in headers)
+        self._may_have_wrong_results = must_compare and is_mismatch
+        is_concerned = self._may_have_wrong_results or any(
+            header.verdict_length for header in headers
+        )
         # In a recovery the script has heard of the fault in its own way.
         has_heard = any(header.has_raised for header in headers) or (state and state.paused)
-        self._was_told |= bool(has_heard or not is_concerned)
+        self._knows_verdict |= bool(has_heard or not is_concerned)
 
     def _close(self) -> None:
         with self._lock:

@@ -21,20 +21,20 @@ from torch_npu_watchdog.rank import address, identity
 
 _ABSENT = b"(absent)"
 _SIGNATURE_BYTES = 32
-_UPKEEP_PERIOD = 0.25
+_REPOST_PERIOD = 0.25
 
 _T = TypeVar("_T")
 
 
-class Attendance(NamedTuple):
-    """Ranks are the group's."""
+class MissingRanks(NamedTuple):
+    """The ranks that the rendezvous still waits for, by their numbers in the group."""
 
     missing: list[int]
     with_other_secret: list[int]  # Of the missing.
     token: str  # The same for all who are present.
 
 
-class Place(msgspec.Struct):
+class NodeAssignment(msgspec.Struct):
     """What rank 0 tells each rank."""
 
     job: str
@@ -48,7 +48,7 @@ class _Reply(msgspec.Struct):
     machine: str
 
 
-class _Card(msgspec.Struct):
+class _RankInfo(msgspec.Struct):
     node: str
     host: str
     pid: int
@@ -56,7 +56,7 @@ class _Card(msgspec.Struct):
     address: str  # Empty on rank 0's machine.
 
 
-class _Roll(msgspec.Struct):
+class _MissingRanksRecord(msgspec.Struct):
     token: str
     missing: list[int]
     with_other_secret: list[int]
@@ -72,7 +72,7 @@ class Rendezvous:
         name: str,
         ranks: list[int],
         rank: int,
-        observe: Callable[[float, Callable[[], Attendance]], None],
+        observe: Callable[[float, Callable[[], MissingRanks]], None],
     ) -> None:
         self._store, self._ranks, self._rank, self._observe = store, ranks, rank, observe
         self._key = hmac.digest(secret, f"{name} {pack_ranks(ranks)}".encode(), "sha256")
@@ -82,33 +82,33 @@ class Rendezvous:
         self._posted: dict[str, bytes] = {}
         self._clock = RunningClock()
 
-    def meet(self, port: int) -> Place:
+    def run(self, port: int) -> NodeAssignment:
         """Blocks until all have called it. `port` is free for the monitor of this rank's node."""
-        card = _Card(identity.node(), identity.host(), os.getpid(), port, "")
+        info = _RankInfo(identity.node(), identity.host(), os.getpid(), port, "")
         # The keys of a rank that gives up stay, so that the others do not miss it too.
         if len(self._ranks) > 1:
             self._post(f"greeting/{self._rank}", self._token)
-        return self._take_part(card) if self._rank else self._gather(card)
+        return self._register(info) if self._rank else self._gather(info)
 
-    def _take_part(self, card: _Card) -> Place:
+    def _register(self, info: _RankInfo) -> NodeAssignment:
         reply = self._await_key(f"reply/{self._token}", _Reply)
         self._token, self._has_reply = reply.token, True
         if reply.machine != identity.machine():
-            card.address = address.for_monitor(address.store_host(self._store))
-        self._post(f"{self._token}/card/{self._rank}", card)
-        place = self._await_key(f"{self._token}/place/{self._rank}", Place)
-        if not place.job.isalnum():  # It goes into paths, and a job may have no secret.
-            raise ValueError(f"The store holds a job token that no rank made: {place.job!r}")
+            info.address = address.for_monitor(address.store_host(self._store))
+        self._post(f"{self._token}/card/{self._rank}", info)
+        assignment = self._await_key(f"{self._token}/place/{self._rank}", NodeAssignment)
+        if not assignment.job.isalnum():  # It goes into paths, and a job may have no secret.
+            raise ValueError(f"The store holds a job token that no rank made: {assignment.job!r}")
         self._withdraw_all()
         self._post(f"{self._token}/done/{self._rank}", True)
-        return place
+        return assignment
 
-    def _gather(self, own: _Card) -> Place:
-        cards, greetings = {0: own}, dict[int, str]()
+    def _gather(self, own: _RankInfo) -> NodeAssignment:
+        infos, greetings = {0: own}, dict[int, str]()
 
-        def has_card(rank: int) -> bool:
-            if rank in greetings and (card := self._read(f"{self._token}/card/{rank}", _Card)):
-                cards[rank] = card
+        def has_info(rank: int) -> bool:
+            if rank in greetings and (info := self._read(f"{self._token}/card/{rank}", _RankInfo)):
+                infos[rank] = info
                 self._withdraw(f"reply/{greetings[rank]}")
                 return True
             # A greeting that changes was a leftover.
@@ -124,30 +124,32 @@ class Rendezvous:
                 self._store.delete_key(f"watchdog/{self._token}/done/{rank}")
             return done
 
-        self._await_each(has_card)
-        places = self._assign([cards[rank] for rank in sorted(cards)])
-        for rank, place in enumerate(places[1:], 1):
-            self._post(f"{self._token}/place/{rank}", place)
+        self._await_each(has_info)
+        assignments = self._assign([infos[rank] for rank in sorted(infos)])
+        for rank, assignment in enumerate(assignments[1:], 1):
+            self._post(f"{self._token}/place/{rank}", assignment)
         self._missing = list(range(1, len(self._ranks)))
         self._await_each(is_done)  # Rank 0 may host the store, so it stays until they have read.
         self._withdraw_all()
-        return places[0]
+        return assignments[0]
 
-    def _assign(self, cards: list[_Card]) -> list[Place]:
-        remote = next((card.address for card in cards if card.address), None)
+    def _assign(self, infos: list[_RankInfo]) -> list[NodeAssignment]:
+        remote = next((info.address for info in infos if info.address), None)
         here = address.for_monitor(remote) if remote else "127.0.0.1"
         numbers: dict[str, int] = {}
         nodes: list[Node] = []
-        salt, places = os.urandom(16).hex(), []
-        for rank, card in zip(self._ranks, cards, strict=True):
-            number, roster = numbers.setdefault(card.node, len(nodes)), None
+        salt, assignments = os.urandom(16).hex(), []
+        for rank, info in zip(self._ranks, infos, strict=True):
+            number, roster = numbers.setdefault(info.node, len(nodes)), None
             if number == len(nodes):
-                nodes.append(Node(card.host, card.address or here, card.port, [], []))
+                nodes.append(Node(info.host, info.address or here, info.port, [], []))
                 roster = Roster(self._token, salt, number, nodes)
-            places.append(Place(self._token, number, len(nodes[number].ranks), roster))
+            assignments.append(
+                NodeAssignment(self._token, number, len(nodes[number].ranks), roster)
+            )
             nodes[number].ranks.append(rank)
-            nodes[number].pids.append(card.pid)
-        return places
+            nodes[number].pids.append(info.pid)
+        return assignments
 
     def _await_each(self, has_come: Callable[[int], bool]) -> None:
         def all_have() -> bool:
@@ -162,14 +164,14 @@ class Rendezvous:
     def _await(self, attempt: Callable[[], _T | None]) -> _T:
         # The more ranks poll, the more seldom each does.
         size, pause = len(self._ranks), 0.0005
-        longest_pause = min(0.02 + size / 20_000, _UPKEEP_PERIOD)
-        upkeep_at = self._clock.now() + _UPKEEP_PERIOD
+        longest_pause = min(0.02 + size / 20_000, _REPOST_PERIOD)
+        repost_at = self._clock.now() + _REPOST_PERIOD
         while not (result := attempt()):
-            if (now := self._clock.now()) >= upkeep_at:
-                upkeep_at = now + _UPKEEP_PERIOD + size / 2000
+            if (now := self._clock.now()) >= repost_at:
+                repost_at = now + _REPOST_PERIOD + size / 2000
                 self._restore()
-                self._call_roll()
-            self._observe(now, self._attendance)
+                self._post_missing_ranks()
+            self._observe(now, self._find_missing_ranks)
             time.sleep(pause := min(1.3 * pause, longest_pause))
         return result
 
@@ -178,35 +180,37 @@ class Rendezvous:
             if self._raw(key) != value:
                 self._store.set(f"watchdog/{key}", value)
 
-    def _call_roll(self) -> None:
+    def _post_missing_ranks(self) -> None:
         """Only the lowest rank that has come looks for all the others."""
         if self._rank == 0:
             missing = self._missing
-        elif self._has_reply or any(map(self._has_greeted, reversed(range(self._rank)))):
+        elif self._has_reply or any(map(self._has_arrived, reversed(range(self._rank)))):
             self._posted.pop("roll", None)
             return
         else:
-            missing = [rank for rank in range(len(self._ranks)) if not self._has_greeted(rank)]
+            missing = [rank for rank in range(len(self._ranks)) if not self._has_arrived(rank)]
         # The first few say enough.
-        strangers = [rank for rank in missing[:16] if self._is_foreign(f"greeting/{rank}")]
-        self._post("roll", _Roll(self._token, pack_ranks(missing), strangers))
+        with_other_secret = [
+            rank for rank in missing[:16] if self._has_other_secret(f"greeting/{rank}")
+        ]
+        self._post("roll", _MissingRanksRecord(self._token, pack_ranks(missing), with_other_secret))
 
-    def _attendance(self) -> Attendance:
+    def _find_missing_ranks(self) -> MissingRanks:
         if self._rank == 0:
-            self._call_roll()
-        roll = self._read("roll", _Roll)
-        if not self._has_reply and self._is_foreign("greeting/0"):
-            return Attendance([0], [0], self._token)
-        if roll is None or (self._has_reply and roll.token != self._token):
-            return Attendance([] if self._has_reply else [0], [], self._token)
-        missing = {*unpack_ranks(roll.missing), *([] if self._has_reply else [0])} - {self._rank}
-        return Attendance(sorted(missing), roll.with_other_secret, roll.token)
+            self._post_missing_ranks()
+        listed = self._read("roll", _MissingRanksRecord)
+        if not self._has_reply and self._has_other_secret("greeting/0"):
+            return MissingRanks([0], [0], self._token)
+        if listed is None or (self._has_reply and listed.token != self._token):
+            return MissingRanks([] if self._has_reply else [0], [], self._token)
+        missing = {*unpack_ranks(listed.missing), *([] if self._has_reply else [0])} - {self._rank}
+        return MissingRanks(sorted(missing), listed.with_other_secret, listed.token)
 
-    def _has_greeted(self, rank: int) -> bool:
+    def _has_arrived(self, rank: int) -> bool:
         return self._read(f"greeting/{rank}", str) is not None
 
-    def _is_foreign(self, key: str) -> bool:
-        return bool(raw := self._raw(key)) and self._unsealed(key, raw) is None
+    def _has_other_secret(self, key: str) -> bool:
+        return bool(raw := self._raw(key)) and self._verified(key, raw) is None
 
     def _post(self, key: str, value: object) -> None:
         text = msgspec.msgpack.encode(value)
@@ -223,7 +227,7 @@ class Rendezvous:
 
     def _read(self, key: str, kind: type[_T]) -> _T | None:
         with contextlib.suppress(ValueError):
-            return msgspec.msgpack.decode(self._unsealed(key, self._raw(key)) or b"", type=kind)
+            return msgspec.msgpack.decode(self._verified(key, self._raw(key)) or b"", type=kind)
         return None
 
     def _raw(self, key: str) -> bytes:
@@ -231,7 +235,7 @@ class Rendezvous:
         raw: bytes = self._store.compare_set(f"watchdog/{key}", _ABSENT, _ABSENT)
         return b"" if raw == _ABSENT else raw
 
-    def _unsealed(self, key: str, raw: bytes) -> bytes | None:
+    def _verified(self, key: str, raw: bytes) -> bytes | None:
         signature, text = raw[:_SIGNATURE_BYTES], raw[_SIGNATURE_BYTES:]
         return text if hmac.compare_digest(signature, self._signature(key, text)) else None
 

@@ -43,7 +43,9 @@ class Supervisor:
     def __init__(self, board: Path, settings: Settings, job_size: int) -> None:
         self._board, self._settings, self._environment = board, settings, dict(os.environ)
         self._file = files.open_own(board / "monitor", os.O_RDWR | os.O_CREAT)
-        self._patience = _STOPPED_SECONDS + job_size / 2000  # A large job takes long to judge.
+        self._heartbeat_timeout = (
+            _STOPPED_SECONDS + job_size / 2000
+        )  # A large job takes long to diagnose.
         self._heartbeat, self._heard_at = -1, 0.0
         self._starts = 0
 
@@ -76,7 +78,7 @@ class Supervisor:
         if heartbeat != self._heartbeat or pid is None:
             self._heartbeat, self._heard_at = heartbeat, now
         if pid is not None and pid > 0:
-            if now - self._heard_at > self._patience + _START_SECONDS * (heartbeat == 0):
+            if now - self._heard_at > self._heartbeat_timeout + _START_SECONDS * (heartbeat == 0):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)  # The kernel has named it, and no file.
             return

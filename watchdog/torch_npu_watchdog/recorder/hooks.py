@@ -75,7 +75,7 @@ def _new_group(original: _Function, *arguments: Any, **options: Any) -> Any:
     is_native_too = len(registry.followed(backends)) < len(backends)
     if is_default:
         jobs.finish_jobs(None, only_ended=False)  # Of a default group that was aborted.
-        job = _found_job(given["store"], given["group_name"], members, rank, timeout)
+        job = _create_job(given["store"], given["group_name"], members, rank, timeout)
     else:
         job = next((job for job in jobs.open_jobs() if set(job.ranks) >= set(members)), None)
     if job:
@@ -91,16 +91,16 @@ def _new_group(original: _Function, *arguments: Any, **options: Any) -> Any:
     return handle, store
 
 
-def _found_job(store: Any, name: str, ranks: list[int], rank: int, timeout: float) -> Any:
-    from torch_npu_watchdog.rank import job, latecomers
+def _create_job(store: Any, name: str, ranks: list[int], rank: int, timeout: float) -> Any:
+    from torch_npu_watchdog.rank import job, missing_ranks
     from torch_npu_watchdog.rank.secret import job_secret
     from torch_npu_watchdog.recorder import registry
 
     own = registry.own_backend()
     secret = own.job_secret(store) if own else job_secret(store)
     try:
-        return job.found(store, secret, name, ranks, rank, timeout)
-    except latecomers.RendezvousError as error:
+        return job.create(store, secret, name, ranks, rank, timeout)
+    except missing_ranks.RendezvousError as error:
         raise dist.DistBackendError(str(error)) from None
 
 

@@ -63,9 +63,9 @@ class Recorder:
         self._ticked_at: float | None = None
         self._since_verdict = 0.0
         self._traces_given = 0
-        self._decided = threading.Event()
-        self._patience_ends: float | None = None
-        self._sigterm = sigterm.Notice(self._file.file) if notes_sigterm else None
+        self._has_verdict = threading.Event()
+        self._verdict_deadline: float | None = None
+        self._sigterm = sigterm.SigtermMarker(self._file.file) if notes_sigterm else None
         self.publish()
         job.publishers["recorder"] = self
 
@@ -212,7 +212,7 @@ class Recorder:
         elapsed = 0 if self._ticked_at is None else now - self._ticked_at
         self._ticked_at = now
         was_well = not (self.state.fault or self.state.has_failed_group)
-        self._follow_pytorch()
+        self._sync_with_pytorch()
         self.publish(elapsed)
         if was_well and (self.state.fault or self.state.has_failed_group):
             self.job.wake_monitor()
@@ -220,7 +220,7 @@ class Recorder:
         is_new = header.verdict_length > 0 and not self.verdict
         if is_new:
             self.verdict = self._file.verdict()
-            self._decided.set()
+            self._has_verdict.set()
         if is_new or header.traces_wanted != self._traces_given:
             self._traces_given = header.traces_wanted
             self._publish_trace()
@@ -291,7 +291,7 @@ class Recorder:
                     op for group in groups for q in group.active_queues() for op in list(q.open)
                 ]
 
-        def patience(operation: Operation) -> float:
+        def drain_timeout(operation: Operation) -> float:
             """A script may end with calls under way, which a slow peer has yet to come to."""
             template, group = operation.template, operation.template.queue.group
             if group.failure or not template.is_pollable:
@@ -303,7 +303,9 @@ class Recorder:
             return _DRAIN_SECONDS * (template.call.op == "send")
 
         began = _now()
-        while not self.verdict and _now() - began < max(map(patience, unfinished()), default=0):
+        while not self.verdict and _now() - began < max(
+            map(drain_timeout, unfinished()), default=0
+        ):
             time.sleep(0.002 if _now() - began < 1 else 0.05)
         for operation in unfinished():
             group = operation.template.queue.group
@@ -321,7 +323,7 @@ class Recorder:
             for group in groups:
                 group.state, group.handle = "left", None
 
-    def _follow_pytorch(self) -> None:
+    def _sync_with_pytorch(self) -> None:
         """A script may change a group's timeout, or abort the group."""
         for group in [group for group in self._groups if group.handle is not None]:
             if group.handle not in dist.distributed_c10d._world.pg_map:
@@ -364,9 +366,9 @@ class Recorder:
         self.publish()
         self.job.wake_monitor()
         # Once is enough. If no verdict came then, none will.
-        if self._patience_ends is None:
-            self._patience_ends = _now() + _VERDICT_SECONDS + len(self.job.ranks) / 4000
-        self._decided.wait(max(self._patience_ends - _now(), 0))
+        if self._verdict_deadline is None:
+            self._verdict_deadline = _now() + _VERDICT_SECONDS + len(self.job.ranks) / 4000
+        self._has_verdict.wait(max(self._verdict_deadline - _now(), 0))
 
     def _publish_trace(self) -> None:
         with contextlib.suppress(OSError):
@@ -374,14 +376,14 @@ class Recorder:
         self.job.wake_monitor()
 
     def _terminate(self, reason: str) -> NoReturn:
-        def last_words() -> None:
+        def log_reason() -> None:
             summary = self.verdict.partition("\n")[0]
             after = f" after this verdict: {summary}" if summary else "."
             say(f"terminating rank {self.job.rank}, which {reason}{after}")
             sys.stdout.flush()
 
         with contextlib.suppress(RuntimeError):
-            thread = threading.Thread(target=last_words, daemon=True)  # The log's disk may hang.
+            thread = threading.Thread(target=log_reason, daemon=True)  # The log's disk may hang.
             thread.start()
             thread.join(0.2)
             callbacks.let_finish()

@@ -5,7 +5,7 @@ import os
 import signal
 
 
-class Notice:
+class SigtermMarker:
     """faulthandler needs no GIL. It writes to `file`, and the signal then takes its course.
 
     A script that handles SIGTERM itself is left alone.

@@ -1,4 +1,4 @@
-"""What a node's own ranks give it to worry about."""
+"""What a node puts into its digest: how its own ranks are doing, and some signatures."""
 
 from hashlib import blake2s
 
@@ -6,7 +6,7 @@ from torch_npu_watchdog.board.records import RankState
 from torch_npu_watchdog.diagnosis.index import is_current
 from torch_npu_watchdog.diagnosis.signatures import Signatures
 from torch_npu_watchdog.diagnosis.straggler import is_kept_waiting
-from torch_npu_watchdog.monitor.messages import Concern
+from torch_npu_watchdog.monitor.messages import Severity
 
 # A transport may abort all its ranks over a mismatch, and leave nobody to wait.
 _FRESH_CRASH_SECONDS = 0.4
@@ -14,22 +14,22 @@ _CHANNELS_IN_DIGEST = 16
 _MARKS_IN_DIGEST = 24
 
 
-def concern_of(states: list[RankState], nodes: int) -> Concern:
+def severity_of(states: list[RankState], nodes: int) -> Severity:
     # Across nodes a look costs every node's state, so large jobs let a pipeline's bubbles pass.
     long_wait = 0.2 if nodes == 1 else min(max(nodes / 8, 0.5), 2)
     is_being_stopped = any(state.ending == "signal" for state in states)
-    concern = Concern.NONE
+    severity = Severity.NONE
     for state in states:
         has_failed = state.fault or (state.has_failed_group and not state.paused)
         crash_matters = is_being_stopped or state.silent < _FRESH_CRASH_SECONDS
         if has_failed or (state.has_crashed and crash_matters):
-            concern |= Concern.FAILED
+            severity |= Severity.FAILED
         for group in state.groups if is_current(state) else ():
             if group.state == "left":
                 continue
             if any(queue.waited >= long_wait and not queue.listens for queue in group.queues):
-                concern |= Concern.WAITING
-    return concern
+                severity |= Severity.WAITING
+    return severity
 
 
 def suspects_straggler(states: list[RankState]) -> bool:

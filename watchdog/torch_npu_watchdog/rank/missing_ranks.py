@@ -17,20 +17,20 @@ from torch_npu_watchdog.board.records import (
 )
 from torch_npu_watchdog.processes import with_ancestors
 from torch_npu_watchdog.rank import identity
-from torch_npu_watchdog.rank.rendezvous import Attendance
+from torch_npu_watchdog.rank.rendezvous import MissingRanks
 from torch_npu_watchdog.settings import Settings, text
 from torch_npu_watchdog.text import name_ranks, say
 
 _SECRET_WARNING_AFTER = 2
 _LOOK_PERIOD = 0.5
-_MOST_WITNESSES = 64
+_MOST_PRESENT_RANKS_SHOWN = 64
 
 
 class RendezvousError(RuntimeError):
     """The ranks have not met in time."""
 
 
-class Latecomers:
+class MissingRankReporter:
     def __init__(
         self, settings: Settings, name: str, ranks: list[int], rank: int, timeout: float
     ) -> None:
@@ -39,11 +39,11 @@ class Latecomers:
         self._next_look = min(settings.stall_limit, _SECRET_WARNING_AFTER)
         self._warning: Incident | None = None  # If this rank wrote it.
 
-    def __call__(self, waited: float, take_attendance: Callable[[], Attendance]) -> None:
+    def __call__(self, waited: float, find_missing: Callable[[], MissingRanks]) -> None:
         has_expired = waited >= self._timeout
         if waited < self._next_look and not has_expired:
             return
-        missing, with_other_secret, token = take_attendance()
+        missing, with_other_secret, token = find_missing()
         self._next_look = max(waited + _LOOK_PERIOD, self._settings.stall_limit)
         if with_other_secret:
             problem = (
@@ -75,7 +75,7 @@ class Latecomers:
         # If rank 0 starts the store, it is still waiting there for the same ranks as this one.
         if len(missing) > 1 and text("TORCHELASTIC_USE_AGENT_STORE") != "True":
             missing = [rank for rank in missing if rank]
-        present = sorted(set(range(len(self._ranks))) - set(missing))[:_MOST_WITNESSES]
+        present = sorted(set(range(len(self._ranks))) - set(missing))[:_MOST_PRESENT_RANKS_SHOWN]
         members = pack_ranks(self._ranks[rank] for rank in sorted(present + missing))
         view = Membership(self._name, self._name, members=members, state="joining")
         view.failure, view.failed_for, view.queues = (

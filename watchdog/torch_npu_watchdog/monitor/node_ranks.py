@@ -14,7 +14,7 @@ from torch_npu_watchdog import files
 from torch_npu_watchdog.board import folders, layout, rank_file
 from torch_npu_watchdog.board.records import Call, Incident, KeptVerdict, RankState, Roster, Trace
 from torch_npu_watchdog.dumps import incident_writer
-from torch_npu_watchdog.monitor.messages import Inquiry
+from torch_npu_watchdog.monitor.messages import StateRequest
 from torch_npu_watchdog.monitor.outputs import Outputs
 from torch_npu_watchdog.monitor.stacks import Stacks
 from torch_npu_watchdog.processes import exists, is_running, with_ancestors
@@ -22,7 +22,7 @@ from torch_npu_watchdog.settings import Settings
 
 _OVERDUE_SECONDS = 0.6  # Three of a recorder's heartbeats.
 _ARRIVAL_SECONDS = 60  # For a rank that has met the others to come to the board.
-_OUTPUT_PATIENCE = 2
+_OUTPUT_TIMEOUT = 2
 _TRACE_LIFE = 2
 
 
@@ -52,14 +52,16 @@ class _Rank:
     trace_before: object = None
 
 
-class Node:
+class NodeRanks:
+    """Reads the states of this node's ranks, and writes verdicts and requests for them."""
+
     def __init__(self, board: Path, roster: Roster, settings: Settings, outputs: Outputs) -> None:
         own = roster.nodes[roster.node]
         self.verdict = folders.read_record(KeptVerdict, board / "verdict.json")
         self._board, self._settings, self._outputs = board, settings, outputs
         self._ranks = [_Rank(*each) for each in zip(own.ranks, own.pids, strict=True)]
         self._processes = with_ancestors(own.pids)
-        self._stacks = Stacks(board, patience=1 + len(roster.nodes) / 256)
+        self._stacks = Stacks(board, max_age=1 + len(roster.nodes) / 256)
         self._now = self._verdict_at = 0.0
 
     def observe(self, now: float) -> list[RankState]:
@@ -88,21 +90,21 @@ class Node:
     def states(self) -> list[RankState]:
         return [rank.state for rank in self._ranks]
 
-    def describe(self, inquiry: Inquiry) -> list[RankState]:
+    def describe(self, request: StateRequest) -> list[RankState]:
         states = []
         for rank in self._ranks:
             # Its latest call may be what has just made another rank fail.
-            if inquiry.is_urgent and (recorder := rank.publishers.get("recorder")):
+            if request.is_urgent and (recorder := rank.publishers.get("recorder")):
                 rank_file.add_late_launches(recorder.file, rank.state)
             replace = msgspec.structs.replace
             groups = [
-                replace(group, totals=[], timings=group.timings * inquiry.with_timings)
+                replace(group, totals=[], timings=group.timings * request.with_timings)
                 for group in rank.state.groups
             ]
             states.append(state := replace(rank.state, groups=groups))
-            if rank.rank in inquiry.stacks_wanted and state.state == "running":
+            if rank.rank in request.stacks_wanted and state.state == "running":
                 state.stack = self._stacks.latest(rank.rank, self._now)
-            if rank.rank in inquiry.histories_wanted:
+            if rank.rank in request.histories_wanted:
                 self._add_history(rank, state)
         return states
 
@@ -141,7 +143,7 @@ class Node:
         return any(rank.state.state != "exited" for rank in self._ranks)
 
     @property
-    def is_deserted(self) -> bool:
+    def have_all_exited(self) -> bool:
         return not self.has_publishers and not any(map(self._holder, self._ranks))
 
     def _read(self, rank: _Rank, publisher: _Publisher) -> RankState | None:
@@ -191,7 +193,7 @@ class Node:
             return
         if rank.releasable_since is None:
             rank.releasable_since = self._now
-        if self._outputs.is_idle() or self._now - rank.releasable_since > _OUTPUT_PATIENCE:
+        if self._outputs.is_idle() or self._now - rank.releasable_since > _OUTPUT_TIMEOUT:
             for each in rank.publishers.values():
                 if (header := layout.read_header(each.file)) and not header.released:
                     layout.write_field(each.file, "released", 1)

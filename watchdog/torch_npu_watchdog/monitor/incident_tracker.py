@@ -11,18 +11,18 @@ from torch_npu_watchdog.settings import Settings
 
 # Stacks are asked for ahead of a verdict, and the verdict waits for them only briefly.
 _STACK_LEAD = 1.5
-_EVIDENCE_PATIENCE = 1.2
+_EVIDENCE_TIMEOUT = 1.2
 _MOST_STACKS = 8
 # When a stall ends, its victims set off one by one, and each looks stalled for a moment.
 _SUCCESSOR_TIME = 0.7
 _CALM_TO_RESOLVE = 0.5
 _CALM_TO_RESOLVE_STRAGGLER = 10
 # For a peer to come to a call that a leaving rank has made.
-_COMPARISON_PATIENCE = 1.5
+_COMPARISON_TIMEOUT = 1.5
 
 
-class Judge:
-    """It does no I/O, and is told the time."""
+class IncidentTracker:
+    """Turns findings into warnings and fatal verdicts. It does no I/O, and is told the time."""
 
     def __init__(self, roster: Roster, settings: Settings) -> None:
         self.stacks_wanted: list[int] = []
@@ -30,22 +30,22 @@ class Judge:
         self.released: list[int] = []  # Leaving ranks that agree with their peers.
         self.due_in = 0.0  # Of the latest finding, from when its evidence was taken.
         self._roster, self._settings = roster, settings
-        self._judged_at: float | None = None
-        self._opened_at: float | None = None  # Of the inquiry.
+        self._evaluated_at: float | None = None
+        self._opened_at: float | None = None  # When the root began to ask for states.
         self._absent_since: dict[int, float] = {}  # By node.
         self._leaving_since: dict[int, float] = {}  # By rank.
         self._lacking_since: float | None = None
         self._calm_since: float | None = None
         self._successor: tuple[object, float] = None, 0  # Of the standing warning, and since when.
 
-    def rest(self, warning: Incident | None, now: float) -> Incident | None:
-        """For when no node has a concern. Gives the warning once it is resolved."""
-        self._opened_at = self._judged_at = self._lacking_since = None
+    def note_calm(self, warning: Incident | None, now: float) -> Incident | None:
+        """For when all nodes are calm. Gives the warning once it is resolved."""
+        self._opened_at = self._evaluated_at = self._lacking_since = None
         self._absent_since.clear()
         self.stacks_wanted, self.histories_wanted = [], []
         return self._resolve(warning, now)
 
-    def judge(
+    def evaluate(
         self, reports: list[Report], is_connected: bool, warning: Incident | None, now: float
     ) -> Incident | None:
         """`warning` is the latest one. Gives an incident if there is news."""
@@ -99,14 +99,14 @@ class Judge:
         return [
             rank
             for rank in leaving
-            if now - self._leaving_since.setdefault(rank, now) >= _COMPARISON_PATIENCE
+            if now - self._leaving_since.setdefault(rank, now) >= _COMPARISON_TIMEOUT
             or rank not in ahead
         ]
 
     def _has_evidence(self, verdict: Verdict, snapshot: Snapshot, now: float) -> bool:
         # A stack takes two rounds to come, and a large job's rounds are long.
-        period = 0 if self._judged_at is None else now - self._judged_at
-        self._judged_at = now
+        period = 0 if self._evaluated_at is None else now - self._evaluated_at
+        self._evaluated_at = now
         is_near = verdict.kind == "stalled" and verdict.due_in <= max(_STACK_LEAD, 4 * period)
         named = sorted(verdict.culprit_ranks + verdict.suspect_ranks) if is_near else []
         self.stacks_wanted = named[:_MOST_STACKS]
@@ -120,7 +120,7 @@ class Judge:
         )
         if not is_lacking or self._lacking_since is None:
             self._lacking_since = now if is_lacking else None
-        return self._lacking_since is None or now - self._lacking_since >= _EVIDENCE_PATIENCE
+        return self._lacking_since is None or now - self._lacking_since >= _EVIDENCE_TIMEOUT
 
     def _resolve(self, warning: Incident | None, now: float) -> Incident | None:
         self._successor = None, now
