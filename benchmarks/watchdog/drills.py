@@ -51,7 +51,7 @@ FORKED_LAYOUTS = (
     *("aa", "aaa", "aaa", "aaaa", "aaaaaa", "aaaaaaaa"),
     *("aabb", "abab", "aaabbb", "abc", "aabbcc", "abcd", "aabcd", "aabbccdd"),
 )
-PATIENCE_SECONDS = 8  # Beyond the limit.
+MARGIN_SECONDS = 8  # Beyond the limit.
 ONE_NODE, ACROSS_NODES, AFTER_LIMIT = 1, 2, 2  # The floors of the 95th percentile, in seconds.
 
 
@@ -132,9 +132,7 @@ def run_watched(drill: Drill) -> Result:
         if await_fault(job) is None:
             return Result(drill, False, None, f"The job never reached its fault.\n{job.output()}")
         limit = LIMITS.get(drill.kind, 0)
-        wait_until(
-            lambda: None not in told(job, drill) or job.has_ended(), limit + PATIENCE_SECONDS
-        )
+        wait_until(lambda: None not in told(job, drill) or job.has_ended(), limit + MARGIN_SECONDS)
         times, incidents, errors = told(job, drill), job.incidents(), job.notes("error")
         due = max(each["time"] for each in job.notes("limit") or job.notes("fault")) + limit
         if drill.kind == "straggler" and not job.notes("limit"):
@@ -184,8 +182,8 @@ def run_unwatched(drill: Drill) -> Result:
 
     with start_job(command_of(drill), drill.nodes, False, {"TORCH_NPU_WATCHDOG": "0"}) as job:
         fault = await_fault(job)
-        patience = 2 * UNWATCHED_TIMEOUT_SECONDS
-        wait_until(lambda: len(errors()) == len(survivors) or job.has_ended(), patience)
+        timeout = 2 * UNWATCHED_TIMEOUT_SECONDS
+        wait_until(lambda: len(errors()) == len(survivors) or job.has_ended(), timeout)
         got = errors()
     named = {int(rank) for each in got for rank in re.findall(r"\b[Rr]ank (\d+)", each["text"])}
     all_told = fault is not None and len(got) == len(survivors)

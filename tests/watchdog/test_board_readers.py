@@ -1,5 +1,6 @@
 """The metrics page, the exporter and `torch-npu status`, on boards written by hand."""
 
+import contextlib
 import json
 import os
 import socket
@@ -9,13 +10,13 @@ import urllib.error
 
 import pytest
 from programs import CHECKOUT, Program
+from prometheus_client import generate_latest
 from scrapes import TORCH_NPU, exporter, fetch, promtool, series
 
 from torch_npu.cli import main
 from torch_npu_watchdog.board.layout import MAGIC
-from torch_npu_watchdog.board.reading import read_jobs
+from torch_npu_watchdog.metrics.collector import MAX_GROUPS, MAX_LABEL_LENGTH, BoardCollector
 from torch_npu_watchdog.metrics.listener import listen
-from torch_npu_watchdog.metrics.page import MAX_GROUPS, MAX_LABEL_LENGTH, Page
 from torch_npu_watchdog.metrics.server import Server
 from torch_npu_watchdog.text import printable
 from watchdog.boards import Board, group, private_folder
@@ -37,9 +38,12 @@ def new_board(tmp_path, monkeypatch):
         board.leave()
 
 
-def render(*boards, page=None):
-    jobs = read_jobs([board.folder for board in boards], time.monotonic())
-    return (page or Page()).render(jobs).decode()
+def collector_of(board):
+    return BoardCollector(lambda: [board.folder])
+
+
+def render(board):
+    return generate_latest(collector_of(board)).decode()
 
 
 def status_of(board, capsys):
@@ -110,10 +114,10 @@ def test_a_verdict_replaces_the_warning_and_a_resolved_warning_goes(new_board):
 
 
 def test_labels_stay_bounded_and_counters_keep_rising_as_groups_come_and_go(new_board):
-    board, page = new_board(1, "x" * 5000), Page()
+    collector = collector_of(board := new_board(1, "x" * 5000))
     for step in range(1, 6):
         board.publish(0, groups=[group(f"{step}.{each}") for each in range(40)])
-        text = render(board, page=page)
+        text = generate_latest(collector).decode()
         counts = series(text, "collectives_total", "group", run_id="x" * MAX_LABEL_LENGTH)
         assert sum(counts.values()) == 40 * step
     assert len(counts) == MAX_GROUPS + 1 and counts["other"] == 200 - MAX_GROUPS
@@ -219,25 +223,42 @@ def test_the_exporter_says_why_it_cannot_start(capsys):
     assert "--port: '70000' is not a port number" in capsys.readouterr().err
 
 
-def test_a_failing_scrape_warns_and_an_idle_client_blocks_nobody():
-    pages, warnings = [b"fine"], []
+@contextlib.contextmanager
+def serving(boards, warnings):
     listener = listen(None, 0)
     host, port = listener.getsockname()
     assert host == "127.0.0.1"
-    with Server(listener, lambda _: pages.pop(), warnings.append) as server:
+    with Server(listener, BoardCollector(boards), warnings.append) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            with socket.create_connection((host, port)):
-                assert fetch(port) == "fine"
-            with pytest.raises(urllib.error.HTTPError, match="500"):
-                fetch(port)
-            with pytest.raises(urllib.error.HTTPError, match="404"):
-                fetch(port, "/other")
-            pages.append(b"again")
-            assert fetch(port) == "again"
+            yield port
         finally:
             server.shutdown()
+
+
+def test_a_failing_scrape_warns_and_an_idle_client_blocks_nobody():
+    scrapes, warnings = [[]], []
+    with serving(scrapes.pop, warnings) as port:
+        with socket.create_connection(("127.0.0.1", port)):
+            assert "torch_npu_rank_up" in fetch(port)
+        with pytest.raises(urllib.error.HTTPError, match="500"):
+            fetch(port)
+        with pytest.raises(urllib.error.HTTPError, match="404"):
+            fetch(port, "/other")
+        scrapes.append([])
+        assert "torch_npu_rank_up" in fetch(port)
     assert len(warnings) == 1 and "a scrape failed: IndexError" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("start", "status"),
+    [(b"POST /metrics HTTP/1.0\r\n\r\n", b"501"), (b"GET /".ljust(65537, b"a"), b"414")],
+    ids=["post", "oversized"],
+)
+def test_a_bad_request_is_refused(start, status):
+    with serving(list, []) as port, socket.create_connection(("127.0.0.1", port), 60) as client:
+        client.sendall(start)
+        assert client.recv(99).split()[1] == status
 
 
 def test_the_alert_rules_pass_their_unit_tests():

@@ -8,7 +8,6 @@ import importlib.util
 import sys
 from typing import Any
 
-import torch_npu_watchdog
 from torch_npu_watchdog.rank import ending
 
 
@@ -27,7 +26,9 @@ class _TorchFinder:
 
             def run_and_install(module: Any) -> None:
                 run(module)
-                torch_npu_watchdog._install()
+                from torch_npu_watchdog.recorder import hooks
+
+                hooks.install()
 
             spec.loader.exec_module = run_and_install
         return spec

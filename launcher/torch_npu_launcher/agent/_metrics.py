@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from torch_npu_launcher.state._policy import RunState
@@ -80,5 +80,5 @@ def serve(progress: LauncherMetrics) -> None:
         return
     registry = CollectorRegistry()
     registry.register(progress)  # type: ignore[arg-type, unused-ignore]
-    server = Server(listener, lambda _: generate_latest(registry), ports.warn)
+    server = Server(listener, registry, ports.warn)
     threading.Thread(target=server.serve_forever, name="launcher-metrics", daemon=True).start()

@@ -291,14 +291,15 @@ def test_settings():
 
 
 JOB = """
-import os, sys, time, torch, torch.distributed as dist
+import os, signal, sys, torch, torch.distributed as dist
 torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("hccl")
 dist.barrier()
 print("training", flush=True)
 if sys.argv[1] == "crash" and dist.get_rank() == 1:
     raise ValueError("a bad sample")
-time.sleep(3600)  # Until torchrun ends it.
+while True:  # Until torchrun ends it.
+    signal.pause()
 """
 
 

@@ -67,6 +67,7 @@ MONITOR_FILE = struct.Struct("<QQ?")
 STACKS_WANTED, TRACE_WANTED, INCIDENT_POSTED, RELEASED = b"s", b"t", b"i", b"r"
 
 _FLOCK = struct.Struct("hhqqi4x")
+_WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def read_header(file: int) -> Header | None:
@@ -90,11 +91,10 @@ def set_field(memory: mmap.mmap, name: str, value: int) -> None:
 
 def lock(file: int) -> None:
     """For as long as this descriptor is open."""
-    fcntl.fcntl(file, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+    fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
 
 
 def lock_holder(file: int) -> int | None:
     """None if nobody holds one. For `lockf`'s kind of lock the kernel gives the holder's pid."""
-    question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-    kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, question))
+    kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))
     return None if kind == fcntl.F_UNLCK else int(pid)

@@ -18,18 +18,24 @@ _decode_state = msgspec.json.Decoder(RankState).decode
 
 
 def read_state(file: int) -> RankState | None:
-    """None if the rank has published nothing, or nothing readable."""
+    """A rank file's state. None if the rank has published nothing, or nothing readable."""
+    return read(file)[1]
+
+
+def read(file: int) -> tuple[layout.Header | None, RankState | None]:
+    """A rank file's header, and the state that it announces. Either may be None."""
+    header = layout.read_header(file)
     for _ in range(_READ_ATTEMPTS):
-        header = layout.read_header(file)
         if header is None:
             break
         side = header.serial % 2
         length = min(header.odd_length if side else header.even_length, layout.TEXT_BYTES)
         text = os.pread(file, length, layout.TEXTS_OFFSET + side * layout.TEXT_BYTES)
-        if (after := layout.read_header(file)) and after.serial == header.serial:
+        serial, header = header.serial, layout.read_header(file)
+        if header and header.serial == serial:
             with contextlib.suppress(ValueError, RecursionError):
-                return _decode_state(text)
-    return None
+                return header, _decode_state(text)
+    return header, None
 
 
 def add_late_launches(file: int, state: RankState) -> None:

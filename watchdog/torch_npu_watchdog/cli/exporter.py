@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 
-from torch_npu_watchdog.board import folders, reading
+from torch_npu_watchdog.board import folders
 from torch_npu_watchdog.cli import options
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show
@@ -47,21 +47,18 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
 
 def _run(args: argparse.Namespace) -> int:
     # Here, so that the other commands do not load prometheus-client.
-    from torch_npu_watchdog.metrics.page import Page
+    from torch_npu_watchdog.metrics.collector import BoardCollector
     from torch_npu_watchdog.metrics.server import Server
 
     try:
         listener = listen(args.addr or os.getenv(ADDRESS_VARIABLE), _port(args))
     except OSError as error:
         raise CommandError(str(error)) from None
-    page = Page()
-
-    def render(asked_at: float) -> bytes:
-        jobs = reading.read_jobs(folders.running_boards(warn), asked_at)
-        return page.render(jobs, folders.kept_verdicts(args.keep, warn))
-
+    collector = BoardCollector(
+        lambda: folders.running_boards(warn), lambda: folders.kept_verdicts(args.keep, warn)
+    )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with Server(listener, render, warn) as server:
+    with Server(listener, collector, warn) as server:
         host, port = listener.getsockname()[:2]
         show(f"Serving http://{f'[{host}]' if ':' in host else host}:{port}/metrics")
         server.serve_forever()

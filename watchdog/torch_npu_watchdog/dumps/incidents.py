@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from torch_npu_watchdog.board.records import INCIDENT_SCHEMA, Snapshot
-from torch_npu_watchdog.diagnosis import diagnose
-from torch_npu_watchdog.dumps import loading, recorder_reader, status_reader
+from torch_npu_watchdog.board.records import Snapshot
+from torch_npu_watchdog.diagnosis import Verdict, diagnose
+from torch_npu_watchdog.dumps import incident_reader, loading, recorder_reader, status_reader
+from torch_npu_watchdog.dumps.incident_reader import IncidentFile
 from torch_npu_watchdog.dumps.loading import UnreadableError
 from torch_npu_watchdog.dumps.model import Dump, to_snapshot
 from torch_npu_watchdog.files import private_root
@@ -74,26 +75,25 @@ def files_of_latest_job(folder: Path) -> list[Path]:
 def explain(paths: Iterable[Path], world_size: int = 0) -> Findings:
     """Read files and folders. A file that cannot be used is a problem, and hides no other."""
     findings = Findings()
-    incidents, recordings, statuses = [], [], []
+    incidents: dict[Path, IncidentFile] = {}
+    recordings, statuses = [], []
     for path in _find_files(paths, findings.problems):
         try:
             content = loading.load(path)
-            keys = content.keys() if isinstance(content, dict) else set()
-            if isinstance(content, dict) and "schema" in keys:
-                incidents.append(_read_incident(path, content))
-            elif isinstance(content, dict) and "last_comm_op" in keys:
+            content = content if isinstance(content, dict) else {}
+            if "schema" in content:
+                incidents[path] = incident_reader.read(content)
+            elif "last_comm_op" in content:
                 statuses.append(status_reader.read(path, content))
-            elif (
-                isinstance(content, dict) and "version" in keys and keys & {"entries", "pg_config"}
-            ):
+            elif "version" in content and content.keys() & {"entries", "pg_config"}:
                 recordings.append(recorder_reader.read(path, content))
             else:
                 raise UnreadableError("is not an incident file, a recorder dump or a status file")
         except UnreadableError as error:
             findings.problems.append(f"{path} {error}")
 
-    for copies in _group(incidents, lambda each: (each[0].job, each[0].number)):
-        findings.reports.append(_explain_incident(copies))
+    for copies in _group(incidents, lambda p: (incidents[p].job or p, incidents[p].number)):
+        findings.reports.append(_explain_incident({path: incidents[path] for path in copies}))
     findings.reports.sort(key=lambda report: (report.time, report.job, report.number))
     # The dumps that came with a fatal incident would tell the same story less well.
     told = {f"trace-{report.job}" for report in findings.reports if report.fatal}
@@ -156,18 +156,14 @@ def _group(items: Iterable[_T], key: Callable[[_T], Hashable]) -> list[list[_T]]
     return list(groups.values())
 
 
-def _read_verdict(content: dict[Any, Any]) -> Report:
-    def ranks(name: str) -> list[int]:
-        return [loading.checked_rank(rank, name) for rank in loading.field(content, name, list, [])]
-
-    summary = loading.field(content, "summary", str, "")
+def _report(verdict: Verdict | IncidentFile) -> Report:
     return Report(
-        loading.field(content, "kind", str),
-        loading.field(content, "fatal", bool, False),
-        ranks("culprit_ranks"),
-        ranks("suspect_ranks"),
-        summary,
-        loading.field(content, "report", str, summary),
+        verdict.kind,
+        verdict.fatal,
+        verdict.culprit_ranks,
+        verdict.suspect_ranks,
+        verdict.summary,
+        verdict.report or verdict.summary,
     )
 
 
@@ -175,67 +171,45 @@ def _diagnose(snapshot: dict[str, Any]) -> Report:
     try:
         # Some writers leave half a character, which no encoder takes.
         text = json.dumps(snapshot, ensure_ascii=False).encode(errors="replace")
-        verdict = diagnose(msgspec.json.decode(text, type=Snapshot))
-    except (RecursionError, ValueError) as error:
+        return _report(diagnose(msgspec.json.decode(text, type=Snapshot)))
+    except (RecursionError, TypeError, ValueError) as error:
         raise UnreadableError(f"has evidence that cannot be judged ({error})") from None
-    return _read_verdict(vars(verdict))
 
 
-def _read_incident(path: Path, content: dict[Any, Any]) -> tuple[Report, dict[str, Any]]:
-    schema = loading.field(content, "schema", int)
-    if schema != INCIDENT_SCHEMA:
-        advice = ": upgrade it" if schema > INCIDENT_SCHEMA else ""
-        raise UnreadableError(
-            f"has schema {schema}, and this torch-npu reads {INCIDENT_SCHEMA}{advice}"
-        )
-    stored = _read_verdict(content)
-    stored.files = [str(path)]
-    stored.run_id = loading.field(content, "run_id", str, "")
-    stored.job = loading.field(content, "job", str, "") or str(path)
-    stored.number = loading.field(content, "number", int, 0)
-    stored.time = loading.field(content, "time", int, 0)
-    stored.resolved = loading.field(content, "resolved", bool, False)
-    evidence = loading.field(content, "evidence", dict, {})
-    loading.field(evidence, "ranks", list, [])
-    return stored, evidence
-
-
-def _explain_incident(copies: list[tuple[Report, dict[str, Any]]]) -> Report:
-    """Diagnose the best evidence among the nodes' files of one incident."""
-
-    def completeness(copy: tuple[Report, dict[str, Any]]) -> tuple[bool, int]:
-        ranks = copy[1].get("ranks") or []
-        heard = [each for each in ranks if isinstance(each, dict) and each.get("groups")]
-        return copy[0].fatal, len(heard)
-
-    report, evidence = max(copies, key=completeness)
-    stored = [(copy.files[0], _kind_and_culprits(copy), copy.summary) for copy, _ in copies]
-    try:
-        if not evidence.get("ranks"):
-            raise UnreadableError("has no evidence")
-        # Nodes once talked through the job's store. No rule knows of its loss any more.
-        if loading.field(evidence, "store", dict, {}).get("state", "ok") != "ok":
-            raise UnreadableError("was judged without the other nodes' evidence")
-        verdict = _diagnose(evidence)
-        if not verdict.kind:
-            raise UnreadableError("has evidence in which this torch-npu finds no fault")
-        for name in ("kind", "fatal", "culprit_ranks", "suspect_ranks", "summary", "report"):
-            setattr(report, name, getattr(verdict, name))
-    except UnreadableError as error:
-        report.notes.append(f"This is the stored verdict, as the file {error}.")
-    differing = {
-        gist: (file, summary)
-        for file, gist, summary in stored
-        if gist != _kind_and_culprits(report)
-    }
-    report.notes += [f"{file} says instead: {summary}" for file, summary in differing.values()]
-    report.resolved = not report.fatal and any(copy.resolved for copy, _ in copies)
-    report.files = [file for file, _, _ in stored]
+def _diagnose_again(incident: IncidentFile) -> Report:
+    if not incident.evidence or not incident.ranks:
+        raise UnreadableError("has no evidence")
+    # Released versions talked through the job's store, and no rule knows of its loss.
+    store = incident.evidence.get("store")
+    if isinstance(store, dict) and store.get("state", "ok") != "ok":
+        raise UnreadableError("was judged without the other nodes' evidence")
+    if not (report := _diagnose(incident.evidence)).kind:
+        raise UnreadableError("has evidence in which this torch-npu finds no fault")
     return report
 
 
-def _kind_and_culprits(report: Report) -> Hashable:
-    return report.kind, tuple(report.culprit_ranks)
+def _explain_incident(copies: dict[Path, IncidentFile]) -> Report:
+    """Diagnose the best evidence among the nodes' files of one incident."""
+
+    def completeness(path: Path) -> tuple[bool, int]:
+        copy = copies[path]
+        heard = [each for each in copy.ranks if isinstance(each, dict) and each.get("groups")]
+        return copy.fatal, len(heard)
+
+    best = copies[path := max(copies, key=completeness)]
+    try:
+        report = _diagnose_again(best)
+    except UnreadableError as error:
+        report = _report(best)
+        report.notes.append(f"This is the stored verdict, as the file {error}.")
+    report.run_id, report.job = best.run_id, best.job or str(path)
+    report.number, report.time = best.number, int(best.time)
+    report.resolved = not report.fatal and any(copy.resolved for copy in copies.values())
+    report.files = list(map(str, copies))
+    stored = {(each.kind, *each.culprit_ranks): path for path, each in copies.items()}
+    stored.pop((report.kind, *report.culprit_ranks), None)
+    report.notes += [f"{path} says instead: {copies[path].summary}" for path in stored.values()]
+    return report
 
 
 def _recorded_jobs(dumps: list[Dump]) -> Iterator[list[Dump]]:

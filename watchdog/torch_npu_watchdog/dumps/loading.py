@@ -7,8 +7,9 @@ import pickle
 import resource
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Annotated, NoReturn, TypeVar
 
+import msgspec
 import psutil
 
 from torch_npu_watchdog.board.records import MAX_RANKS
@@ -18,13 +19,9 @@ MAX_FILE_BYTES = 256 << 20
 _MAX_LOADED_BYTES = 4 << 30
 _PICKLE_START = b"\x80"
 _T = TypeVar("_T")
-_TYPE_NAMES = {
-    bool: "true or false",
-    dict: "a mapping",
-    int: "a whole number",
-    list: "a list",
-    str: "text",
-}
+
+Int = Annotated[int, msgspec.Meta(gt=-(2**63), le=2**63 - 1)]
+Rank = Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 
 
 class UnreadableError(Exception):
@@ -86,31 +83,13 @@ def _bounded_memory() -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, before)
 
 
-def checked(value: object, kind: type[_T], name: str) -> _T:
-    """Return ``value`` if it is of that kind. Some writers quote their numbers."""
-    result: Any = value
-    if kind is int and isinstance(value, str | float):
-        with contextlib.suppress(ValueError, OverflowError):
-            result = int(value)
-    elif kind is list and isinstance(value, tuple):
-        result = list(value)
-    if not isinstance(result, kind) or (isinstance(result, int) and abs(result) >= 2**63):
-        raise UnreadableError(f"is damaged: `{name}` should be {_TYPE_NAMES[kind]}")
-    return result
-
-
-def field(record: dict[Any, Any], name: str, kind: type[_T], default: _T | None = None) -> _T:
-    """Return a field of that kind, which is required unless it has a default."""
-    value = record.get(name)
-    if value is not None:
-        return checked(value, kind, name)
-    if default is None:
-        raise UnreadableError(f"is damaged: `{name}` is missing")
-    return default
-
-
-def checked_rank(value: object, name: str) -> int:
-    rank = checked(value, int, name)
-    if not 0 <= rank < MAX_RANKS:
-        raise UnreadableError(f"is damaged: {rank} in `{name}` is not a rank")
-    return rank
+def convert(content: object, model: type[_T], name: str = "") -> _T:
+    """Return loaded content as that model. ``name`` says what it is, unless a whole file."""
+    try:
+        # A small pickle can refer to one long list again and again.
+        with _bounded_memory() if isinstance(content, dict) else contextlib.nullcontext():
+            return msgspec.convert(content, model, strict=False)  # Some writers quote numbers.
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise UnreadableError(f"is damaged: {error}{f' - in `{name}`' if name else ''}") from None
+    except MemoryError:
+        raise UnreadableError("is damaged: it is too large to load") from None

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch_npu_watchdog.board.records import pack_ranks
-from torch_npu_watchdog.dumps.loading import checked_rank
+from torch_npu_watchdog.dumps.loading import Rank, convert
 
 _UNFINISHED_CALLS = 8
 _CALL_FIELDS = (
@@ -64,7 +64,7 @@ class Dump:
 @functools.lru_cache(maxsize=256)  # Every member's file repeats the list.
 def parse_members(text: str, name: str) -> tuple[int, ...]:
     words = text.strip("[] ").replace(",", " ").split()
-    return tuple(dict.fromkeys(checked_rank(word, name) for word in words))
+    return tuple(dict.fromkeys(convert(words, list[Rank], name)))
 
 
 def to_snapshot(dumps: Sequence[Dump]) -> dict[str, Any]:

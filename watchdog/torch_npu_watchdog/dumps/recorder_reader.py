@@ -1,16 +1,14 @@
 """Reads flight-recorder dumps: ours, PyTorch's, and those of Huawei's package."""
 
+import dataclasses
 import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, structs
 
 from torch_npu_watchdog.board.names import SCALAR_TYPES, operation_name
-from torch_npu_watchdog.dumps.loading import (
-    UnreadableError,
-    checked,
-    checked_rank,
-    field,
-)
+from torch_npu_watchdog.dumps.loading import Int, Rank, UnreadableError, convert
 from torch_npu_watchdog.dumps.model import Call, Dump, Group, parse_members
 
 # A dump does not say whose it is, except by its name.
@@ -23,6 +21,54 @@ _WRAPPER_FILE = re.compile(
     r"^<frozen |^<eval_with_key>|/torchinductor_[^/]*/|/lib(64)?/python3[.\dt]*/(?!.*-packages/)"
     r"|-packages/(torch/|torch_npu(_watchdog)?/|optree/|typing_extensions\.py)"
 )
+
+
+class _Frame(Struct, gc=False):
+    filename: str | None = None
+    line: Int | None = None
+    name: str | None = None
+
+
+class _Arguments(Struct):
+    count: Int
+    dtype: str
+    reduction: str
+    root: Int
+    tag: Int
+    sends: list[Int]
+    expects: list[Int]
+
+
+class _Entry(Struct):
+    process_group: Annotated[list[str], Meta(min_length=1)]  # Its name comes first.
+    profiling_name: str
+    state: str
+    collective_seq_id: Int
+    p2p_seq_id: Int | None = None
+    record_id: Int | None = None
+    is_p2p: bool | None = None
+    retired: bool | None = None
+    time_created_ns: Int | None = None
+    timeout_ms: Int | None = None
+    input_sizes: list[list[Int]] | None = None
+    input_dtypes: list[str] | None = None
+    output_sizes: list[list[Int]] | None = None
+    output_dtypes: list[str] | None = None
+    frames: list[_Frame] | None = None
+    # Only this package's dumps have the rest.
+    call: _Arguments | None = None
+    awaited: bool = True
+    background: bool = False
+    listens: bool = False
+
+
+class _GroupConfig(Struct):
+    ranks: str | list[Rank] = ""
+
+
+class _DumpFile(Struct):
+    pg_config: dict[str, _GroupConfig] | None = None
+    entries: list[_Entry] | None = None
 
 
 def read(path: Path, content: dict[Any, Any]) -> Dump:
@@ -39,70 +85,58 @@ def read(path: Path, content: dict[Any, Any]) -> Dump:
     if "entries" not in content and content.get("pg_status"):
         raise UnreadableError("is a dump without operations: write it with includeCollectives on")
 
-    dump = Dump(path, checked_rank(name["rank"], "the file's name"), [])
+    stored = convert(content, _DumpFile)
+    dump = Dump(path, convert(int(name["rank"]), Rank, "the file's name"), [])
     groups = {}
-    for key, config in field(content, "pg_config", dict, {}).items():
-        members = checked(config, dict, "pg_config").get("ranks", "")
-        if isinstance(members, list):
-            members = " ".join(str(checked_rank(rank, "ranks")) for rank in members)
-        ranks = parse_members(checked(members, str, "ranks"), "ranks")
+    for key, config in (stored.pg_config or {}).items():
+        ranks = parse_members(str(config.ranks), "ranks")
         dump.world_size = max(dump.world_size, max(ranks, default=0) + 1)
-        # Gloo lists only its latest group, and under no name.
-        if checked(key, str, "pg_config"):
+        if key:  # Gloo lists only its latest group, and under no name.
             groups[key] = Group(key, ranks)
 
-    entries = [checked(each, dict, "entries") for each in field(content, "entries", list, [])]
-    dump.is_whole = all(entry.get("record_id") == index for index, entry in enumerate(entries))
-    times = [field(entry, "time_created_ns", int, 0) / 1e9 for entry in entries]
+    entries = stored.entries or []
+    dump.is_whole = all(entry.record_id == index for index, entry in enumerate(entries))
+    times = [(entry.time_created_ns or 0) / 1e9 for entry in entries]
     for entry, state, time in zip(entries, _states(entries), times, strict=True):
-        group_name = _group_name(entry)
-        group = groups.setdefault(group_name, Group(group_name, ()))
+        group = groups.setdefault(entry.process_group[0], Group(entry.process_group[0], ()))
         _add(dump, group, entry, state, age=max(times[-1] - time, 0))
     dump.groups = list(groups.values())
     return dump
 
 
-def _group_name(entry: dict[Any, Any]) -> str:
-    names = field(entry, "process_group", list)
-    return checked(names[0] if names else None, str, "process_group")
-
-
-def _states(entries: list[dict[Any, Any]]) -> list[str]:
+def _states(entries: list[_Entry]) -> list[str]:
     states = []
     batches: dict[tuple[str, int, int], str] = {}
     for entry in reversed(entries):
-        title = field(entry, "profiling_name", str)
-        state = field(entry, "state", str)
         # Gloo's entries stay "scheduled". They are retired when they end, well or badly.
-        if title.startswith("gloo:") and field(entry, "retired", bool, False):
-            state = "ended"
+        has_ended = entry.profiling_name.startswith("gloo:") and entry.retired
+        state = "ended" if has_ended else entry.state
         # The parts of a batch have no state of their own. An entry after them has it.
-        numbers = field(entry, "collective_seq_id", int), field(entry, "p2p_seq_id", int, 0)
-        batch = _group_name(entry), *numbers
-        if title.endswith(":coalesced"):
+        batch = entry.process_group[0], entry.collective_seq_id, entry.p2p_seq_id or 0
+        if entry.profiling_name.endswith(":coalesced"):
             batches[batch] = state
         states.append(state if state == "completed" else batches.get(batch, state))
     return states[::-1]
 
 
-def _add(dump: Dump, group: Group, entry: dict[Any, Any], state: str, age: float) -> None:
-    title = entry["profiling_name"].rpartition(":")[2]
+def _add(dump: Dump, group: Group, entry: _Entry, state: str, age: float) -> None:
+    title = entry.profiling_name.rpartition(":")[2]
     if title == "coalesced":
         return
-    call = Call(operation_name(title), age=age, state=state)
-    call.timeout = field(entry, "timeout_ms", int, 0) / 1000
-    call.site = _site(field(entry, "frames", list, []))
-    if "call" in entry:
+    call = Call(operation_name(title), age=age, state=state, site=_site(entry.frames or []))
+    call.timeout = (entry.timeout_ms or 0) / 1000
+    if entry.call:
         dump.has_arguments = True
-        _read_own_fields(call, entry)
+        call = dataclasses.replace(call, **structs.asdict(entry.call))
+        call.awaited, call.background, call.listens = entry.awaited, entry.background, entry.listens
     else:
         _describe_data(call, entry, len(group.members))
     if transfer := _TRANSFER.fullmatch(title):
         group.transfers.setdefault((transfer[1], int(transfer[2])), []).append(call)
-    elif call.op in ("send", "recv") or field(entry, "is_p2p", bool, False):
+    elif call.op in ("send", "recv") or entry.is_p2p:
         dump.waits_elsewhere |= state not in ("completed", "ended")
     else:
-        call.sequence = field(entry, "collective_seq_id", int)
+        call.sequence = entry.collective_seq_id
         # A lower number: the group was destroyed, and another took its name.
         if group.collectives and call.sequence < group.collectives[-1].sequence:
             group.collectives.clear()
@@ -110,57 +144,40 @@ def _add(dump: Dump, group: Group, entry: dict[Any, Any], state: str, age: float
             group.collectives.append(call)
 
 
-def _read_own_fields(call: Call, entry: dict[Any, Any]) -> None:
-    arguments = field(entry, "call", dict)
-    for name, kind in {
-        "count": int,
-        "dtype": str,
-        "reduction": str,
-        "root": int,
-        "tag": int,
-    }.items():
-        setattr(call, name, field(arguments, name, kind))
-    for name in "sends", "expects":
-        setattr(call, name, [checked(each, int, name) for each in field(arguments, name, list)])
-    for name in "awaited", "background", "listens":
-        setattr(call, name, field(entry, name, bool))
-
-
-def _describe_data(call: Call, entry: dict[Any, Any], group_size: int) -> None:
+def _describe_data(call: Call, entry: _Entry, group_size: int) -> None:
     """Set only what all ranks must agree on, so that uneven collectives are no mismatch."""
     if call.op == "barrier":
         call.count = 0
         return
-    sides = ("output", "input") if call.op in ("all_gather", "scatter") else ("input", "output")
-    side = next((each for each in sides if entry.get(f"{each}_sizes")), sides[0])
-    if dtypes := field(entry, f"{side}_dtypes", list, []):
-        dtype = checked(dtypes[0], str, f"{side}_dtypes")
-        call.dtype = SCALAR_TYPES.get(dtype, dtype)
-    shapes = field(entry, f"{side}_sizes", list, [])
-    total = sum(_elements(shape, f"{side}_sizes") for shape in shapes)
+    sides = [(entry.input_sizes, entry.input_dtypes), (entry.output_sizes, entry.output_dtypes)]
+    whole, other = reversed(sides) if call.op in ("all_gather", "scatter") else sides
+    shapes, dtypes = other if other[0] and not whole[0] else whole
+    if dtypes:
+        call.dtype = SCALAR_TYPES.get(dtypes[0], dtypes[0])
+    total = sum(map(_elements, shapes or ()))
     if call.op in ("all_gather", "reduce_scatter"):
         # Only the whole is sure to be equal, since the parts may be uneven.
-        if side == sides[0] and shapes:
+        if whole[0]:
             call.count = total // group_size if group_size and not total % group_size else total
     elif call.op in ("all_reduce", "broadcast", "reduce", "gather", "scatter", "send", "recv"):
         call.count = total if shapes else -1
 
 
-def _elements(shape: object, name: str) -> int:
+def _elements(shape: list[int]) -> int:
     count = 1
-    for size in checked(shape, list, name):
-        count = checked(count * checked(size, int, name), int, name)
+    for size in shape:  # Checked at each step, since a huge product would take long.
+        count = convert(count * size, Int, "input_sizes or output_sizes")
     return count
 
 
-def _site(frames: list[Any]) -> str:
+def _site(frames: list[_Frame]) -> str:
     """The innermost Python frame that is neither PyTorch's nor a wrapper's."""
     framework: tuple[str, ...] = ()
     for frame in frames:
-        file = field(checked(frame, dict, "frames"), "filename", str, "")
+        file = frame.filename or ""
         if not framework and (found := _TORCH_FILE.match(file)):
             framework = found[1] + "torch/", found[1] + "torch_npu/"
         is_python = file.endswith((".py", ">"))
         if is_python and not file.startswith(framework) and not _WRAPPER_FILE.search(file):
-            return f"{file}:{field(frame, 'line', int, 0)} in {field(frame, 'name', str, '?')}"
+            return f"{file}:{frame.line or 0} in {frame.name or '?'}"
     return ""

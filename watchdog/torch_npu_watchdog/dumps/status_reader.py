@@ -2,15 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from torch_npu_watchdog.board.names import operation_name
-from torch_npu_watchdog.dumps.loading import (
-    UnreadableError,
-    checked,
-    checked_rank,
-    field,
-)
+from torch_npu_watchdog.dumps.loading import Int, Rank, UnreadableError, convert
 from torch_npu_watchdog.dumps.model import Call, Dump, Group, parse_members
 
 NAME = re.compile(
@@ -20,6 +17,19 @@ NAME = re.compile(
 _STATES = {"start": "started", "end": "completed"}
 
 
+class _Operation(Struct):
+    seq: Int
+    op_type: str
+    pg_id: str | Int
+    comm_ids: str
+    status: Literal["start", "end"]
+
+
+class _StatusFile(Struct):
+    last_comm_op: list[_Operation] | None
+    exception_message: str | None = None
+
+
 def read(path: Path, content: dict[Any, Any]) -> Dump:
     name = NAME.fullmatch(path.name)
     if not name:
@@ -27,29 +37,17 @@ def read(path: Path, content: dict[Any, Any]) -> Dump:
             "is a status file, which needs its original name:"
             " torch_hccl_status-<rank>_<address>_<device>_<ranks>_<pid>_<time>.log"
         )
-    dump = Dump(
-        path,
-        checked_rank(name["rank"], "the file's name"),
-        [],
-        world_size=checked_rank(name["size"], "the file's name"),
-        pid=int(name["pid"]),
-        exception=field(content, "exception_message", str, ""),
-    )
-    for record in field(content, "last_comm_op", list, []):
-        latest = checked(record, dict, "last_comm_op")
-        state = _STATES.get(field(latest, "status", str))
-        if state is None:
-            raise UnreadableError("is damaged: `status` should be start or end")
-        call = Call(operation_name(field(latest, "op_type", str)), field(latest, "seq", int))
-        call.state = state
-        members = field(latest, "comm_ids", str).strip()
+    stored = convert(content, _StatusFile)
+    rank, size = (convert(int(name[part]), Rank, "the file's name") for part in ("rank", "size"))
+    dump = Dump(path, rank, [], size, int(name["pid"]), exception=stored.exception_message or "")
+    for latest in stored.last_comm_op or ():
+        call = Call(operation_name(latest.op_type), latest.seq, state=_STATES[latest.status])
+        members = latest.comm_ids.strip()
         if members == "all":
-            members = " ".join(map(str, range(dump.world_size)))
-        pg_id = latest.get("pg_id")
-        group_name = pg_id if isinstance(pg_id, str) else str(field(latest, "pg_id", int))
-        group = Group(group_name, parse_members(members, "comm_ids"))
+            members = " ".join(map(str, range(size)))
+        group = Group(str(latest.pg_id), parse_members(members, "comm_ids"))
         if call.op in ("send", "recv"):
-            dump.waits_elsewhere |= state != "completed"
+            dump.waits_elsewhere |= call.state != "completed"
         else:
             group.collectives.append(call)
         dump.groups.append(group)

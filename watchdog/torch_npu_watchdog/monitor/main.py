@@ -13,12 +13,11 @@ import selectors
 import shutil
 import signal
 import socket
-import threading
 import time
 from pathlib import Path
 from typing import NoReturn
 
-from torch_npu_watchdog import files
+from torch_npu_watchdog import files, threads
 from torch_npu_watchdog.board import folders, layout
 from torch_npu_watchdog.board.records import Incident, RankState, Roster
 from torch_npu_watchdog.clock import RunningClock
@@ -79,7 +78,7 @@ class _MonitorProcess:
         self._ranks_gone_at: float | None = None
         self._departing_at: float | None = None
         self._is_told_to_end = self._has_warned = False
-        # A scheduler signals all of a job's processes, and the ranks' last states are still to come.
+        # A scheduler signals all of a job's processes, and the ranks' last states are yet to come.
         signal.signal(signal.SIGTERM, self._on_sigterm)
         self._wake = files.open_own(board / "wake", os.O_RDWR)
         self._selector.register(self._wake, selectors.EVENT_READ, self._on_wake)
@@ -91,10 +90,8 @@ class _MonitorProcess:
             except OSError as error:
                 self._outputs.say(f"warning: other nodes cannot reach this one's monitor. {error}")
         if metrics:
-            threading.Thread(target=_serve_metrics, args=(board, metrics), daemon=True).start()
-        # To remove what killed jobs have left.
-        arguments = lambda _: None, board
-        threading.Thread(target=folders.running_boards, args=arguments, daemon=True).start()
+            threads.start("metrics", _serve_metrics, board, metrics)
+        threads.start("remove stale boards", folders.running_boards, lambda _: None, board)
 
     def run(self) -> None:
         gc.freeze()
@@ -169,11 +166,8 @@ class _MonitorProcess:
 
 def _serve_metrics(board: Path, listener: socket.socket) -> None:
     """With its imports, so that nothing delays the first verdict."""
-    from torch_npu_watchdog.board.reading import read_jobs
+    from torch_npu_watchdog.metrics.collector import BoardCollector
     from torch_npu_watchdog.metrics.listener import warn
-    from torch_npu_watchdog.metrics.page import Page
     from torch_npu_watchdog.metrics.server import Server
 
-    page = Page()
-    server = Server(listener, lambda asked_at: page.render(read_jobs([board], asked_at)), warn)
-    server.serve_until_shut()
+    Server(listener, BoardCollector(lambda: [board]), warn).serve_until_shut()

@@ -64,8 +64,8 @@ class Report(Struct, array_like=True, gc=False):
     age: float = 0
 
     @classmethod
-    def of(cls, node: int, states: list[RankState]) -> "Report":
-        return cls(node, zlib.compress(msgspec.msgpack.encode(states), 1))
+    def of(cls, node: int, states: list[RankState], compress: bool = True) -> "Report":
+        return cls(node, zlib.compress(msgspec.msgpack.encode(states), int(compress)))
 
     def states(self) -> list[RankState]:
         """Empty if it is malformed."""

@@ -24,12 +24,14 @@ _OVERDUE_SECONDS = 0.6  # Three of a recorder's heartbeats.
 _ARRIVAL_SECONDS = 60  # For a rank that has met the others to come to the board.
 _OUTPUT_TIMEOUT = 2
 _TRACE_LIFE = 2
+_TIME_STAMP_SECONDS = 2  # The coarsest that a file system has.
 
 
 @dataclass
 class _Publisher:
     path: Path
     file: int
+    is_recorder: bool
     heartbeat: int = 0
     beat_at: float = 0  # When the heartbeat last changed.
     alive_at: float = 0
@@ -63,15 +65,12 @@ class NodeRanks:
         self._processes = with_ancestors(own.pids)
         self._stacks = Stacks(board, max_age=1 + len(roster.nodes) / 256)
         self._now = self._verdict_at = 0.0
+        self._listed_as_of: float | None = None  # The time stamp of the board's folder.
 
     def observe(self, now: float) -> list[RankState]:
         self._now = now
-        names = set(os.listdir(self._board))
+        self._find_publishers()
         for rank in self._ranks:
-            for kind in layout.PUBLISHERS:
-                if kind not in rank.publishers and (name := f"{kind}-{rank.rank}") in names:
-                    file = files.open_own(self._board / name, os.O_RDWR)
-                    rank.publishers[kind] = _Publisher(self._board / name, file, 0, now, now)
             states = [
                 state for each in rank.publishers.values() if (state := self._read(rank, each))
             ]
@@ -146,17 +145,30 @@ class NodeRanks:
     def have_all_exited(self) -> bool:
         return not self.has_publishers and not any(map(self._holder, self._ranks))
 
+    def _find_publishers(self) -> None:
+        changed_at = os.stat(self._board).st_mtime
+        if changed_at == self._listed_as_of:
+            return
+        # A change right after the listing could get the same time stamp.
+        self._listed_as_of = changed_at if time.time() - changed_at > _TIME_STAMP_SECONDS else None
+        names = set(os.listdir(self._board))
+        for rank in self._ranks:
+            for kind in layout.PUBLISHERS:
+                if kind not in rank.publishers and (name := f"{kind}-{rank.rank}") in names:
+                    path, now = self._board / name, self._now
+                    file = files.open_own(path, os.O_RDWR)
+                    rank.publishers[kind] = _Publisher(path, file, kind == "recorder", 0, now, now)
+
     def _read(self, rank: _Rank, publisher: _Publisher) -> RankState | None:
-        file, now = publisher.file, self._now
+        file, is_recorder, now = publisher.file, publisher.is_recorder, self._now
         is_locked = layout.lock_holder(file) is not None  # First: its last text comes before.
-        header, state = layout.read_header(file), rank_file.read_state(file)
+        header, state = rank_file.read(file)
         if header is None or state is None:
             return None
         if header.heartbeat != publisher.heartbeat:
             age = min(max(time.monotonic() - header.heartbeat / 1e9, 0), _OVERDUE_SECONDS)
             publisher.heartbeat = header.heartbeat
             publisher.beat_at = publisher.alive_at = now - age
-        is_recorder = publisher.path.name.startswith("recorder")
         is_overdue = is_locked and now - publisher.beat_at > _OVERDUE_SECONDS
         # A recorder's heartbeat needs the GIL, so only the kernel can tell whether it is frozen.
         if is_recorder and is_overdue and is_running(self._holder(rank) or 0):
@@ -165,7 +177,7 @@ class NodeRanks:
         state.state, state.silent = "running" if is_locked else "exited", now - publisher.alive_at
         if is_recorder and (state.stale or state.silent > _OVERDUE_SECONDS or not is_locked):
             rank_file.add_late_launches(file, state)
-        has_grown = is_recorder and os.fstat(file).st_size > layout.RECORDER_FILE_BYTES
+        has_grown = is_recorder and os.lseek(file, 0, os.SEEK_END) > layout.RECORDER_FILE_BYTES
         if (header.signalled or has_grown) and state.ending != "exception":
             state.ending = "signal"
         return state

@@ -222,7 +222,8 @@ class Monitor:
         known, node = [*self._mismatch_reports, *self._departed_reports()], self._roster.node
         is_wanted = not set(request.histories_wanted).isdisjoint(self._roster.nodes[node].ranks)
         if is_wanted or not request.is_for_histories:
-            known.append(Report.of(node, self._local.describe(request)))
+            is_sent = asker is not None
+            known.append(Report.of(node, self._local.describe(request), compress=is_sent))
         reports = {report.node: report for report in known}
         self._round = _Round(request.number, self._now, asker, set(children), reports)
 

@@ -8,14 +8,13 @@ import contextlib
 import math
 import os
 import sys
-import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
-from torch_npu_watchdog import files, tracebacks
+from torch_npu_watchdog import files, threads, tracebacks
 from torch_npu_watchdog.board import folders, layout
 from torch_npu_watchdog.processes import is_running
 
@@ -62,7 +61,7 @@ class Stacks:
         sample.wanted_at = now
         if now >= sample.due_at:
             sample.due_at = now + min(1 + (now - sample.first_wanted_at) / 2, _LONGEST_PERIOD)
-            threading.Thread(target=self._read, args=(rank, sample), daemon=True).start()
+            threads.start("read a stack", self._read, rank, sample)
         return sample.text
 
     def _read(self, rank: int, sample: _StackSample) -> None:
@@ -80,17 +79,17 @@ class Stacks:
         try:
             command = [program or "", "dump", "--nonblocking", "--json", f"--pid={pid}"]
             output = subprocess.run(command, capture_output=True, timeout=_PY_SPY_SECONDS).stdout
-            threads = msgspec.json.decode(output, type=list[_Thread])
+            found = msgspec.json.decode(output, type=list[_Thread])
         except (OSError, ValueError, subprocess.TimeoutExpired):
             self._has_py_spy = False
             return ""
-        threads.sort(key=lambda thread: thread.thread_name != "MainThread")
+        found.sort(key=lambda thread: thread.thread_name != "MainThread")
         return "".join(
             tracebacks.format_thread(
                 thread.thread_name or "",
                 [(f.filename, f.line, f.name.rpartition(".")[2]) for f in thread.frames],
             )
-            for thread in threads
+            for thread in found
         )
 
     def _from_inside(self, rank: int, pid: int) -> str:
@@ -108,6 +107,6 @@ class Stacks:
         folders.notify(self._board / f"process-{rank}.dump", b"!")
         time.sleep(0.1)
         # faulthandler lists the main thread last.
-        threads = files.read_bounded(dump, 1 << 20).decode(errors="replace").split("\n\n")[::-1]
+        stacks = files.read_bounded(dump, 1 << 20).decode(errors="replace").split("\n\n")[::-1]
         ours = os.path.join("torch_npu_watchdog", "rank", "job.py")
-        return "".join(each.strip() + "\n" for each in threads if each.strip() and ours not in each)
+        return "".join(each.strip() + "\n" for each in stacks if each.strip() and ours not in each)

@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from torch_npu_watchdog import threads
 from torch_npu_watchdog.text import say
 
 
@@ -19,7 +20,7 @@ class Worker:
 
     def submit(self, task: Callable[[], object]) -> None:
         if self._latest is None:
-            threading.Thread(target=self._run, name=self._purpose, daemon=True).start()
+            threads.start(self._purpose, self._run)
         self._latest = threading.Event()
         self._tasks.put((task, self._latest))
 

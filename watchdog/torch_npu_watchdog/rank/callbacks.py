@@ -8,6 +8,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from torch_npu_watchdog import threads
+
 # For them to finish, before the next incident's or the end of the process.
 _JOIN_SECONDS = 2
 
@@ -18,10 +20,8 @@ _latest: threading.Thread | None = None
 def deliver(incident: dict[str, Any]) -> None:
     global _latest
     if registered:
-        thread = threading.Thread(target=_call_all, args=(incident, _latest), daemon=True)
         with contextlib.suppress(RuntimeError):  # The interpreter is ending.
-            thread.start()
-            _latest = thread
+            _latest = threads.start("on_incident", _call_all, incident, _latest)
 
 
 def let_finish() -> None:
@@ -35,5 +35,5 @@ def _call_all(incident: dict[str, Any], earlier: threading.Thread | None) -> Non
     for callback in list(registered):
         try:
             callback(copy.deepcopy(incident))
-        except Exception:
+        except BaseException:  # Also `sys.exit`, which would end only this thread.
             print("An on_incident callback failed:", traceback.format_exc(), file=sys.stderr)

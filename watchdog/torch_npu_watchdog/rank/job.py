@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import msgspec
 
-from torch_npu_watchdog import files, settings, tracebacks
+from torch_npu_watchdog import files, settings, threads, tracebacks
 from torch_npu_watchdog.board import folders, layout, rank_file
 from torch_npu_watchdog.board.records import Incident, KeptVerdict, Trace, as_dict
 from torch_npu_watchdog.clock import RunningClock
@@ -140,7 +140,7 @@ class Job:
         )
         self._is_over = threading.Event()
         self._lock = threading.Lock()  # Guards the descriptors against their closing.
-        threading.Thread(target=self._run, name=tracebacks.SERVICE_THREAD, daemon=True).start()
+        threads.start(tracebacks.SERVICE_THREAD, self._run)
 
     @property
     def has_ended(self) -> bool:
@@ -308,12 +308,12 @@ class Job:
         # A verdict that came after the rank had left concerns it only if it spoils its results.
         is_mismatch = self._verdict is not None and self._verdict.kind == "mismatch"
         self._may_have_wrong_results = must_compare and is_mismatch
-        is_concerned = self._may_have_wrong_results or any(
+        is_affected = self._may_have_wrong_results or any(
             header.verdict_length for header in headers
         )
         # In a recovery the script has heard of the fault in its own way.
         has_heard = any(header.has_raised for header in headers) or (state and state.paused)
-        self._knows_verdict |= bool(has_heard or not is_concerned)
+        self._knows_verdict |= bool(has_heard or not is_affected)
 
     def _close(self) -> None:
         with self._lock:

@@ -7,13 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import msgspec
 
-from torch_npu_watchdog import files
+from torch_npu_watchdog import files, threads
 from torch_npu_watchdog.board import layout
 from torch_npu_watchdog.metrics import listener
 from torch_npu_watchdog.settings import Settings
@@ -67,7 +66,7 @@ class Supervisor:
         except OSError as error:
             say(f"warning: could not start the monitor. {error}")
         else:
-            threading.Thread(target=process.wait, name=SERVICE_THREAD, daemon=True).start()
+            threads.start(SERVICE_THREAD, process.wait)
         finally:
             if metrics:
                 metrics.close()
@@ -86,7 +85,7 @@ class Supervisor:
         if (heartbeat or claimed_at) and not is_starting and self._starts < _MOST_STARTS:
             self.claim()
             with contextlib.suppress(RuntimeError):  # The interpreter is ending.
-                threading.Thread(target=self._restart, daemon=True).start()
+                threads.start("restart the monitor", self._restart)
 
     def close(self) -> None:
         os.close(self._file)

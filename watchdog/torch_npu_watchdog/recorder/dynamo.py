@@ -5,18 +5,13 @@ from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-import torch
+from torch_npu_watchdog.recorder import torch_private
 
 
 def skip(module: ModuleType) -> None:
     """Not with `torch.compiler.disable`, which imports Dynamo and costs time at each call."""
-    frames: Any = torch._C._dynamo.eval_frame
     for code in _code_in(module, module.__file__):
-        if hasattr(frames, "skip_code"):  # torch 2.6.
-            frames.skip_code(code)
-        else:
-            action = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(action, action))
+        torch_private.skip_in_dynamo(code)
 
 
 def _code_in(holder: Any, file: str | None) -> Iterator[CodeType]:

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-import torch
 
 from torch_npu_watchdog.board.records import (
     DURATION_BOUNDS,
@@ -26,6 +25,7 @@ from torch_npu_watchdog.board.records import (
     Totals,
     pack_ranks,
 )
+from torch_npu_watchdog.recorder import torch_private
 from torch_npu_watchdog.recorder.arguments import Arguments, signed_part
 from torch_npu_watchdog.recorder.call_site import CallSite
 from torch_npu_watchdog.text import encodable
@@ -145,6 +145,7 @@ class Group:
         self.extension = 0.0  # Of the timeout. PyTorch does not tell when one is over.
         self.handle: Any = None  # PyTorch's process group.
         self.device_type = ""  # One by which that finds this backend.
+        self.options: Any = None  # This backend's, once they have been looked up.
         self.state, self.failure, self.failed_for = "open", "", 0.0
         self.joining: Operation | None = None
         # Gloo's calls end on the host. The others' end on a stream, and know no tags.
@@ -156,14 +157,15 @@ class Group:
         self._recent_queues: dict[CallQueue, None] = {}  # Latest last.
         self._totals: dict[str, Totals] = {}
         self._timings = [Timings(block) for block in _BLOCKS]
-        self._untimed: list[tuple[float, float]] = []  # Work and wait of the latest collectives.
+        self._blocks = [(each, [0.0, 0.0]) for each in self._timings]  # With unfinished sums.
         self._timed = 0
 
     def read_timeout(self) -> float:
         """A script may change it at any time."""
         with contextlib.suppress(AttributeError, RuntimeError):
-            backend = self.handle._get_backend(torch.device(self.device_type))
-            self.timeout = backend.options._timeout.total_seconds() + self.extension
+            if self.options is None:
+                self.options = torch_private.backend_options(self.handle, self.device_type)
+            self.timeout = torch_private.timeout_of(self.options) + self.extension
         return self.timeout
 
     def template(self, arguments: Arguments | None, call: Call, site: CallSite) -> Template:
@@ -191,6 +193,8 @@ class Group:
         )
 
     def active_queues(self) -> list[CallQueue]:
+        if len(self.queues) == 1:
+            return [self.queues[COLLECTIVES]]
         for queue in list(self.busy_queues):
             self._recent_queues[queue] = self._recent_queues.pop(queue, None)
             del self.busy_queues[queue]
@@ -212,30 +216,26 @@ class Group:
         totals.buckets[bisect.bisect_left(DURATION_BOUNDS, seconds)] += 1
 
     def time(self, work: float, wait: float) -> None:
-        """For each collective, in order."""
-        self._untimed.append((work, wait))
+        """Adds the next collective's seconds of work before it, and of waiting in it."""
+        self._timed += 1
+        # A whole block counts towards the next larger one.
+        for timings, sums in self._blocks:
+            sums[0] += work
+            sums[1] += wait
+            if self._timed % timings.block:
+                break
+            work, wait = sums
+            sums[0] = sums[1] = 0
+            timings.blocks += 1
+            timings.work_us.append(int(work * 1e6) if work > 0 else 0)
+            timings.wait_us.append(int(wait * 1e6) if wait > 0 else 0)
+            if len(timings.work_us) > _BLOCKS_KEPT:
+                del timings.work_us[0], timings.wait_us[0]
 
     def describe(self, queues: list[Queue]) -> Membership:
-        self._sum_blocks()
         view = Membership(self.id, self.name, self.number, self.runs, self.state, self.failure)
         view.failed_for, view.unchecked, view.queues = self.failed_for, True, queues
         view.lacks_transfers = self.receives_from_any or len(queues) < len(self.queues)
         view.timings = self._timings if self.state == "open" else []
         view.totals = list(self._totals.values())
         return view
-
-    def _sum_blocks(self) -> None:
-        count = self._timed + len(self._untimed)
-        for timings in self._timings:
-            block = timings.block
-            first = max(timings.blocks, count // block - _BLOCKS_KEPT)
-            for number in range(first, count // block):
-                start = number * block - self._timed
-                work, wait = map(sum, zip(*self._untimed[start : start + block], strict=True))
-                timings.work_us.append(int(max(work, 0) * 1e6))
-                timings.wait_us.append(int(max(wait, 0) * 1e6))
-            timings.blocks = count // block
-            del timings.work_us[:-_BLOCKS_KEPT], timings.wait_us[:-_BLOCKS_KEPT]
-        summed = count // _BLOCKS[-1] * _BLOCKS[-1]
-        del self._untimed[: summed - self._timed]
-        self._timed = summed

@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_npu_watchdog import settings
+from torch_npu_watchdog.recorder import torch_private
 
 _Function = Callable[..., Any]
 _JOB_MODULE = "torch_npu_watchdog.rank.job"
@@ -22,7 +23,7 @@ def install() -> None:
     """Again, if another package may have replaced a function."""
     if not dist.is_available():
         return
-    wrappers = {"_new_process_group_helper": _new_group, "destroy_process_group": _destroy_group}
+    wrappers = {torch_private.NEW_GROUP_HELPER: _new_group, "destroy_process_group": _destroy_group}
     for name, wrapper in wrappers.items():
         original = getattr(dist.distributed_c10d, name)
         if hasattr(original, "is_watched"):

@@ -18,13 +18,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torch_npu_watchdog.board.names import OPERATIONS
-from torch_npu_watchdog.recorder import call_site, dynamo, reductions, registry, streams
+from torch_npu_watchdog.recorder import (
+    call_site,
+    dynamo,
+    reductions,
+    registry,
+    streams,
+    torch_private,
+)
 from torch_npu_watchdog.recorder.arguments import Arguments, Schema, tensors_in
 from torch_npu_watchdog.recorder.groups import Group, Operation, Template
 from torch_npu_watchdog.recorder.progress import plain_wait
 from torch_npu_watchdog.recorder.recorder import Recorder
 
-_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_BELOW = torch_private.keys_below_backend_select()
 _MOST_TEMPLATES = 4096
 _MEMORY_PERIOD = 1
 _OPERATIONS = *OPERATIONS, "monitored_barrier"
@@ -38,24 +45,27 @@ _memory_read_at = 0.0
 
 @functools.cache
 def install() -> None:
-    for full_name in torch._C._dispatch_get_all_op_names():
+    for full_name in torch_private.operator_names():
         namespace, _, name = full_name.partition("::")
         if namespace not in ("c10d", "_c10d_functional") or "." in name:
             continue
         operator = getattr(getattr(torch.ops, namespace), name).default
-        schema = Schema(name, [each.name for each in operator._schema.arguments])
+        schema = Schema(name, torch_private.argument_names(operator))
         if namespace == "c10d" and schema.group and schema.op in _OPERATIONS:
             _interpose(operator, functools.partial(_make_kernel, schema))
         elif name in ("wait_tensor", "wait_tensors"):
             _interpose(operator, lambda redispatch: functools.partial(_wait_tensors, redispatch))
     dist.Work.wait = wait  # type: ignore[assignment]
-    for name, wrapper in ("_start_coalescing", _start_block), ("_end_coalescing", _end_block):
+    blocks = {
+        torch_private.START_COALESCING: _start_block,
+        torch_private.END_COALESCING: _end_block,
+    }
+    for name, wrapper in blocks.items():
         original = getattr(dist.ProcessGroup, name)
         setattr(dist.ProcessGroup, name, functools.partialmethod(wrapper, original))
-    c10d = dist.distributed_c10d
-    extend = functools.partial(_extend_timeouts, c10d._add_ephemeral_timeout_for_all_pgs)
-    c10d._add_ephemeral_timeout_for_all_pgs = extend
-    vars(wait)["_torchdynamo_disable"] = True  # Or a compiled caller would inline it.
+    c10d, name = dist.distributed_c10d, torch_private.ADD_EPHEMERAL_TIMEOUT
+    setattr(c10d, name, functools.partial(_extend_timeouts, getattr(c10d, name)))
+    torch_private.forbid_inlining(wait)
     for name, module in list(sys.modules.items()):
         if name.startswith(("torch_npu_watchdog.recorder.", "torch_npu_watchdog.board.rank_file")):
             dynamo.skip(module)
@@ -71,12 +81,12 @@ def _interpose(operator: Any, make_kernel: Callable[[_Function], _Function]) -> 
     library = torch.library.Library(operator.namespace, "IMPL")
     _libraries.append(library)
     if operator.namespace != "c10d" or not (own := registry.own_backend()):
-        kernel = make_kernel(operator._handle.redispatch_boxed)
+        kernel = make_kernel(torch_private.redispatcher(operator))
         library.impl(operator, kernel, "BackendSelect", with_keyset=True)
         return
     # torch_npu has that key, and its own calls need not pass through Python.
     for key in "CPU", "CUDA", "SparseCPU", "SparseCUDA":
-        if operator.has_kernel_for_dispatch_key(getattr(torch._C.DispatchKey, key)):
+        if torch_private.has_kernel(operator, key):
             original = torch.library.get_kernel(operator, key)
             kernel = make_kernel(functools.partial(own.call_kernel, original))
             with warnings.catch_warnings():
@@ -179,7 +189,7 @@ def launched(recorder: Recorder, operation: Operation, work: Any, outputs: list[
 
 
 def _follow_unseen(recorder: Recorder, operation: Operation, outputs: list[Tensor]) -> None:
-    operation.storages = _storages_of(outputs)
+    operation.storages = torch_private.storage_ids(outputs)
     recorder.by_storage.update(dict.fromkeys(operation.storages, operation))
     template = operation.template
     if template.is_pollable and not template.queue.group.is_stream_ordered:
@@ -227,15 +237,10 @@ def wait(work: Any, *arguments: Any, **options: Any) -> Any:
 def _wait_tensors(redispatch: _Function, keys: Any, argument: Any) -> Any:
     wait = functools.partial(redispatch, keys & _BELOW, argument)
     if (recorder := registry.recorder) and recorder.by_storage:
-        operations = map(recorder.by_storage.get, _storages_of(tensors_in(argument)))
+        operations = map(recorder.by_storage.get, torch_private.storage_ids(tensors_in(argument)))
         for operation in dict.fromkeys(filter(None, operations)):
             wait = functools.partial(recorder.wait, operation, wait)
     return wait()
-
-
-def _storages_of(tensors: list[Tensor]) -> tuple[int, ...]:
-    dense = (tensor for tensor in tensors if tensor.layout is torch.strided)
-    return tuple(tensor.untyped_storage()._cdata for tensor in dense)
 
 
 def _start_block(group: Any, original: _Function, *arguments: Any) -> Any:

@@ -17,12 +17,12 @@ from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from torch_npu_watchdog import tracebacks
+from torch_npu_watchdog import threads, tracebacks
 from torch_npu_watchdog.board.rank_file import RankFileWriter
 from torch_npu_watchdog.board.records import Call, RankState, Trace
 from torch_npu_watchdog.rank import callbacks, ending, identity
 from torch_npu_watchdog.rank.job import Job
-from torch_npu_watchdog.recorder import call_site, sigterm, traces
+from torch_npu_watchdog.recorder import call_site, sigterm, torch_private, traces
 from torch_npu_watchdog.recorder.groups import COLLECTIVES, Group, Operation, Template
 from torch_npu_watchdog.recorder.progress import Progress, failure_of, plain_wait
 from torch_npu_watchdog.text import encodable, say
@@ -30,7 +30,6 @@ from torch_npu_watchdog.text import encodable, say
 _VERDICT_SECONDS = 4
 # For a rank that seems blocked in its backend to come out and raise the verdict.
 _BLOCKED_SECONDS = 0.5
-_NOTABLE_SECONDS = 0.05  # A younger call is not worth reading its group's timeout for.
 _DRAIN_SECONDS = _ABORT_SECONDS = 10
 _DRAIN_AFTER_ERROR_SECONDS = 0.5
 _WAIT_SLICE = timedelta(seconds=0.1)
@@ -265,16 +264,20 @@ class Recorder:
         if not self.stuck_groups:
             yield
             return
-        timer = threading.Timer(_ABORT_SECONDS, self._terminate, ["cannot abort its groups"])
-        timer.daemon = True
-        timer.start()
+        is_done = threading.Event()
+
+        def terminate_if_late() -> None:
+            if not is_done.wait(_ABORT_SECONDS):
+                self._terminate("cannot abort its groups")
+
+        threads.start("abort deadline", terminate_if_late)
         try:
             while self.stuck_groups:
                 with contextlib.suppress(RuntimeError):  # Not every backend can.
                     self.stuck_groups.pop().abort()
             yield
         finally:
-            timer.cancel()
+            is_done.set()
 
     def abandon(self) -> None:
         """Without a word, as in a forked child."""
@@ -321,21 +324,15 @@ class Recorder:
             for operation in unfinished():
                 self.forget(operation)
             for group in groups:
-                group.state, group.handle = "left", None
+                group.state, group.handle, group.options = "left", None, None
 
     def _sync_with_pytorch(self) -> None:
         """A script may change a group's timeout, or abort the group."""
         for group in [group for group in self._groups if group.handle is not None]:
-            if group.handle not in dist.distributed_c10d._world.pg_map:
+            if not torch_private.is_registered(group.handle):
                 self._leave_groups([group], RuntimeError("aborted"))
-            elif not group.is_stream_ordered and self._has_lasting_call(group):
+            elif not group.is_stream_ordered:
                 group.read_timeout()
-
-    def _has_lasting_call(self, group: Group) -> bool:
-        before = _now() - _NOTABLE_SECONDS
-        with self._lock:
-            calls = (each for queue in group.active_queues() for each in list(queue.open))
-            return any(each.ended is None and each.created < before for each in calls)
 
     def _wait_in_slices(self, work: Any) -> None:
         """Gloo's `abort` does not release a blocked call."""
@@ -383,8 +380,6 @@ class Recorder:
             sys.stdout.flush()
 
         with contextlib.suppress(RuntimeError):
-            thread = threading.Thread(target=log_reason, daemon=True)  # The log's disk may hang.
-            thread.start()
-            thread.join(0.2)
+            threads.start("log the termination", log_reason).join(0.2)  # Its disk may hang.
             callbacks.let_finish()
         os._exit(1)

@@ -5,16 +5,17 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
+
+from torch_npu_watchdog.recorder import torch_private
 
 _this_thread = threading.local()
 
 
 @functools.cache
 def reader() -> Callable[[Any], int | None]:
-    if "op" in torch.classes.c10d.ReduceOp()._method_names():
-        return lambda boxed: boxed._get_method("op")()
+    if read := torch_private.boxed_reduction_reader():
+        return read
     for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name]:
         setattr(dist.ProcessGroup, name, _noting_reduction(getattr(dist.ProcessGroup, name)))
     # A call from C++ is taken for a sum, which DDP's are.

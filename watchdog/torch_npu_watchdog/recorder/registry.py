@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
+
+from torch_npu_watchdog.recorder import torch_private
 
 if TYPE_CHECKING:
     from torch_npu_watchdog.recorder.groups import Group
@@ -21,8 +22,8 @@ _groups: dict[Any, dict[str, "Group | None"]] = {}
 
 def own_backend() -> Any:
     """What makes the groups of torch_npu's `hccl`, which report by themselves; or None."""
-    plugin = dist.Backend._plugins.get("HCCL")
-    return plugin.creator_fn if plugin and hasattr(plugin.creator_fn, "job_secret") else None
+    creator = torch_private.backend_creator("HCCL")
+    return creator if hasattr(creator, "job_secret") else None
 
 
 def followed(backends: Mapping[str, str]) -> dict[str, str]:
@@ -56,13 +57,10 @@ def find(handle: Any, tensor: torch.Tensor) -> "Group | None":
     groups = _groups.get(handle)
     if groups is None:
         # A split does not pass where other groups are made, and a rebuilt job has a new recorder.
-        if handle not in c10d._world.pg_group_ranks:
+        if (members := torch_private.members_of(handle)) is None:
             return None
-        ranks = c10d._world.pg_group_ranks[handle]
-        backends = c10d.BackendConfig(
-            c10d._world.pg_backend_config[handle]  # type: ignore[arg-type]
-        ).get_device_backend_map()
-        groups = add_groups(handle.group_name, backends, sorted(ranks, key=ranks.__getitem__), 0)
+        config = dist.BackendConfig(torch_private.backend_config_of(handle))
+        groups = add_groups(handle.group_name, config.get_device_backend_map(), members, 0)
         bind(handle, groups)
     group = groups.get("cpu" if tensor.is_cpu else tensor.device.type)
     return group if group and group.state == "open" else None
@@ -74,7 +72,7 @@ def on_devices() -> set["Group"]:
 
 
 def forget_destroyed() -> None:
-    for handle in [handle for handle in _groups if handle not in c10d._world.pg_map]:
+    for handle in [handle for handle in _groups if not torch_private.is_registered(handle)]:
         del _groups[handle]
 
 

@@ -1,8 +1,11 @@
 """Turns what the boards say into Prometheus series."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -10,10 +13,9 @@ from prometheus_client.core import (
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.exposition import generate_latest
 from prometheus_client.utils import floatToGoString
 
-from torch_npu_watchdog.board.reading import Job, RankSlot
+from torch_npu_watchdog.board.reading import Job, RankSlot, read_jobs
 from torch_npu_watchdog.board.records import (
     DURATION_BOUNDS,
     KINDS,
@@ -34,13 +36,29 @@ _BUCKETS = (*map(floatToGoString, DURATION_BOUNDS), "+Inf")
 _Sums = dict[tuple[str, str], Totals]  # By group and operation.
 
 
-class Page:
-    """Renders one scrape at a time. What it remembers keeps labels few and counters rising."""
+class BoardCollector:
+    """A prometheus-client collector. What it remembers keeps labels few and counters rising."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        boards: Callable[[], list[Path]],
+        kept_verdicts: Callable[[], Sequence[Incident]] = list,
+    ) -> None:
+        self._boards, self._kept_verdicts = boards, kept_verdicts
         self._series: dict[str, _JobSeries] = {}
+        self._lock = threading.Lock()  # Guards `_series`.
 
-    def render(self, jobs: Sequence[Job], kept_verdicts: Sequence[Incident] = ()) -> bytes:
+    def describe(self) -> Iterator[Metric]:
+        """The families without samples, so that registering reads no board."""
+        return _Families().collect()
+
+    def collect(self) -> Iterator[Metric]:
+        """One scrape, with all that the ranks had done when it was asked for."""
+        asked_at = time.monotonic()
+        with self._lock:
+            return self._collect(read_jobs(self._boards(), asked_at), self._kept_verdicts())
+
+    def _collect(self, jobs: list[Job], kept_verdicts: Sequence[Incident]) -> Iterator[Metric]:
         self._series = {j.info.job: self._series[j.info.job] for j in jobs if self._knows(j)}
         families = _Families()
         for job in jobs:
@@ -55,7 +73,7 @@ class Page:
             series_of_job = self._series.get(verdict.job)
             run_id = series_of_job.run_id if series_of_job else _label(verdict.run_id)
             families.add_incident(run_id, verdict)
-        return generate_latest(families)
+        return families.collect()
 
     def _knows(self, job: Job) -> bool:
         return job.info.job in self._series
@@ -121,7 +139,7 @@ class _JobSeries:
 
 
 class _Families:
-    """The series of one scrape, as a prometheus-client collector."""
+    """The series of one scrape."""
 
     def __init__(self) -> None:
         rank = ["run_id", "rank"]
