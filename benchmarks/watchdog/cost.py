@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,6 +37,8 @@ TIMEOUT = timedelta(minutes=2)
 DEVICES = {"hccl": "npu", "gloo": "cpu"}
 BATCHES, CALLS_PER_BATCH = 10, {"hccl": 1000, "gloo": 200}
 CALL_FLOORS = {"hccl": 1.5, "gloo": 30}  # In microseconds.
+# Gloo's time between two ranks varies by far more than the cost, which is all the caller's.
+CALL_RANKS = {"hccl": 2, "gloo": 1}
 WARM_UP_STEPS, STEPS_PER_PERIOD, ACCOUNTED_STEPS = 2, 8, 40
 CALM_SECONDS = 20
 # In a new interpreter, since a forked rank has imported part of the watchdog already.
@@ -168,12 +170,16 @@ def print_cost(label: str, pairs: Pairs, costs: list[float], unit: str, floor: f
     return cost <= floor
 
 
+@cache
+def compare_calls(backend: str, count: int) -> Pairs:
+    return compare(time_calls, backend, CALL_RANKS[backend], count)
+
+
 def measure_calls(args: argparse.Namespace, backend: str) -> bool:
-    # Gloo's time between two ranks varies by far more than the cost, which is all the caller's.
-    ranks, count, floor = 2 if backend == "hccl" else 1, 3 * args.pairs, CALL_FLOORS[backend]
-    pairs = compare(time_calls, backend, ranks, count)
+    pairs = compare_calls(backend, 3 * args.pairs)
     costs = [(on - off) * 1e6 for off, on in pairs]
-    return print_cost(f"{backend}: all_reduce of 64 B, {ranks} ranks", pairs, costs, " us", floor)
+    label = f"{backend}: all_reduce of 64 B, {CALL_RANKS[backend]} ranks"
+    return print_cost(label, pairs, costs, " us", CALL_FLOORS[backend])
 
 
 def measure_steps(args: argparse.Namespace, backend: str) -> bool:
@@ -182,34 +188,36 @@ def measure_steps(args: argparse.Namespace, backend: str) -> bool:
     return print_cost(f"{backend}: step of the example, {args.ranks} ranks", pairs, costs, "%", 1)
 
 
-def account_steps(backend: str) -> tuple[float, float, float]:
-    """Per step and rank: CPU seconds in all, those of the watchdog's thread and monitor, calls."""
+def account_steps(backend: str) -> tuple[float, ...]:
+    """Per step and rank: seconds, CPU seconds, the watchdog thread's and monitor's, and calls."""
     step, process = example_step(backend), monitor()
     threads = [each.ident or 0 for each in threading.enumerate() if each.name == SERVICE_THREAD]
 
-    def read() -> tuple[float, float, float]:
+    def read() -> tuple[float, ...]:
         own = sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
         own += sum(process.cpu_times()[:2]) / dist.get_world_size()
         groups = torch_npu_watchdog.status()["ranks"][0]["groups"]
         calls = sum(queue["enqueued"] for group in groups for queue in group["queues"])
-        return time.process_time(), own, calls
+        return time.monotonic(), time.process_time(), own, calls
 
     before = read()
     for _ in range(ACCOUNTED_STEPS):
         step()
-    whole, own, calls = ((b - a) / ACCOUNTED_STEPS for a, b in zip(before, read(), strict=True))
-    return whole, own, calls
+    return tuple((b - a) / ACCOUNTED_STEPS for a, b in zip(before, read(), strict=True))
 
 
 def measure_share(args: argparse.Namespace, backend: str) -> bool:
     """A step's time varies by more than 1%, so this adds up the recorder's CPU time instead."""
     if backend != "gloo":
         return True
-    whole, own, calls = in_new_job(account_steps, backend, args.ranks, "all")
-    share = (own + calls * CALL_FLOORS[backend] / 1e6) / whole
+    call = statistics.median(on - off for off, on in compare_calls(backend, 3 * args.pairs))
+    elapsed, whole, own, calls = in_new_job(account_steps, backend, args.ranks, "all")
+    share = (own + calls * max(call, 0)) / whole
+    # Ticks go by the clock, so a step that waits for a core is charged for more of them.
     print(
-        f"{backend}: a rank's step takes {whole * 1e3:.0f} ms of CPU. Thread and monitor take"
-        f" {own * 1e3:.2f} ms, and with {calls:.0f} calls at their floor that is {share:.2%}",
+        f"{backend}: a rank's step takes {whole * 1e3:.0f} ms of CPU in {elapsed * 1e3:.0f} ms."
+        f" Thread and monitor take {own * 1e3:.2f} ms, and with {calls:.0f} calls at"
+        f" {call * 1e6:.0f} us that is {share:.2%}",
         against("floor 1%", share <= 0.01),
         flush=True,
     )

@@ -96,6 +96,6 @@ def test_no_other_file_uses_a_private_name():
         if path != Path(private.__file__)
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute) and node.attr[0] == "_" and node.attr[1] != "_"
-        if ast.unparse(node.value) != "self" and node.attr not in NOT_PYTORCHS
+        if ast.unparse(node.value) not in ("self", "argparse") and node.attr not in NOT_PYTORCHS
     ]
     assert not found

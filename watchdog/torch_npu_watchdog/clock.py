@@ -17,6 +17,7 @@ class RunningClock:
         self._now = 0.0
 
     def now(self) -> float:
+        """Reads the clock."""
         before, self._read_at = self._read_at, time.monotonic()
         self._now += min(self._read_at - before, _LONGEST_GAP)
         return self._now

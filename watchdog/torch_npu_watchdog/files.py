@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def read_bounded(path: Path, limit: int) -> bytes:
-    """Raises OSError, whose `strerror` gives the reason. `limit` is in bytes."""
+    """Reads a regular file of at most `limit` bytes. An OSError's `strerror` gives the reason."""
     # Opening a FIFO would wait for ever for a writer.
     if not stat.S_ISREG(path.stat().st_mode):
         raise OSError(errno.EINVAL, "it is not a regular file")
@@ -27,6 +27,7 @@ def open_own(path: Path, flags: int = os.O_RDONLY) -> int:
 
 @contextlib.contextmanager
 def opened(path: Path, flags: int = os.O_RDONLY) -> Iterator[int]:
+    """`open_own` as a context manager."""
     file = open_own(path, flags)
     try:
         yield file
@@ -45,7 +46,10 @@ def open_pipe(path: Path) -> int:
 
 
 def write_whole(path: Path, content: bytes, replace: bool = True) -> bool:
-    """Returns False if the file was there, and was not to be replaced."""
+    """Writes a file so that it appears whole.
+
+    Returns False if the file was there, and was not to be replaced.
+    """
     draft = path.with_name(f".draft-{os.urandom(8).hex()}")
     try:
         with open(open_own(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL), "wb") as file:
@@ -60,7 +64,7 @@ def write_whole(path: Path, content: bytes, replace: bool = True) -> bool:
 
 
 def create_folders(folder: Path) -> Path:
-    """For a folder that the user has chosen. Each new level is private."""
+    """Creates a folder that the user has chosen. Each new level is private."""
     if not folder.is_dir():
         create_folders(folder.parent)
         folder.mkdir(0o700, exist_ok=True)
@@ -68,19 +72,24 @@ def create_folders(folder: Path) -> Path:
 
 
 def private_root(parent: str | None = None) -> Path:
+    """This user's folder in `parent`, or in the temporary directory."""
     return Path(
         parent or os.environ.get("TMPDIR", "").strip() or "/tmp", f"torch_npu-{os.geteuid()}"
     )
 
 
 def is_private_folder(folder: Path) -> bool:
+    """Whether it is a real folder, which is this user's and closed to others."""
     status = folder.lstat()
     is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
     return is_private and stat.S_ISDIR(status.st_mode)
 
 
 def create_private_folder(parent: str, name: str) -> Path:
-    """Others can write to `parent`, so a link or another user's folder in its place is refused."""
+    """Creates `name` in this user's folder in `parent`.
+
+    Others can write to `parent`, so a link or another user's folder in its place is refused.
+    """
     for folder in private_root(parent), private_root(parent) / name:
         with contextlib.suppress(FileExistsError):
             folder.mkdir(0o700)

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
 
 
 def read() -> Settings:
+    """Reads all settings from the environment. Raises SettingError for a malformed one."""
     handling = _integer("HCCL_ASYNC_ERROR_HANDLING", 1, 0, 3)
     handling = _integer("TORCH_HCCL_ASYNC_ERROR_HANDLING", handling, 0, 3)
     grace = _seconds("TORCH_HCCL_GRACE_PERIOD_SEC", 120)
@@ -52,15 +53,18 @@ def read() -> Settings:
 
 
 def is_for_all_backends() -> bool:
+    """Whether TORCH_NPU_WATCHDOG is `all`."""
     return text(_SWITCH).lower() == "all"
 
 
 def check_switch() -> None:
+    """Raises SettingError if TORCH_NPU_WATCHDOG is malformed."""
     if text(_SWITCH).lower() not in ("", "all", *_ON, *_OFF):
         raise _malformed(_SWITCH, "0, 1 or all")
 
 
 def text(name: str) -> str:
+    """A variable's value without surrounding spaces, or an empty one."""
     return os.environ.get(name, "").strip()
 
 

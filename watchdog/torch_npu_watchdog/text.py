@@ -23,6 +23,7 @@ def encodable(text: str) -> str:
 
 
 def name_ranks(ranks: Collection[int]) -> str:
+    """Text for a verdict, as in "rank 3" or "ranks 0, 1". A long list is cut short."""
     listed = ", ".join(map(str, sorted(ranks)[:_MOST_RANKS_LISTED]))
     more = len(ranks) - _MOST_RANKS_LISTED
     return f"rank{'s' * (len(ranks) != 1)} {listed}{f' and {more} more' * (more > 0)}"

@@ -29,7 +29,10 @@ def quote(error: BaseException) -> bytes:
 
 
 def format_thread(name: str, frames: Sequence[tuple[str, int, str]]) -> str:
-    """In faulthandler's form. `frames` are files, lines and functions, innermost first."""
+    """A thread's stack in faulthandler's form.
+
+    `frames` are files, lines and functions, innermost first.
+    """
     if name == SERVICE_THREAD or not frames:
         return ""
     places = sorted(by_interest([file for file, _, _ in frames])[:_FRAMES_PER_THREAD])

@@ -26,7 +26,7 @@ _Warn = Callable[[str], None]
 
 
 def create_board(job: str, node: int, temporary: str) -> Path:
-    """Every rank of the node calls it."""
+    """Creates the board of one node of a job, unless another of its ranks has."""
     # The choice must not depend on the moment, or a node's ranks could choose differently.
     has_room = os.access("/dev/shm", os.W_OK) and (
         shutil.disk_usage("/dev/shm").total >= _LEAST_SHARED_MEMORY
@@ -40,6 +40,7 @@ def create_board(job: str, node: int, temporary: str) -> Path:
 
 
 def write_info(board: Path, roster: Roster, run_id: str) -> None:
+    """Writes what `status` and the metrics need to know of the job."""
     size = sum(len(node.ranks) for node in roster.nodes)
     info = BoardInfo(
         roster.job, encodable(run_id or roster.job), size, roster.nodes[roster.node].ranks
@@ -48,7 +49,7 @@ def write_info(board: Path, roster: Roster, run_id: str) -> None:
 
 
 def notify(fifo: Path, reason: bytes) -> None:
-    """Does nothing if nobody listens."""
+    """Wakes whoever reads a FIFO. Does nothing if nobody listens."""
     with contextlib.suppress(OSError), files.opened(fifo, os.O_RDWR) as file:
         os.write(file, reason)
 
@@ -71,6 +72,7 @@ def running_boards(warn: _Warn, own: Path | None = None) -> list[Path]:
 
 
 def rank_files(board: Path) -> dict[int, list[Path]]:
+    """The paths of a board's rank files, by rank."""
     found: dict[int, list[Path]] = {}
     with contextlib.suppress(OSError):
         for name in sorted(os.listdir(board)):
@@ -81,6 +83,7 @@ def rank_files(board: Path) -> dict[int, list[Path]]:
 
 
 def is_in_use(board: Path) -> bool:
+    """Whether a rank or a monitor still holds a lock on the board."""
     ranks = rank_files(board)
     paths = [path for paths in ranks.values() for path in paths]
     # A rank that has left may still wait for a monitor, and start one.
@@ -89,13 +92,17 @@ def is_in_use(board: Path) -> bool:
 
 
 def lock_holder(path: Path) -> int | None:
-    """Not for a file that this process has locked with `lockf`, which would lose its lock."""
+    """The pid that holds a lock on a file, or None.
+
+    Not for a file that this process has locked with `lockf`, which would lose its lock.
+    """
     with contextlib.suppress(OSError), files.opened(path) as file:
         return layout.lock_holder(file)
     return None
 
 
 def read_record(kind: type[_T], path: Path) -> _T | None:
+    """A JSON file's record, or None if it is absent or malformed."""
     with contextlib.suppress(OSError, ValueError, RecursionError), files.opened(path) as file:
         size = min(os.fstat(file).st_size, _MAX_JSON_BYTES)
         return msgspec.json.decode(os.pread(file, size, 0), type=kind)
@@ -112,7 +119,10 @@ def current_incident(board: Path) -> Incident | None:
 
 
 def keep_verdict(verdict: KeptVerdict, name: str, temporary: str) -> None:
-    """For the exporter and the launcher, which do not know the job's incident folder."""
+    """Stores a fatal verdict beyond the board's life.
+
+    For the exporter and the launcher, which do not know the job's incident folder.
+    """
     folder = files.create_private_folder(temporary, "verdicts")
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):

@@ -71,7 +71,7 @@ _WHOLE_FILE = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 def read_header(file: int) -> Header | None:
-    """None until the rank has published something."""
+    """A rank file's header. None until the rank has published something."""
     data = os.pread(file, HEADER.size, 0)
     if len(data) < HEADER.size or not data.startswith(MAGIC):
         return None
@@ -80,21 +80,26 @@ def read_header(file: int) -> Header | None:
 
 
 def write_field(file: int, name: str, value: int | bytes) -> None:
+    """Writes one field of a rank file's header through its descriptor."""
     code, offset = _FIELDS[name]
     os.pwrite(file, code.pack(value), offset)
 
 
 def set_field(memory: mmap.mmap, name: str, value: int) -> None:
+    """Writes one field of a rank file's header through its mapping."""
     code, offset = _FIELDS[name]
     memory[offset : offset + code.size] = code.pack(value)
 
 
 def lock(file: int) -> None:
-    """For as long as this descriptor is open."""
+    """Locks a file, for as long as this descriptor is open."""
     fcntl.fcntl(file, fcntl.F_OFD_SETLK, _WHOLE_FILE)
 
 
 def lock_holder(file: int) -> int | None:
-    """None if nobody holds one. For `lockf`'s kind of lock the kernel gives the holder's pid."""
+    """Who holds a lock on a file.
+
+    None if nobody holds one. For `lockf`'s kind of lock the kernel gives the holder's pid.
+    """
     kind, _, _, _, pid = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, _WHOLE_FILE))
     return None if kind == fcntl.F_UNLCK else int(pid)

@@ -95,6 +95,7 @@ class RankFileWriter:
         layout.write_field(self.file, "magic", layout.MAGIC)
 
     def publish(self, state: RankState) -> None:
+        """Makes this the rank's current state, and renews its heartbeat."""
         now = time.monotonic_ns()
         # The oldest groups matter most, and the first is the default group.
         while len(text := msgspec.json.encode(state)) > layout.TEXT_BYTES:
@@ -109,17 +110,23 @@ class RankFileWriter:
         layout.set_field(self._memory, "heartbeat", now)
 
     def header(self) -> layout.Header:
+        """The header as it is now, with what the monitor has written."""
         return layout.Header._make(layout.HEADER.unpack_from(self._memory))
 
     def verdict(self) -> str:
+        """The message that the monitor has left, or an empty one."""
         length = min(self.header().verdict_length, layout.VERDICT_BYTES)
         return os.pread(self.file, length, layout.VERDICT_OFFSET).decode(errors="replace")
 
     def note_raised(self) -> None:
+        """Tells the monitor that the script has been given the verdict."""
         layout.set_field(self._memory, "has_raised", 1)
 
     def note_launch(self, text: bytes) -> int:
-        """`text` is a Launch, and a zero byte. Returns what `forget_launch` takes."""
+        """Records a call ahead of the next heartbeat.
+
+        `text` is a Launch, and a zero byte. Returns what `forget_launch` takes.
+        """
         self._launches = slot = (self._launches + 1) % layout.LAUNCHES
         start = layout.LAUNCHES_OFFSET + slot * layout.LAUNCH_BYTES
         if len(text) <= layout.LAUNCH_BYTES:
@@ -127,12 +134,15 @@ class RankFileWriter:
         return start
 
     def forget_launch(self, start: int) -> None:
+        """Takes back a call that the backend has refused."""
         self._memory[start] = 0
 
     def publish_trace(self, trace: Trace) -> None:
+        """Writes the flight recorder beside the rank file."""
         write_whole(self._path.with_suffix(".trace"), msgspec.json.encode(trace))
 
     def unlock(self) -> None:
+        """Shows the rank as gone."""
         if self._lock >= 0:
             os.close(self._lock)
         self._lock = -1

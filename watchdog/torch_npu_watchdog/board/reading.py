@@ -24,10 +24,12 @@ class RankSlot:
 
     @property
     def up(self) -> bool:
+        """Whether the rank lives and has had a recent heartbeat."""
         return self.alive and self.silent is not None and self.silent < DOWN_AFTER_SECONDS
 
     @property
     def finished(self) -> bool:
+        """Whether the rank has left its job in good order."""
         return not self.alive and self.state is not None and self.state.ending == "finished"
 
     def pending(self, group: Membership, queue: Queue) -> float | None:
@@ -73,6 +75,7 @@ def read_jobs(boards: list[Path], as_of: float) -> list[Job]:
 
 
 def read_slots(board: Path, as_of: float = 0) -> list[RankSlot]:
+    """Read every rank that has a file on the board, in order."""
     return [_read_slot(*each, as_of) for each in sorted(folders.rank_files(board).items())]
 
 

@@ -77,6 +77,7 @@ class Queue(Record):
         return self.call(sequence) or Call(sequence=sequence)
 
     def call(self, sequence: int) -> Call | None:
+        """The call with this sequence number, if it is among those shown."""
         for call in self.calls:
             if call.sequence == sequence:
                 return call
@@ -143,7 +144,7 @@ class RankState(Record):
 
     @property
     def has_failed_group(self) -> bool:
-        """Then its exit is a consequence."""
+        """Whether one of its groups has failed. Then its exit is a consequence."""
         return any(group.failure for group in self.groups)
 
     @property
@@ -156,6 +157,7 @@ class RankState(Record):
 
     @property
     def has_crashed(self) -> bool:
+        """Whether it was killed or raised an exception, with no failed group to explain that."""
         is_over = self.ending == "exception" or (not self.ending and self.state == "exited")
         return is_over and not self.has_failed_group
 
@@ -190,10 +192,11 @@ class Incident(Record):
 
     @property
     def named_ranks(self) -> list[int]:
+        """The culprits, or else the suspects."""
         return self.culprit_ranks or self.suspect_ranks
 
     def without_evidence(self) -> "Incident":
-        """Without the ranks' states, which are nearly all of its size."""
+        """A copy without the ranks' states, which are nearly all of its size."""
         return msgspec.structs.replace(self, evidence=Snapshot())
 
 
@@ -277,7 +280,7 @@ class Trace(Record):
 
 
 def pack_ranks(ranks: Iterable[int]) -> list[int]:
-    """As runs of three numbers: first, step, count."""
+    """Shortens a list of ranks to runs of three numbers: first, step, count."""
     runs: list[int] = []
     for rank in ranks:
         if runs and runs[-1] == 1:
@@ -290,7 +293,7 @@ def pack_ranks(ranks: Iterable[int]) -> list[int]:
 
 
 def unpack_ranks(runs: list[int]) -> list[int]:
-    """Raises ValueError for an absurd rank or count."""
+    """The inverse of `pack_ranks`. Raises ValueError for an absurd rank or count."""
     ranks: list[int] = []
     for first, step, count in zip(runs[::3], runs[1::3], runs[2::3], strict=False):
         ends = first, first + step * (count - 1)
@@ -301,6 +304,6 @@ def unpack_ranks(runs: list[int]) -> list[int]:
 
 
 def as_dict(record: Record) -> dict[str, Any]:
-    """For users, as they would read it from a file."""
+    """A record as plain data, as users would read it from a file."""
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(record))
     return plain

@@ -22,6 +22,7 @@ _SOURCES = {"recorder": "Flight-recorder dumps", "status": "Status files"}
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add ``explain`` to a command's subcommands."""
     parser = commands.add_parser(
         "explain",
         help="say which rank made a job fail, from the files that it left",

@@ -24,6 +24,7 @@ _DEFAULT_PORT = 9479
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add ``exporter`` to a command's subcommands."""
     parser = commands.add_parser(
         "exporter",
         help="serve Prometheus metrics for all of your jobs on this machine",

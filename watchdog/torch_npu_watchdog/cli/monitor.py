@@ -10,6 +10,7 @@ from torch_npu_watchdog.cli.errors import UsageError
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add ``monitor`` to a command's subcommands."""
     parser = commands.add_parser("monitor")  # With no help, it is not listed.
     parser.set_defaults(run=_run)
     parser.add_argument("board", type=Path)

@@ -8,6 +8,7 @@ _DAY = 86400
 
 
 def positive_int(text: str) -> int:
+    """Parse a whole number from 1 up."""
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)

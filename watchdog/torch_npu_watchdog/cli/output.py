@@ -25,9 +25,11 @@ def show(text: str) -> bool:
 
 
 def warn(command: str, message: str) -> None:
+    """Print a warning of a subcommand to stderr."""
     print(f"{program} {command}: warning: {printable(message)}", file=sys.stderr)
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lay rows out as the lines of a table."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -43,6 +43,7 @@ class _Row:
 
 
 def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
+    """Add ``status`` to a command's subcommands."""
     parser = commands.add_parser(
         "status",
         help="show what the ranks of running jobs are doing",

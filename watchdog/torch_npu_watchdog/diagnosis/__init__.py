@@ -34,7 +34,10 @@ class Verdict:
 
 
 def diagnose(snapshot: Snapshot) -> Verdict:
-    """Only proof is fatal before a timeout. Raises ValueError if the snapshot is malformed."""
+    """Says what is wrong with a job, and whose fault it is.
+
+    Only proof is fatal before a timeout. Raises ValueError if the snapshot is malformed.
+    """
     job = JobIndex(snapshot)
     finding = _strongest(job)
     if finding is None:

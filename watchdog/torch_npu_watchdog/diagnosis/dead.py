@@ -20,6 +20,7 @@ _FAULTS = {
 
 
 def find_reported_fault(job: JobIndex) -> Finding | None:
+    """Ranks that say themselves that their device has failed, or that they hold NaN."""
     for kind, cause in _FAULTS.items():
         if culprits := {rank.rank for rank in job.ranks.values() if rank.fault == kind}:
             return Finding(kind, fatal=True, culprits=culprits, cause=cause)
@@ -27,6 +28,7 @@ def find_reported_fault(job: JobIndex) -> Finding | None:
 
 
 def find_dead(job: JobIndex) -> Finding | None:
+    """Ranks that have exited or left while others needed them."""
     finding = Finding("dead", fatal=True)
     missed: set[int] = set()
     for wait in job.waits:

@@ -24,14 +24,17 @@ class Finding:
 
 
 def in_seconds(seconds: float) -> str:
+    """A duration for a verdict, as in "2.5 s"."""
     return f"{seconds:.{1 if seconds < 10 else 0}f} s"
 
 
 def agreeing(ranks: Collection[int], one: str, many: str) -> str:
+    """The form of a verb that fits the number of ranks."""
     return one if len(ranks) == 1 else many
 
 
 def describe_call(call: Call) -> str:
+    """Text for a verdict, as in "all_reduce(4 x float32, SUM)"."""
     details = f"{'uneven' if call.count < 0 else f'{call.count} x'} {call.dtype}" * bool(call.dtype)
     details += f", {call.reduction}" * bool(call.reduction)
     details += f", root {call.root}" * (call.root >= 0)
@@ -40,14 +43,17 @@ def describe_call(call: Call) -> str:
 
 
 def at_site(call: Call) -> str:
+    """Text for a verdict, as in " at train.py:12 in step", or empty if that is not known."""
     return f" at {call.site}" if call.site else ""
 
 
 def describe_with_site(call: Call) -> str:
+    """A call with its arguments, its label and where it was made."""
     return describe_call(call) + f" of {call.label}" * bool(call.label) + at_site(call)
 
 
 def describe_wait(wait: Wait, call: Call | None = None) -> str:
+    """Names an operation, as in "all_reduce #6 of group '0'"."""
     group = f"group '{wait.group.name}'"
     if wait.is_joining:
         return printable(f"the creation of {group}")

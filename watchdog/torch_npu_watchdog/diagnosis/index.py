@@ -58,6 +58,7 @@ class Wait:
 
     @property
     def is_joining(self) -> bool:
+        """Whether the operation is the group's creation."""
         return self.sequence == 0
 
     def queue_of(self, peer: int) -> Queue | None:
@@ -70,10 +71,12 @@ class Wait:
         return None
 
     def call_of(self, peer: int) -> Call | None:
+        """The call that a peer has made for this operation, if it shows one."""
         queue = self.queue_of(peer)
         return queue.call(self.sequence) if queue else None
 
     def state_of(self, peer: int) -> OpState:
+        """How far a peer has come with this operation."""
         queue = self.queue_of(peer)
         if queue is None:
             return OpState.ABSENT
@@ -129,18 +132,25 @@ class JobIndex:
             wait.has_timed_out |= view.failure == "timeout" or self.snapshot.is_final
 
     def with_whole_nodes(self, ranks: set[int]) -> set[int]:
-        """A node is silent as a whole, whichever of its ranks happen to be needed."""
+        """Adds the other ranks of their silent nodes.
+
+        A node is silent as a whole, whichever of its ranks happen to be needed.
+        """
         nodes = {self.ranks[rank].node for rank in ranks if self.ranks[rank].state == "unknown"}
         unknown = (rank for rank in self.ranks.values() if rank.state == "unknown")
         return ranks | {rank.rank for rank in unknown if rank.node in nodes and rank.node_silent}
 
 
 def is_current(rank: RankState) -> bool:
-    """What a frozen or killed rank last said about waiting is out of date."""
+    """Whether a rank's state is fresh.
+
+    What a frozen or killed rank last said about waiting is out of date.
+    """
     return rank.state == "running" and rank.silent < SILENCE and not rank.stale
 
 
 def latest_call(rank: RankState) -> Call | None:
+    """The call that a rank made last, in any group."""
     calls = [call for group in rank.groups for queue in group.queues for call in queue.calls]
     return min(reversed(calls), key=lambda call: call.age, default=None)
 

@@ -10,6 +10,7 @@ from torch_npu_watchdog.diagnosis.votes import Vote
 
 
 def find_mismatch(job: JobIndex) -> Finding | None:
+    """The earliest operation about which ranks disagree."""
     for wait in _operations_to_compare(job):
         if found := _compare_collective(job, wait) if wait.owner < 0 else _compare_transfer(wait):
             # One that the transport completed earlier may have led to it.

@@ -34,11 +34,13 @@ _ADVICE = {
 
 
 def summarize(finding: Finding) -> str:
+    """A verdict's first line: its kind, its culprits and what they did."""
     who = f"culprit {name_ranks(finding.culprits)}" if finding.culprits else "no culprit,"
     return f"{finding.kind}: {who} {finding.cause}."
 
 
 def write(job: JobIndex, finding: Finding) -> str:
+    """The whole verdict: the summary, the evidence and what to do next."""
     waits = [line for wait in finding.waits for line in _describe_waiters(wait)]
     lines = [summarize(finding), *_first_lines(finding.notes), *_first_lines(waits)]
     for rank in sorted(finding.culprits)[:_MOST_CULPRITS_SHOWN]:

@@ -19,6 +19,7 @@ Signatures = dict[str, dict[int, int]]
 
 
 def signatures_of(rank: RankState) -> Signatures:
+    """A rank's signatures, under names that its peers use too."""
     return {
         f"{group.id}{_channel(rank.rank, queue)}": dict(queue.marks)
         for group in rank.groups
@@ -38,6 +39,7 @@ def merge(known: Signatures, more: Signatures) -> bool:
 
 
 def agree(ranks: Iterable[Signatures]) -> bool:
+    """Whether no two ranks have different signatures after the same number of calls."""
     known: Signatures = {}
     return all(merge(known, each) for each in ranks)
 
@@ -56,7 +58,10 @@ def not_yet_compared(ranks: list[RankState]) -> set[int]:
 
 
 def find_completed_mismatch(job: JobIndex, before: Wait | None = None) -> Finding | None:
-    """With `before`, only one that came earlier in that operation's group."""
+    """A call after which signatures differ.
+
+    With `before`, only one that came earlier in that operation's group.
+    """
     for group in [before.group] if before else job.groups.values():
         for channel, queues in _channels(group).items():
             if before and channel != _channel(before.waiters[0].rank.rank, before.waiters[0].queue):

@@ -12,6 +12,7 @@ from torch_npu_watchdog.text import name_ranks
 
 
 def find_silent(job: JobIndex) -> Finding | None:
+    """Frozen ranks and unreachable nodes that hold up an operation."""
     ranks = job.ranks.values()
     frozen = {r.rank: r.silent for r in ranks if r.state == "running" and r.silent >= SILENCE}
     if finding := _needed_peers(job, "frozen", set(frozen)):

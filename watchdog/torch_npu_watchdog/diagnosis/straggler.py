@@ -31,6 +31,7 @@ class _Window(NamedTuple):
 
 
 def find_straggler(job: JobIndex) -> Finding | None:
+    """A rank for which all its peers in some group wait again and again."""
     for group in job.groups.values():
         if len(group.members) > 1 and all(rank in group.views for rank in group.members):
             for scale in range(min(len(view.timings) for view in group.views.values())):

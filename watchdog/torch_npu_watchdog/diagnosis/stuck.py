@@ -90,6 +90,7 @@ class _WaitGraph:
 
 
 def find_stuck(job: JobIndex) -> Finding | None:
+    """A stalled rank, a deadlock, or an operation that all have started and that hangs."""
     if not job.waits:
         return None
     timed_out, limit = job.has_timed_out, job.snapshot.stall_limit

@@ -29,6 +29,7 @@ def minority(opinions: Iterable[tuple[int, Hashable]]) -> set[int]:
 
 
 def outvoted(votes: list[Vote]) -> set[int]:
+    """The ranks whose operation or arguments are not the majority's."""
     is_even = all(vote.call.count >= 0 for vote in votes)
     return minority(
         (rank, (call.op, call.dtype, call.reduction, call.root, call.count * is_even))
@@ -37,6 +38,7 @@ def outvoted(votes: list[Vote]) -> set[int]:
 
 
 def transfers_differ(one: Call, other: Call) -> bool:
+    """Whether a send and its receive are known not to fit."""
     is_known = one.count >= 0 and other.count >= 0
     return is_known and (one.count, one.dtype, one.tag) != (other.count, other.dtype, other.tag)
 
@@ -64,6 +66,7 @@ def most_disputed(votes: list[Vote]) -> tuple[set[int], list[str]]:
 
 
 def list_calls(votes: Iterable[Vote]) -> list[str]:
+    """A line for each distinct call, with the ranks that made it."""
     callers = defaultdict(set)
     for vote in votes:
         callers[describe_with_site(vote.call)].add(vote.rank)
@@ -71,6 +74,7 @@ def list_calls(votes: Iterable[Vote]) -> list[str]:
 
 
 def disagreeing(culprits: set[int], voters: int) -> str:
+    """The words that follow the culprits in a summary."""
     if len(culprits) == voters:
         return "disagree"
     return f"disagree{'s' * (len(culprits) == 1)} with the others"

@@ -15,6 +15,7 @@ from torch_npu_watchdog.text import encodable, printable
 def make_incident(
     verdict: Verdict, evidence: Snapshot, settings: Settings, job: str, number: int
 ) -> Incident:
+    """A verdict with its evidence, stamped with the job and the time."""
     return Incident(
         kind=verdict.kind,
         fatal=verdict.fatal,
@@ -31,6 +32,7 @@ def make_incident(
 
 
 def incident_folder(settings: Settings) -> Path:
+    """Creates the folder for incident files, and returns it."""
     if settings.incident_folder:
         return files.create_folders(Path(settings.incident_folder))
     return files.create_private_folder(settings.temporary, "incidents")
@@ -39,7 +41,10 @@ def incident_folder(settings: Settings) -> Path:
 def write(
     incident: Incident, settings: Settings, job: str, node: object, replace: bool = True
 ) -> Path | None:
-    """None if the file was there and is kept. `job` is the caller's own, and not a peer's word."""
+    """Writes a node's incident file, and returns its path.
+
+    None if the file was there and is kept. `job` is the caller's own, and not a peer's word.
+    """
     path = incident_folder(settings) / f"incident-{job}-{incident.number}-node{node}.json"
     return path if files.write_whole(path, msgspec.json.encode(incident), replace) else None
 
@@ -51,5 +56,6 @@ def message(incident: Incident, path: Path | None) -> str:
 
 
 def as_kept(incident: Incident, message: str, processes: list[int]) -> KeptVerdict:
+    """An incident in the form in which a node keeps its fatal verdict."""
     fields = msgspec.structs.asdict(incident.without_evidence())
     return KeptVerdict(**fields, message=message, processes=processes)

@@ -52,6 +52,7 @@ class Findings:
 
 
 def default_folder() -> Path:
+    """Where jobs with this environment write their incident files."""
     if chosen := os.environ.get("TORCH_NPU_INCIDENT_DIR", "").strip():
         return Path(chosen)
     private = private_root()
@@ -63,6 +64,7 @@ def default_folder() -> Path:
 
 
 def files_of_latest_job(folder: Path) -> list[Path]:
+    """The incident files of the job that wrote to the folder last."""
     files = [
         (path.lstat().st_mtime, name["job"], path)
         for path in sorted(folder.glob("incident-*.json"))

@@ -63,6 +63,7 @@ class Dump:
 
 @functools.lru_cache(maxsize=256)  # Every member's file repeats the list.
 def parse_members(text: str, name: str) -> tuple[int, ...]:
+    """Read a list of ranks such as "[0, 1]" or "0 1". ``name`` is its field, for errors."""
     words = text.strip("[] ").replace(",", " ").split()
     return tuple(dict.fromkeys(convert(words, list[Rank], name)))
 

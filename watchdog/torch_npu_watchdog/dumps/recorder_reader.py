@@ -72,6 +72,7 @@ class _DumpFile(Struct):
 
 
 def read(path: Path, content: dict[Any, Any]) -> Dump:
+    """Check a loaded dump, and sort its calls by group."""
     version = content.get("version")
     major = re.match(r"\d{1,9}", str(version)) if isinstance(version, str | float) else None
     if major and int(major[0]) != _MAJOR_VERSION:

@@ -18,18 +18,20 @@ _SITE = re.compile(r"(?P<filename>.*):(?P<line>-?\d+) in (?P<name>.*)", re.DOTAL
 
 
 def default_path(settings: Settings, job: str, rank: int) -> Path:
+    """Where a rank's dump goes after a failure."""
     if settings.dump_prefix:
         return Path(f"{settings.dump_prefix}{rank}")
     return incident_folder(settings) / f"trace-{job}" / f"hccl_trace_rank_{rank}"
 
 
 def write(path: Path, traces: Sequence[Trace]) -> None:
+    """Writes a rank's dump as a pickle."""
     files.create_folders(path.parent)
     files.write_whole(path, pickle.dumps(as_dump(traces), protocol=2))
 
 
 def as_dump(traces: Sequence[Trace]) -> dict[str, Any]:
-    """`traces` are those of the rank's publishers."""
+    """A dump's content, from the traces of the rank's publishers."""
     configs, entries = {}, []
     statuses: dict[str, Any] = {}
     first_id = 0

@@ -31,6 +31,7 @@ class _StatusFile(Struct):
 
 
 def read(path: Path, content: dict[Any, Any]) -> Dump:
+    """Check a loaded status file, and give it the form of a dump."""
     name = NAME.fullmatch(path.name)
     if not name:
         raise UnreadableError(

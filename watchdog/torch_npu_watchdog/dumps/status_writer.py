@@ -12,12 +12,14 @@ from torch_npu_watchdog.board.records import Membership, Queue, RankState, unpac
 
 
 def file_name(state: RankState, size: int) -> str:
+    """The name that Huawei's package would give a rank's file now."""
     master = re.sub("[^A-Za-z0-9.:]", "-", os.environ.get("MASTER_ADDR", "").strip()[:64])
     parts = state.rank, master or "unknown", state.device, size, state.pid, int(time.time() * 1000)
     return f"torch_hccl_status-{'_'.join(map(str, parts))}.log"
 
 
 def write(path: Path, state: RankState, size: int, error: str) -> None:
+    """Replaces a rank's file. `size` is the job's, and `error` the verdict, if there is one."""
     operations = []
     for group in filter(lambda group: group.queues, state.groups):
         queue, members = _telling_queue(group), unpack_ranks(group.members)

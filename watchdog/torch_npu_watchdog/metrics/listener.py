@@ -20,7 +20,7 @@ _HANDOVER_SECONDS = 1
 
 
 def open_for_job(environment: Mapping[str, str]) -> socket.socket | None:
-    """None if no port is set. A failure is only a warning."""
+    """Opens a job's metrics port. None if no port is set. A failure is only a warning."""
     if not (setting := environment.get(PORT_VARIABLE, "")).strip():
         return None
     try:
@@ -31,6 +31,7 @@ def open_for_job(environment: Mapping[str, str]) -> socket.socket | None:
 
 
 def parse_port(text: str) -> int:
+    """A port number, or a ValueError that says what one is."""
     digits = text.strip()
     if not (digits.isdecimal() and len(digits) <= 5 and 0 < int(digits) < 65536):
         raise ValueError(f"{text!r} is not a port number from 1 to 65535")

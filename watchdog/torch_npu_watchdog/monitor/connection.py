@@ -50,9 +50,11 @@ class Connection:
 
     @property
     def is_flushed(self) -> bool:
+        """Whether nothing is left to send."""
         return not (self.is_open and (self._outgoing or self._unsent))
 
     def send(self, encoded: bytes) -> None:
+        """Queues an encoded message, and sends what the socket takes now."""
         if not self._session:
             self._unsent.append(encoded)
         elif self.is_open:
@@ -63,6 +65,7 @@ class Connection:
             self._write()
 
     def close(self) -> None:
+        """Closes the socket and tells the owner, once."""
         if self.is_open:
             self.is_open = False
             self._selector.unregister(self._socket)

@@ -15,6 +15,7 @@ _MARKS_IN_DIGEST = 24
 
 
 def severity_of(states: list[RankState], nodes: int) -> Severity:
+    """Whether a node's ranks have failed or wait for long. `nodes` is the job's number of them."""
     # Across nodes a look costs every node's state, so large jobs let a pipeline's bubbles pass.
     long_wait = 0.2 if nodes == 1 else min(max(nodes / 8, 0.5), 2)
     is_being_stopped = any(state.ending == "signal" for state in states)
@@ -33,6 +34,7 @@ def severity_of(states: list[RankState], nodes: int) -> Severity:
 
 
 def suspects_straggler(states: list[RankState]) -> bool:
+    """Whether some rank's timings leave room for a straggler among its peers."""
     groups = (group for state in states if is_current(state) for group in state.groups)
     return any(map(is_kept_waiting, groups))
 

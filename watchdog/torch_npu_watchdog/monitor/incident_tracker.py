@@ -39,7 +39,10 @@ class IncidentTracker:
         self._successor: tuple[object, float] = None, 0  # Of the standing warning, and since when.
 
     def note_calm(self, warning: Incident | None, now: float) -> Incident | None:
-        """For when all nodes are calm. Gives the warning once it is resolved."""
+        """Stands in for `evaluate` while all nodes are calm.
+
+        Gives the warning once it is resolved.
+        """
         self._opened_at = self._evaluated_at = self._lacking_since = None
         self._absent_since.clear()
         self.stacks_wanted, self.histories_wanted = [], []
@@ -48,7 +51,10 @@ class IncidentTracker:
     def evaluate(
         self, reports: list[Report], is_connected: bool, warning: Incident | None, now: float
     ) -> Incident | None:
-        """`warning` is the latest one. Gives an incident if there is news."""
+        """Diagnoses a round's reports, and gives an incident if there is news.
+
+        `warning` is the latest.
+        """
         snapshot = self._assemble(reports, is_connected, now)
         verdict = diagnose(snapshot)
         self.due_in = verdict.due_in

@@ -36,13 +36,13 @@ _UNREACHED_AFTER = 30
 
 
 def run_for_rank(board: str, settings: str, metrics: str = "") -> NoReturn:
-    """With the arguments that a rank's supervisor gives it."""
+    """Runs the monitor with the arguments that a rank's supervisor gives it."""
     listener = socket.socket(fileno=int(metrics)) if metrics else None
     run(Path(board), Settings(*json.loads(settings)), listener)
 
 
 def run(board: Path, settings: Settings, metrics: socket.socket | None = None) -> NoReturn:
-    """Exits at once if the board has a monitor."""
+    """Runs a board's monitor until its ranks have gone. Exits at once if the board has one."""
     try:
         own_file = files.open_own(board / "monitor", os.O_RDWR | os.O_CREAT)
         fcntl.lockf(own_file, fcntl.LOCK_EX | fcntl.LOCK_NB)

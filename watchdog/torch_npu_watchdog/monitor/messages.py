@@ -65,10 +65,11 @@ class Report(Struct, array_like=True, gc=False):
 
     @classmethod
     def of(cls, node: int, states: list[RankState], compress: bool = True) -> "Report":
+        """Packs a node's states. One that is not sent is not worth compressing."""
         return cls(node, zlib.compress(msgspec.msgpack.encode(states), int(compress)))
 
     def states(self) -> list[RankState]:
-        """Empty if it is malformed."""
+        """Unpacks the states, or none if it is malformed."""
         try:
             return _decode_states(zlib.decompressobj().decompress(self.data, _LARGEST_REPORT))
         except (ValueError, RecursionError, zlib.error):

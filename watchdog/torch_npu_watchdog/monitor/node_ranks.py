@@ -68,6 +68,7 @@ class NodeRanks:
         self._listed_as_of: float | None = None  # The time stamp of the board's folder.
 
     def observe(self, now: float) -> list[RankState]:
+        """Reads the board, and gives each rank's state."""
         self._now = now
         self._find_publishers()
         for rank in self._ranks:
@@ -87,9 +88,11 @@ class NodeRanks:
 
     @property
     def states(self) -> list[RankState]:
+        """As they were last observed."""
         return [rank.state for rank in self._ranks]
 
     def describe(self, request: StateRequest) -> list[RankState]:
+        """The states that were last observed, with what the root has asked for."""
         states = []
         for rank in self._ranks:
             # Its latest call may be what has just made another rank fail.
@@ -108,6 +111,7 @@ class NodeRanks:
         return states
 
     def announce(self, incident: Incident) -> None:
+        """Writes and prints an incident, and tells the ranks."""
         message = self._outputs.report(incident)
         if incident.fatal:
             self.verdict = incident_writer.as_kept(incident, message, self._processes)
@@ -139,10 +143,12 @@ class NodeRanks:
 
     @property
     def has_publishers(self) -> bool:
+        """Whether some rank has yet to leave the job."""
         return any(rank.state.state != "exited" for rank in self._ranks)
 
     @property
     def have_all_exited(self) -> bool:
+        """Whether all ranks have left, and none still waits for the monitor."""
         return not self.has_publishers and not any(map(self._holder, self._ranks))
 
     def _find_publishers(self) -> None:

@@ -39,14 +39,16 @@ class Outputs:
             self._dumps.submit(functools.partial(self._open_pipe, rank))
 
     def is_idle(self) -> bool:
+        """Whether all that was asked for has been written."""
         workers = self._incidents, self._verdicts, self._log, self._dumps, self._statuses
         return all(worker.is_idle() for worker in workers)
 
     def say(self, message: str) -> None:
+        """Writes to the job's log."""
         self._log.submit(lambda: say(message))
 
     def report(self, incident: Incident) -> str:
-        """Writes and prints it, and returns its message."""
+        """Writes and prints an incident, and returns its message."""
         paths: list[Path | None] = [None]
         place = self._settings, self._roster.job, self._roster.node
         is_free = self._incidents.is_idle(_PRINT_TIMEOUT)
@@ -58,10 +60,13 @@ class Outputs:
         return message
 
     def keep(self, verdict: KeptVerdict) -> None:
+        """Stores a fatal verdict for the exporter and the launcher."""
         name = f"{self._roster.job}-node{self._roster.node}"
         self._verdicts.submit(lambda: folders.keep_verdict(verdict, name, self._settings.temporary))
 
     def dump(self, rank: int, traces: list[Path]) -> None:
+        """Writes a rank's flight recorder from its trace files."""
+
         def write() -> None:
             read = [trace for path in traces if (trace := folders.read_record(Trace, path))]
             path = recorder_writer.default_path(self._settings, self._roster.job, rank)
@@ -80,6 +85,7 @@ class Outputs:
         return ranks
 
     def keep_status(self, state: RankState, error: str, now: float) -> None:
+        """Writes a rank's status file, if those are on and there is news or it is due."""
         if not self._settings.status_folder or not state.groups:
             return
         interval = self._settings.status_interval if self._settings.status_interval > 0 else 2

@@ -49,9 +49,14 @@ _LARGEST_EVIDENCE = 4 << 20
 class LocalRanks(Protocol):
     """The ranks of this node."""
 
-    def observe(self, now: float) -> list[RankState]: ...
-    def describe(self, request: StateRequest) -> list[RankState]: ...
-    def announce(self, incident: Incident) -> None: ...
+    def observe(self, now: float) -> list[RankState]:
+        """Reads their states afresh."""
+
+    def describe(self, request: StateRequest) -> list[RankState]:
+        """The states that were last observed, with what the root has asked for."""
+
+    def announce(self, incident: Incident) -> None:
+        """Tells them of an incident."""
 
 
 @dataclass
@@ -103,6 +108,7 @@ class Monitor:
         self._updated_parent: Connection | None = None
 
     def tick(self, now: float) -> None:
+        """Looks at the ranks, talks with the neighbours, and sets `due_at`."""
         self._now = now
         self._assess(self._local.observe(now))
         if self._subtree_severity & (_URGENT | Severity.WAITING) and not self.verdict:

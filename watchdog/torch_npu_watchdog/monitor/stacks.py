@@ -54,7 +54,10 @@ class Stacks:
         self._has_py_spy = True
 
     def latest(self, rank: int, now: float) -> str:
-        """Empty at first. It is kept fresh for as long as it is asked for."""
+        """A rank's latest stacks.
+
+        Empty at first. It is kept fresh for as long as it is asked for.
+        """
         sample = self._samples.get(rank)
         if sample is None or now - sample.wanted_at > self._max_age:
             sample = self._samples[rank] = _StackSample(now, now)

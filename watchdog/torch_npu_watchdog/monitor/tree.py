@@ -54,6 +54,7 @@ class Tree:
         self._orphaned_at = self._next_search = self._pause = 0.0
 
     def listen(self) -> None:
+        """Opens this node's port for its children."""
         node = self._roster.nodes[self._roster.node]
         self._listener = socket.create_server(
             (node.address, node.port), family=_family(node.address)
@@ -63,9 +64,11 @@ class Tree:
 
     @property
     def neighbours(self) -> list[Connection]:
+        """The connections to the children and the parent."""
         return [*self.children, *filter(None, [self.parent])]
 
     def close(self) -> None:
+        """Closes all connections, and the port."""
         for connection in list(self._heard):
             connection.close()
         if self._listener:
@@ -73,6 +76,7 @@ class Tree:
             self._listener.close()
 
     def tick(self, now: float, is_connected: bool, digest: Callable[[], Digest]) -> None:
+        """Drops silent connections, and looks for a parent if a better one may be there."""
         self._now = now
         for connection, (count, heard_at) in list(self._heard.items()):
             if connection.is_trusted and connection.bytes_in != count:
@@ -90,7 +94,10 @@ class Tree:
             self._search(now >= _START_SECONDS or is_connected, digest)
 
     def search_soon(self) -> None:
-        """An orphan that is about to judge must know whether a lower node has come back."""
+        """Brings the next search for a parent forward.
+
+        An orphan that is about to judge must know whether a lower node has come back.
+        """
         if self.parent is None:
             self._next_search = min(self._next_search, self._now + 0.1)
 

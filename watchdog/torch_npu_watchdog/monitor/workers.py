@@ -19,12 +19,14 @@ class Worker:
         self._has_warned = False
 
     def submit(self, task: Callable[[], object]) -> None:
+        """Queues a task. The first starts the thread."""
         if self._latest is None:
             threads.start(self._purpose, self._run)
         self._latest = threading.Event()
         self._tasks.put((task, self._latest))
 
     def is_idle(self, timeout: float = 0) -> bool:
+        """Whether all tasks are done, or are within `timeout` seconds."""
         return self._latest is None or self._latest.wait(timeout)
 
     def _run(self) -> None:

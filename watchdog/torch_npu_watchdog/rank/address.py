@@ -8,7 +8,7 @@ from typing import Any
 
 
 def for_monitor(toward: str) -> str:
-    """On the network that the job's own traffic is told to use. `toward` is another node."""
+    """The monitor's address, on the network of the job's own traffic. `toward` is another node."""
     environment = {"HCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", ""), **os.environ}
     try:
         return choose_address(environment, interfaces_up(), toward)
@@ -17,12 +17,14 @@ def for_monitor(toward: str) -> str:
 
 
 def root_store(store: Any) -> Any:
+    """The store under any prefixes."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store
 
 
 def store_host(store: Any) -> str:
+    """The name or address of the store's server, or an empty one."""
     return getattr(root_store(store), "host", "") or os.environ.get("MASTER_ADDR", "")
 
 
@@ -74,6 +76,7 @@ def matching(rule: str, names: Sequence[str]) -> list[str]:
 
 
 def interfaces_up() -> dict[str, list[str]]:
+    """The addresses of each interface that is up, with IPv4 first."""
     import psutil  # Only jobs that span nodes pay for the import.
 
     up = {name for name, status in psutil.net_if_stats().items() if status.isup}

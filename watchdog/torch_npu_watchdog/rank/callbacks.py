@@ -18,6 +18,7 @@ _latest: threading.Thread | None = None
 
 
 def deliver(incident: dict[str, Any]) -> None:
+    """Calls every registered function with the incident, on a new thread."""
     global _latest
     if registered:
         with contextlib.suppress(RuntimeError):  # The interpreter is ending.
@@ -25,6 +26,7 @@ def deliver(incident: dict[str, Any]) -> None:
 
 
 def let_finish() -> None:
+    """Waits briefly for the callbacks that are running."""
     if _latest:
         _latest.join(_JOIN_SECONDS)
 

@@ -21,24 +21,34 @@ _skips_teardown = False
 
 @functools.cache
 def install() -> None:
-    """Early, so that the script's own exit handlers run first and may still use its groups."""
+    """Registers the exit handlers.
+
+    Early, so that the script's own exit handlers run first and may still use its groups.
+    """
     atexit.register(_repeat_verdict)
     atexit.register(_at_exit)
 
 
 def run_before_other_handlers() -> None:
-    """For a backend whose own exit handler waits for the device, and then shuts it down."""
+    """Makes the exit handler the first to run.
+
+    For a backend whose own exit handler waits for the device, and then shuts it down.
+    """
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
 
 
 def skip_teardown() -> None:
-    """The process has failed, and its backend would wait for a call that never ends."""
+    """Has the process exit with status 1 before Python's teardown.
+
+    The process has failed, and its backend would wait for a call that never ends.
+    """
     global _skips_teardown
     _skips_teardown = True
 
 
 def call_at_exit(handler: _Handler) -> None:
+    """Sets what is called at exit, with the exception that the script ended with."""
     global _handler, _finalizer_pid
     _handler = handler
     # Forked children of multiprocessing run its finalizers, and not atexit's handlers.
@@ -50,12 +60,16 @@ def call_at_exit(handler: _Handler) -> None:
 
 
 def note_unheard_verdict(summary: str) -> None:
+    """Has the process end with status 1, since the script was never given this verdict."""
     global _unheard
     _unheard = summary
 
 
 def forget_unheard_verdict() -> None:
-    """A script that begins a new job, or has been told since, has dealt with it."""
+    """Lets the process end well again.
+
+    A script that begins a new job, or has been told since, has dealt with it.
+    """
     global _unheard, _skips_teardown
     _unheard, _skips_teardown = None, False
 
@@ -69,7 +83,7 @@ def passing_error() -> BaseException | None:
 
 
 def set_failing_status() -> None:
-    """For an exit handler, since Python ignores what that raises."""
+    """Makes the exit status 1. For an exit handler, since Python ignores what that raises."""
     if _is_multiprocessing_child():
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()

@@ -11,11 +11,12 @@ from torch_npu_watchdog.text import encodable
 
 
 def host() -> str:
+    """The host's name, for verdicts."""
     return encodable(socket.gethostname())
 
 
 def machine() -> str:
-    """Equal for processes that reach each other over loopback."""
+    """An id that is equal for processes that reach each other over loopback."""
     boot = b""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_bytes()
@@ -23,7 +24,7 @@ def machine() -> str:
 
 
 def node() -> str:
-    """Equal for processes that can share a board: same kernel, container, user and node id."""
+    """An id for processes that can share a board: same kernel, container, user and node id."""
     shared_memory = os.stat("/dev/shm").st_dev if os.path.isdir("/dev/shm") else 0
     name = settings.text("TORCH_NPU_NODE_ID")
     return _digest(

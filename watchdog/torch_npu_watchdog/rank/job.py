@@ -34,10 +34,11 @@ class Publisher(Protocol):
     def publish(self) -> None:
         """Brings its file up to date."""
 
-    def trace(self) -> Trace: ...
+    def trace(self) -> Trace:
+        """Its flight recorder."""
 
     def tick(self, now: float) -> None:
-        """On the job's thread."""
+        """Does its periodic work, on the job's thread."""
 
     def leave(self, error: BaseException | None) -> None:
         """Publishes its last state, unless it has. `error` is what the script is ending with."""
@@ -46,7 +47,10 @@ class Publisher(Protocol):
 def create(
     store: Any, secret: bytes, name: str, ranks: list[int], rank: int, timeout: float
 ) -> "Job | None":
-    """Blocks until all of `ranks` have called it. None if this rank has to do without."""
+    """Joins a new job.
+
+    Blocks until all of `ranks` have called it. None if this rank has to do without.
+    """
     settings.check_switch()
     chosen = settings.read()
     for job in [job for job in _jobs if job.has_ended]:
@@ -78,10 +82,12 @@ def create(
 
 
 def open_jobs() -> list["Job"]:
+    """This process's jobs that have not ended, oldest first."""
     return [job for job in _jobs if not job.has_ended]
 
 
 def current() -> "Job":
+    """The newest open job. Raises RuntimeError if there is none."""
     if jobs := open_jobs():
         return jobs[-1]
     raise RuntimeError(
@@ -91,7 +97,10 @@ def current() -> "Job":
 
 
 def finish_jobs(error: BaseException | None, only_ended: bool) -> str | None:
-    """Returns a verdict that the script has not been told, if its results may be wrong."""
+    """Leaves this process's jobs.
+
+    Returns a verdict that the script has not been told, if its results may be wrong.
+    """
     unheard = None
     for job in [job for job in reversed(_jobs) if job.has_ended or not only_ended]:
         for publisher in list(job.publishers.values()):
@@ -101,6 +110,7 @@ def finish_jobs(error: BaseException | None, only_ended: bool) -> str | None:
 
 
 def end_process(error: BaseException | None) -> None:
+    """Leaves all jobs, as the process ends with `error` or None."""
     finish_jobs(error, only_ended=False)
     callbacks.let_finish()
 
@@ -144,6 +154,7 @@ class Job:
 
     @property
     def has_ended(self) -> bool:
+        """Whether the job is being finished, or its default hccl group has gone."""
         if self._is_finishing:
             return True
         with self._lock:
@@ -153,9 +164,11 @@ class Job:
 
     @property
     def is_connected(self) -> bool:
+        """Whether all of the job's monitors have been in touch."""
         return self._supervisor.is_connected
 
     def wake_monitor(self) -> None:
+        """Has the monitor look at the board at once."""
         folders.notify(self.board / "wake", b"!")
 
     def finish(self) -> str | None:
@@ -175,6 +188,7 @@ class Job:
         return self._verdict.message if self._may_have_wrong_results else None
 
     def status(self) -> dict[str, Any]:
+        """What `torch_npu_watchdog.status` returns."""
         from torch_npu_watchdog.board.reading import read_slots
 
         self.publish()
@@ -187,6 +201,7 @@ class Job:
         }
 
     def dump(self, path: Path | None) -> Path:
+        """Writes this rank's flight recorder to `path` or the default place, and returns that."""
         from torch_npu_watchdog.dumps import recorder_writer
 
         path = path or recorder_writer.default_path(self.settings, self.token, self.rank)
@@ -195,11 +210,12 @@ class Job:
         return path
 
     def publish(self) -> None:
+        """Brings this rank's files up to date."""
         for publisher in list(self.publishers.values()):
             publisher.publish()
 
     def signatures(self) -> dict[str, dict[int, int]]:
-        """Of all the calls that this rank has made on transports that do not compare them."""
+        """The signatures of this rank's calls on transports that do not compare them."""
         from torch_npu_watchdog.diagnosis.signatures import signatures_of
 
         self.publish()
@@ -208,7 +224,7 @@ class Job:
         return signatures_of(rank_file.merged(states)) if states else {}
 
     def await_verdict(self, seconds: float) -> str | None:
-        """Its message, which the caller must raise."""
+        """Waits so long for a fatal verdict. Returns its message, which the caller must raise."""
         self.wake_monitor()
         deadline = time.monotonic() + seconds
         while self._verdict is None and time.monotonic() < deadline:

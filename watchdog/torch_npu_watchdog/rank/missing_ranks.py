@@ -63,6 +63,7 @@ class MissingRankReporter:
             raise self._timed_out("a rank that stopped halfway", "Read the other ranks' output.")
 
     def note_all_present(self) -> None:
+        """Resolves the warning, if this rank gave one."""
         if self._warning:
             self._write(msgspec.structs.replace(self._warning, resolved=True), replace=True)
             say(f"resolved: {self._warning.summary}")

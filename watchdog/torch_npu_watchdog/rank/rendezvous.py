@@ -83,7 +83,10 @@ class Rendezvous:
         self._clock = RunningClock()
 
     def run(self, port: int) -> NodeAssignment:
-        """Blocks until all have called it. `port` is free for the monitor of this rank's node."""
+        """Gives this rank its node.
+
+        Blocks until all have called it. `port` is free for the monitor of this rank's node.
+        """
         info = _RankInfo(identity.node(), identity.host(), os.getpid(), port, "")
         # The keys of a rank that gives up stay, so that the others do not miss it too.
         if len(self._ranks) > 1:

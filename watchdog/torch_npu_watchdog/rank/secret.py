@@ -12,7 +12,7 @@ from torch_npu_watchdog.rank.address import root_store
 
 
 def job_secret(store: Any) -> bytes:
-    """The user's, or one that the ranks of a single torchrun share through a private file."""
+    """The user's secret, or one that the ranks of one torchrun share through a private file."""
     if given := settings.text("TORCH_NPU_JOB_SECRET"):
         return os.fsencode(given)
     # Decided from the environment, since a stranger could answer through the store.

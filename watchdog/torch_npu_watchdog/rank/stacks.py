@@ -18,7 +18,7 @@ _signals_in_use: set[int] = set()
 
 
 def as_text() -> bytes:
-    """With the main thread first."""
+    """The stacks of all threads, with the main one first."""
     frames = sys._current_frames()
     texts = []
     for thread in threading.enumerate():
@@ -48,7 +48,7 @@ class DumpWithoutGil:
             fcntl.fcntl(self._fifo, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
 
     def close(self) -> None:
-        """On the same thread, so that no signal is still on its way."""
+        """Stops listening. Call it on the same thread, so that no signal is still on its way."""
         fcntl.fcntl(self._fifo, fcntl.F_SETFL, os.O_NONBLOCK)  # A forked child may keep it open.
         os.close(self._fifo)
         if self._signal:

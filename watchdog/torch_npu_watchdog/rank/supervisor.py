@@ -58,7 +58,7 @@ class Supervisor:
         os.pwrite(self._file, layout.MONITOR_FILE.pack(0, time.monotonic_ns(), False), 0)
 
     def start(self) -> None:
-        """The metrics port is open when it returns."""
+        """Starts the monitor. The metrics port is open when it returns."""
         self._starts += 1
         metrics = listener.open_for_job(self._environment)
         try:
@@ -72,6 +72,7 @@ class Supervisor:
                 metrics.close()
 
     def tick(self, now: float) -> None:
+        """Kills a monitor that has stopped, and replaces one that has gone."""
         heartbeat, claimed_at, _ = self._read()
         pid = layout.lock_holder(self._file)
         if heartbeat != self._heartbeat or pid is None:
@@ -88,6 +89,7 @@ class Supervisor:
                 threads.start("restart the monitor", self._restart)
 
     def close(self) -> None:
+        """Lets go of the monitor's file. The monitor goes on."""
         os.close(self._file)
 
     def _read(self) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ _RELEVANT_SECONDS = 300
 
 
 def repeat_verdict(failed_pids: list[int]) -> None:
-    """Says nothing if the workers that failed had none."""
+    """Prints the verdict on the workers that failed, if they had one."""
     deadline = time.monotonic() + _MONITOR_SECONDS
     for board in folders.running_boards(lambda _: None):
         roster = folders.read_record(Roster, board / "roster.json")

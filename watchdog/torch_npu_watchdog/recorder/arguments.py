@@ -36,6 +36,7 @@ class Schema:
 
 
 def tensors_in(argument: Any) -> list[Tensor]:
+    """The tensors in a tensor, a list, or a list of lists."""
     if type(argument) is not list:
         return [argument]
     if argument and type(argument[0]) is list:
@@ -58,16 +59,21 @@ class Arguments:
 
     @property
     def scalar_type(self) -> str:
+        """The dtype by its name in a dump, as in "Float"."""
         name = str(self.dtype).removeprefix("torch.")
         return _SCALAR_TYPES.get(name, name.capitalize())
 
     @property
     def input_bytes(self) -> int:
+        """How much this rank contributes."""
         moves_data = self.schema.op != "recv" and "barrier" not in self.schema.op
         return sum(map(math.prod, self.inputs)) * self.dtype.itemsize * moves_data
 
     def sizes(self, shapes: Shapes) -> list[int] | None:
-        """A list counts as its tensors stacked, or laid flat if they differ."""
+        """Shapes as a dump shows them.
+
+        A list counts as its tensors stacked, or laid flat if they differ.
+        """
         if not shapes or "barrier" in self.schema.op:
             return None
         if len(set(shapes)) > 1:
@@ -75,6 +81,7 @@ class Arguments:
         return [len(shapes)] * (len(shapes) > 1) + list(shapes[0])
 
     def as_call(self, members: list[int]) -> Call:
+        """The call as the board shows it. `members` are the group's global ranks."""
         op, size = self.schema.op, len(members)
         if "barrier" in op:
             return Call(op)

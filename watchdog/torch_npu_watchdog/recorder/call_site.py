@@ -30,7 +30,10 @@ CallSite = tuple[str, int, str, bool, bool]
 
 
 def find(depth: int) -> CallSite:
-    """On autograd's thread no frame may be the user's. Then the framework's outermost says most."""
+    """The user's innermost frame, beyond `depth` frames from here.
+
+    On autograd's thread no frame may be the user's. Then the framework's outermost says most.
+    """
     frame: FrameType | None = sys._getframe(depth).f_back
     chosen, is_from_api, is_checkpoint = None, False, False
     while frame is not None:

@@ -9,7 +9,10 @@ from torch_npu_watchdog.recorder import torch_private
 
 
 def skip(module: ModuleType) -> None:
-    """Not with `torch.compiler.disable`, which imports Dynamo and costs time at each call."""
+    """Has Dynamo skip all of a module's code.
+
+    Not with `torch.compiler.disable`, which imports Dynamo and costs time at each call.
+    """
     for code in _code_in(module, module.__file__):
         torch_private.skip_in_dynamo(code)
 

@@ -84,6 +84,7 @@ class Operation:
         return self.background and self.template.receives and not self.template.is_checkpoint
 
     def as_call(self, now: float) -> Call:
+        """The call as the board shows it at `now`."""
         return msgspec.structs.replace(
             self.template.call, sequence=self.sequence, age=now - self.created, waited=self.waited
         )
@@ -106,7 +107,7 @@ class CallQueue:
             self._marks.append((count, zlib.crc32(operation.template.signed, signature)))
 
     def describe(self, operations: list[Operation], now: float) -> Queue:
-        """`operations` are the open ones that count."""
+        """The queue as the board shows it, with `operations` as its open calls."""
         shown = Queue(*self.key, self.completed + len(operations), completed=self.completed)
         shown.started = min(max(self.started, self.completed), shown.enqueued)
         last = [self.last_completed] if self.last_completed else []
@@ -161,7 +162,7 @@ class Group:
         self._timed = 0
 
     def read_timeout(self) -> float:
-        """A script may change it at any time."""
+        """Reads the timeout again, since a script may change it at any time."""
         with contextlib.suppress(AttributeError, RuntimeError):
             if self.options is None:
                 self.options = torch_private.backend_options(self.handle, self.device_type)
@@ -169,6 +170,7 @@ class Group:
         return self.timeout
 
     def template(self, arguments: Arguments | None, call: Call, site: CallSite) -> Template:
+        """Prepares a kind of call, and its queue if that is new."""
         file, line, function, is_from_api, is_checkpoint = site
         call.site = encodable(f"{file[-_LONGEST_SITE:]}:{line} in {function}") if file else ""
         key = COLLECTIVES
@@ -193,6 +195,7 @@ class Group:
         )
 
     def active_queues(self) -> list[CallQueue]:
+        """The queue of the collectives, and those of open and recent transfers."""
         if len(self.queues) == 1:
             return [self.queues[COLLECTIVES]]
         for queue in list(self.busy_queues):
@@ -205,6 +208,7 @@ class Group:
         return [self.queues[COLLECTIVES], *self._recent_queues]
 
     def count(self, operation: Operation, seconds: float) -> None:
+        """Adds a completed call to the totals for the metrics."""
         template = operation.template
         totals = self._totals.get(template.call.op)
         if totals is None:
@@ -233,6 +237,7 @@ class Group:
                 del timings.work_us[0], timings.wait_us[0]
 
     def describe(self, queues: list[Queue]) -> Membership:
+        """The group as the board shows it, with these queues."""
         view = Membership(self.id, self.name, self.number, self.runs, self.state, self.failure)
         view.failed_for, view.unchecked, view.queues = self.failed_for, True, queues
         view.lacks_transfers = self.receives_from_any or len(queues) < len(self.queues)

@@ -20,7 +20,7 @@ _JOB_MODULE = "torch_npu_watchdog.rank.job"
 
 
 def install() -> None:
-    """Again, if another package may have replaced a function."""
+    """Wraps the functions. Call it again if another package may have replaced one."""
     if not dist.is_available():
         return
     wrappers = {torch_private.NEW_GROUP_HELPER: _new_group, "destroy_process_group": _destroy_group}
@@ -35,6 +35,7 @@ def install() -> None:
 
 
 def start_recorder(job: Any, notes_sigterm: bool = False) -> None:
+    """Starts following other backends' calls for this job, unless that has been done."""
     from torch_npu_watchdog.recorder import kernels, registry
     from torch_npu_watchdog.recorder.recorder import Recorder
     from torch_npu_watchdog.text import say

@@ -45,6 +45,7 @@ _memory_read_at = 0.0
 
 @functools.cache
 def install() -> None:
+    """Registers the kernels and wraps `Work.wait`, once and for good."""
     for full_name in torch_private.operator_names():
         namespace, _, name = full_name.partition("::")
         if namespace not in ("c10d", "_c10d_functional") or "." in name:
@@ -160,6 +161,7 @@ def _new_template(group: Group, key: tuple[Any, ...]) -> Template | None:
 
 
 def begin(recorder: Recorder, template: Template) -> Operation:
+    """Records a call that is about to be made, and marks its start on a device."""
     device = recorder.progress.device if template.queue.group.is_stream_ordered else None
     start = device.mark() if device else None
     operation = recorder.begin(template)
@@ -170,6 +172,7 @@ def begin(recorder: Recorder, template: Template) -> Operation:
 
 
 def launched(recorder: Recorder, operation: Operation, work: Any, outputs: list[Tensor]) -> None:
+    """Records that the backend has taken a call, and how its end will be seen."""
     template = operation.template
     is_stream_ordered = template.queue.group.is_stream_ordered
     if is_stream_ordered and (block := getattr(_this_thread, "block", None)) is not None:
@@ -227,6 +230,7 @@ def _check_for_nan(recorder: Recorder, template: Template, inputs: list[Tensor])
 # Under this name, by which pybind11 knows that a subclass's `super().wait()` means its own.
 @functools.wraps(plain_wait)
 def wait(work: Any, *arguments: Any, **options: Any) -> Any:
+    """Stands in for `Work.wait`, so that a wait is seen and a verdict can end it."""
     recorder = registry.recorder
     operation = recorder.by_work.get(work) if recorder else None
     if recorder is None or operation is None or options.keys() - {"timeout"}:
@@ -266,6 +270,7 @@ def _end_block(group: Any, original: _Function, *arguments: Any) -> Any:
 
 
 def launched_together(recorder: Recorder, operations: list[Operation], work: Any) -> None:
+    """As `launched`, for the calls of a batch, which have one work object."""
     *others, last = operations
     launched(recorder, last, work, [])
     for operation in others:

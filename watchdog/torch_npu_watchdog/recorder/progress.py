@@ -59,6 +59,7 @@ class Progress:
         self._worked: dict[Group, float] = {}  # At each group's latest collective.
 
     def update(self, groups: Iterable[Group], elapsed: float) -> None:
+        """Retires the calls that have ended, and adds `elapsed` seconds to the others' waits."""
         ended = []
         with streams.capture_lock:
             for group in groups:
@@ -77,6 +78,7 @@ class Progress:
                 self._account(operation, previous)
 
     def describe(self, group: Group) -> Membership:
+        """A group as the board shows it."""
         now = time.monotonic()
         if joining := group.joining:
             calls = [joining.as_call(now)]

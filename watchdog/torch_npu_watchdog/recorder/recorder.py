@@ -1,7 +1,8 @@
 """Records a rank's calls on other backends, publishes them, and raises the monitor's verdict.
 
 Threads: callers run `begin`, `launched`, `refuse` and `wait`, which take no lock while all is well.
-The job's thread runs `tick`. The lock guards the accounts and the rank file's texts.
+The job's thread runs `tick`. The lock guards the accounts and the rank file's texts, and is taken
+before `streams.capture_lock`.
 """
 
 import contextlib
@@ -69,6 +70,7 @@ class Recorder:
         job.publishers["recorder"] = self
 
     def add_group(self, name: str, backend: str, members: list[int], timeout: float) -> Group:
+        """Starts following a group on one backend. `members` are global ranks."""
         key = name, backend, tuple(members)
         with self._lock:
             self._times_made[key] += 1
@@ -95,6 +97,7 @@ class Recorder:
         return result
 
     def begin(self, template: Template) -> Operation:
+        """Records a call that is about to be made, or raises the verdict if there is one."""
         if self.verdict:
             self.raise_verdict()
         if threading.get_ident() == self._main_thread:
@@ -119,7 +122,7 @@ class Recorder:
         return operation
 
     def refuse(self, operation: Operation, error: BaseException) -> None:
-        """The call has raised. If it was only for its arguments, it never happened."""
+        """Records that a call has raised. If it was only for its arguments, it never happened."""
         queue = operation.template.queue
         if failure := failure_of(error):
             operation.is_launched, queue.group.failure = True, queue.group.failure or failure
@@ -134,7 +137,7 @@ class Recorder:
                 self._calls -= 1
 
     def wait(self, operation: Operation, wait: Callable[..., _T], *arguments: Any) -> _T:
-        """`wait` blocks the host, or only the current stream, until the operation has ended."""
+        """Calls `wait`, which blocks the host or the current stream until the operation ends."""
         template, work = operation.template, operation.work
         group = template.queue.group
         operation.awaited = operation.is_waited_on = True
@@ -161,6 +164,7 @@ class Recorder:
         return result
 
     def forget(self, operation: Operation) -> None:
+        """Drops what holds an operation's work object, and so its tensors."""
         self.by_work.pop(operation.work, None)
         for storage in operation.storages:
             if self.by_storage.get(storage) is operation:
@@ -168,6 +172,7 @@ class Recorder:
         operation.work, operation.storages = None, ()
 
     def report_fault(self, fault: str, detail: str) -> NoReturn:
+        """Publishes a fault that this rank has found in itself, and raises the verdict on it."""
         self.state.fault, self.state.detail = fault, encodable(detail[:_LONGEST_DETAIL])
         self._await_verdict()
         if self.verdict:
@@ -182,11 +187,13 @@ class Recorder:
             self.raise_verdict(f"\nThis rank's own error: {error}")
 
     def raise_verdict(self, addition: str = "") -> NoReturn:
+        """Raises the verdict to the script, with `addition` after it."""
         self._has_raised = True
         self._file.note_raised()
         raise dist.DistBackendError(self.verdict + addition) from None
 
     def publish(self, elapsed: float = 0) -> None:
+        """Brings the rank file up to date. `elapsed` seconds are added to the waits."""
         with self._lock:
             if self.has_left:
                 return
@@ -201,11 +208,13 @@ class Recorder:
             self._file.publish(state)
 
     def trace(self) -> Trace:
+        """The flight recorder."""
         with self._lock:
             self.progress.update(self._groups, 0)
             return traces.make_trace(self.job.rank, list(self._ring), self._calls)
 
     def tick(self, now: float) -> None:
+        """Publishes, answers the monitor, and ends a rank that does not act on its verdict."""
         if self.has_left:
             return
         elapsed = 0 if self._ticked_at is None else now - self._ticked_at
@@ -232,6 +241,7 @@ class Recorder:
                 self._terminate(f"has neither exited nor destroyed its groups {grace:g} s")
 
     def leave_group(self, handle: object, error: BaseException | None) -> None:
+        """Stops following one of PyTorch's groups, once its calls have had time to end."""
         groups = [each for each in self._groups if each.handle is handle and each.state == "open"]
         self._leave_groups(groups, error)
         with self._lock:
@@ -241,6 +251,7 @@ class Recorder:
         self.publish()
 
     def leave(self, error: BaseException | None) -> None:
+        """Leaves all groups and publishes the last state. `error` is what the script ends with."""
         if self.has_left:
             return
         self.publish()  # For the failures that came before the error.
@@ -260,7 +271,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def aborting_stuck_groups(self) -> Iterator[None]:
-        """Around their destruction. If that blocks all the same, the process ends."""
+        """Aborts stuck groups ahead of their destruction. If that blocks too, the process ends."""
         if not self.stuck_groups:
             yield
             return
@@ -280,7 +291,7 @@ class Recorder:
             is_done.set()
 
     def abandon(self) -> None:
-        """Without a word, as in a forked child."""
+        """Leaves without publishing, as in a forked child."""
         self.has_left = True
         if self._sigterm:
             self._sigterm.close()

@@ -14,6 +14,7 @@ _this_thread = threading.local()
 
 @functools.cache
 def reader() -> Callable[[Any], int | None]:
+    """The function that gives the number of a kernel's `ReduceOp`."""
     if read := torch_private.boxed_reduction_reader():
         return read
     for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name]:

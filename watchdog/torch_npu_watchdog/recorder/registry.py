@@ -27,7 +27,7 @@ def own_backend() -> Any:
 
 
 def followed(backends: Mapping[str, str]) -> dict[str, str]:
-    """Of backends by device type."""
+    """Those of these backends, by device type, that the recorder follows."""
     names = set(_FOLLOWED) - ({"hccl"} if own_backend() else set())
     return {device: str(name) for device, name in backends.items() if name in names}
 
@@ -35,7 +35,7 @@ def followed(backends: Mapping[str, str]) -> dict[str, str]:
 def add_groups(
     name: str, backends: Mapping[str, str], members: list[int], timeout: float
 ) -> dict[str, "Group | None"]:
-    """One for each backend, since each keeps its own order of calls."""
+    """Adds a group for each backend, since each keeps its own order of calls."""
     assert recorder is not None
     by_backend: dict[str, Group] = {}
     for backend in followed(backends).values():
@@ -47,6 +47,7 @@ def add_groups(
 
 
 def bind(handle: Any, groups: dict[str, "Group | None"]) -> None:
+    """Ties one of PyTorch's groups to the recorder's, by device type."""
     for device, group in groups.items():
         if group and group.handle is None:
             group.handle, group.device_type = handle, device
@@ -54,6 +55,7 @@ def bind(handle: Any, groups: dict[str, "Group | None"]) -> None:
 
 
 def find(handle: Any, tensor: torch.Tensor) -> "Group | None":
+    """The open group that a call on this tensor belongs to, if it is followed."""
     groups = _groups.get(handle)
     if groups is None:
         # A split does not pass where other groups are made, and a rebuilt job has a new recorder.
@@ -67,16 +69,19 @@ def find(handle: Any, tensor: torch.Tensor) -> "Group | None":
 
 
 def on_devices() -> set["Group"]:
+    """The groups whose calls end on a stream."""
     groups = (group for each in list(_groups.values()) for group in each.values())
     return {group for group in groups if group and group.is_stream_ordered}
 
 
 def forget_destroyed() -> None:
+    """Lets go of the groups that PyTorch has destroyed."""
     for handle in [handle for handle in _groups if not torch_private.is_registered(handle)]:
         del _groups[handle]
 
 
 def replace(successor: "Recorder | None") -> None:
+    """Makes another recorder the process's, or none."""
     global recorder
     recorder = successor
     _groups.clear()

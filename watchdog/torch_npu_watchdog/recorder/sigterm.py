@@ -19,6 +19,7 @@ class SigtermMarker:
             faulthandler.register(signal.SIGTERM, file, all_threads=True, chain=True)
 
     def close(self) -> None:
+        """Stops leaving the sign."""
         if self._is_set and _is_default():  # Or it would remove the script's handler.
             faulthandler.unregister(signal.SIGTERM)
         self._is_set = False

@@ -24,6 +24,7 @@ class Device:
         _count_captures(getattr(torch.accelerator, "Graph", None))
 
     def is_capturing(self) -> bool:
+        """Whether the current stream is being captured into a graph."""
         return bool(self._module.is_current_stream_capturing())
 
     def mark(self) -> Any:
@@ -33,14 +34,20 @@ class Device:
         return event
 
     def seconds_at(self, event: Any) -> float:
-        """On the device's clock, for one that has happened. Short steps keep the precision."""
+        """The time of an event that has happened, on the device's clock.
+
+        Short steps keep it precise.
+        """
         latest, self._latest = self._latest, None  # It may be the one at fault.
         seconds = latest[1] + self._elapsed(latest[0], event) / 1e3 if latest else 0
         self._latest = event, seconds
         return float(seconds)
 
     def allocated_bytes(self) -> int:
-        """It takes the allocator's lock, so it is not for the thread that gives the heartbeat."""
+        """The device's memory in tensors.
+
+        It takes the allocator's lock, so it is not for the thread that gives the heartbeat.
+        """
         return int(self._module.memory_allocated(self.device))
 
 

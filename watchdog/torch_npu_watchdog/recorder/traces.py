@@ -8,7 +8,7 @@ from torch_npu_watchdog.recorder.groups import COLLECTIVES, Group, Operation
 
 
 def make_trace(rank: int, operations: list[Operation], calls: int) -> Trace:
-    """`operations` are the latest of so many `calls`."""
+    """A rank's trace. `operations` are the latest of so many `calls`."""
     now = time.monotonic()
     epoch = time.time() - now
     collectives: dict[Group, int] = {}
