@@ -18,18 +18,24 @@ _decode_state = msgspec.json.Decoder(RankState).decode
 
 
 def read_state(file: int) -> RankState | None:
-    """None if the rank has published nothing, or nothing readable."""
+    """A rank file's state. None if the rank has published nothing, or nothing readable."""
+    return read(file)[1]
+
+
+def read(file: int) -> tuple[layout.Header | None, RankState | None]:
+    """A rank file's header, and the state that it announces. Either may be None."""
+    header = layout.read_header(file)
     for _ in range(_READ_ATTEMPTS):
-        header = layout.read_header(file)
         if header is None:
             break
         side = header.serial % 2
         length = min(header.odd_length if side else header.even_length, layout.TEXT_BYTES)
         text = os.pread(file, length, layout.TEXTS_OFFSET + side * layout.TEXT_BYTES)
-        if (after := layout.read_header(file)) and after.serial == header.serial:
+        serial, header = header.serial, layout.read_header(file)
+        if header and header.serial == serial:
             with contextlib.suppress(ValueError, RecursionError):
-                return _decode_state(text)
-    return None
+                return header, _decode_state(text)
+    return header, None
 
 
 def add_late_launches(file: int, state: RankState) -> None:
@@ -89,6 +95,7 @@ class RankFileWriter:
         layout.write_field(self.file, "magic", layout.MAGIC)
 
     def publish(self, state: RankState) -> None:
+        """Makes this the rank's current state, and renews its heartbeat."""
         now = time.monotonic_ns()
         # The oldest groups matter most, and the first is the default group.
         while len(text := msgspec.json.encode(state)) > layout.TEXT_BYTES:
@@ -103,17 +110,23 @@ class RankFileWriter:
         layout.set_field(self._memory, "heartbeat", now)
 
     def header(self) -> layout.Header:
+        """The header as it is now, with what the monitor has written."""
         return layout.Header._make(layout.HEADER.unpack_from(self._memory))
 
     def verdict(self) -> str:
+        """The message that the monitor has left, or an empty one."""
         length = min(self.header().verdict_length, layout.VERDICT_BYTES)
         return os.pread(self.file, length, layout.VERDICT_OFFSET).decode(errors="replace")
 
     def note_raised(self) -> None:
+        """Tells the monitor that the script has been given the verdict."""
         layout.set_field(self._memory, "has_raised", 1)
 
     def note_launch(self, text: bytes) -> int:
-        """`text` is a Launch, and a zero byte. Returns what `forget_launch` takes."""
+        """Records a call ahead of the next heartbeat.
+
+        `text` is a Launch, and a zero byte. Returns what `forget_launch` takes.
+        """
         self._launches = slot = (self._launches + 1) % layout.LAUNCHES
         start = layout.LAUNCHES_OFFSET + slot * layout.LAUNCH_BYTES
         if len(text) <= layout.LAUNCH_BYTES:
@@ -121,12 +134,15 @@ class RankFileWriter:
         return start
 
     def forget_launch(self, start: int) -> None:
+        """Takes back a call that the backend has refused."""
         self._memory[start] = 0
 
     def publish_trace(self, trace: Trace) -> None:
+        """Writes the flight recorder beside the rank file."""
         write_whole(self._path.with_suffix(".trace"), msgspec.json.encode(trace))
 
     def unlock(self) -> None:
+        """Shows the rank as gone."""
         if self._lock >= 0:
             os.close(self._lock)
         self._lock = -1

@@ -7,13 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import msgspec
 
-from torch_npu_watchdog import files
+from torch_npu_watchdog import files, threads
 from torch_npu_watchdog.board import layout
 from torch_npu_watchdog.metrics import listener
 from torch_npu_watchdog.settings import Settings
@@ -59,7 +58,7 @@ class Supervisor:
         os.pwrite(self._file, layout.MONITOR_FILE.pack(0, time.monotonic_ns(), False), 0)
 
     def start(self) -> None:
-        """The metrics port is open when it returns."""
+        """Starts the monitor. The metrics port is open when it returns."""
         self._starts += 1
         metrics = listener.open_for_job(self._environment)
         try:
@@ -67,12 +66,13 @@ class Supervisor:
         except OSError as error:
             say(f"warning: could not start the monitor. {error}")
         else:
-            threading.Thread(target=process.wait, name=SERVICE_THREAD, daemon=True).start()
+            threads.start(SERVICE_THREAD, process.wait)
         finally:
             if metrics:
                 metrics.close()
 
     def tick(self, now: float) -> None:
+        """Kills a monitor that has stopped, and replaces one that has gone."""
         heartbeat, claimed_at, _ = self._read()
         pid = layout.lock_holder(self._file)
         if heartbeat != self._heartbeat or pid is None:
@@ -86,9 +86,10 @@ class Supervisor:
         if (heartbeat or claimed_at) and not is_starting and self._starts < _MOST_STARTS:
             self.claim()
             with contextlib.suppress(RuntimeError):  # The interpreter is ending.
-                threading.Thread(target=self._restart, daemon=True).start()
+                threads.start("restart the monitor", self._restart)
 
     def close(self) -> None:
+        """Lets go of the monitor's file. The monitor goes on."""
         os.close(self._file)
 
     def _read(self) -> tuple[int, ...]:

@@ -13,16 +13,17 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_npu_watchdog import settings
+from torch_npu_watchdog.recorder import torch_private
 
 _Function = Callable[..., Any]
 _JOB_MODULE = "torch_npu_watchdog.rank.job"
 
 
 def install() -> None:
-    """Again, if another package may have replaced a function."""
+    """Wraps the functions. Call it again if another package may have replaced one."""
     if not dist.is_available():
         return
-    wrappers = {"_new_process_group_helper": _new_group, "destroy_process_group": _destroy_group}
+    wrappers = {torch_private.NEW_GROUP_HELPER: _new_group, "destroy_process_group": _destroy_group}
     for name, wrapper in wrappers.items():
         original = getattr(dist.distributed_c10d, name)
         if hasattr(original, "is_watched"):
@@ -34,6 +35,7 @@ def install() -> None:
 
 
 def start_recorder(job: Any, notes_sigterm: bool = False) -> None:
+    """Starts following other backends' calls for this job, unless that has been done."""
     from torch_npu_watchdog.recorder import kernels, registry
     from torch_npu_watchdog.recorder.recorder import Recorder
     from torch_npu_watchdog.text import say
