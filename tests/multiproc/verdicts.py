@@ -92,10 +92,15 @@ def await_blocked(rank, seconds=0):
     eventually(is_blocked, f"rank {rank} to block")
 
 
-def when_blocked(action, *arguments):
+def when_blocked(action, *arguments, seconds=0):
     """Calls `action` on the thread that it returns, once this rank is blocked on an operation."""
     rank = dist.get_rank()
-    thread = threading.Thread(target=lambda: (await_blocked(rank), action(*arguments)), daemon=True)
+
+    def act():
+        await_blocked(rank, seconds)
+        action(*arguments)
+
+    thread = threading.Thread(target=act, daemon=True)
     thread.start()
     return thread
 

@@ -307,7 +307,8 @@ def test_every_wait_answers_ctrl_c(nodes, wait):
         ones().requires_grad_().sum().backward()  # Starts autograd's threads.
         if me.rank == 1:
             return me.wait_for("answered")
-        when_blocked(os.kill, os.getpid(), signal.SIGINT)
+        # A wait on one of autograd's threads listens for Ctrl-C only from its first poll on.
+        when_blocked(os.kill, os.getpid(), signal.SIGINT, seconds=0.5 * (wait == "backward"))
         with pytest.raises(KeyboardInterrupt):
             try:
                 waits[wait]()
@@ -333,7 +334,7 @@ def test_a_signal_handler_may_use_the_device_during_a_wait():
         dist.all_reduce(data)
         assert saved == [[2, 2, 2, 2]]
 
-    run_ranks(body, 2)
+    harness.run_ranks(body, 2)
 
 
 @near_and_far
