@@ -16,7 +16,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -37,8 +37,6 @@ TIMEOUT = timedelta(minutes=2)
 DEVICES = {"hccl": "npu", "gloo": "cpu"}
 BATCHES, CALLS_PER_BATCH = 10, {"hccl": 1000, "gloo": 200}
 CALL_FLOORS = {"hccl": 1.5, "gloo": 30}  # In microseconds.
-# Gloo's time between two ranks varies by far more than the cost, which is all the caller's.
-CALL_RANKS = {"hccl": 2, "gloo": 1}
 WARM_UP_STEPS, STEPS_PER_PERIOD, ACCOUNTED_STEPS = 2, 8, 40
 CALM_SECONDS = 20
 # In a new interpreter, since a forked rank has imported part of the watchdog already.
@@ -119,15 +117,15 @@ def compare(period: Callable[[str], float], backend: str, ranks: int, count: int
     return run_ranks(lambda member: in_pairs(partial(once, member), count), ranks, TIMEOUT, count)
 
 
-def time_calls(backend: str) -> float:
+def time_calls(backend: str, clock: Callable[[], float] = time.perf_counter) -> float:
     data = torch.zeros(16, device=DEVICES[backend])
     times = []
     for _ in range(BATCHES):
-        start = time.perf_counter()
+        start = clock()
         for _ in range(CALLS_PER_BATCH[backend]):
             dist.all_reduce(data)
         torch.get_device_module(data.device).synchronize()
-        times.append((time.perf_counter() - start) / CALLS_PER_BATCH[backend])
+        times.append((clock() - start) / CALLS_PER_BATCH[backend])
     return statistics.mean(times[1:])
 
 
@@ -170,16 +168,12 @@ def print_cost(label: str, pairs: Pairs, costs: list[float], unit: str, floor: f
     return cost <= floor
 
 
-@cache
-def compare_calls(backend: str, count: int) -> Pairs:
-    return compare(time_calls, backend, CALL_RANKS[backend], count)
-
-
 def measure_calls(args: argparse.Namespace, backend: str) -> bool:
-    pairs = compare_calls(backend, 3 * args.pairs)
+    # Gloo's time between two ranks varies by far more than the cost, which is all the caller's.
+    ranks, count, floor = 2 if backend == "hccl" else 1, 3 * args.pairs, CALL_FLOORS[backend]
+    pairs = compare(time_calls, backend, ranks, count)
     costs = [(on - off) * 1e6 for off, on in pairs]
-    label = f"{backend}: all_reduce of 64 B, {CALL_RANKS[backend]} ranks"
-    return print_cost(label, pairs, costs, " us", CALL_FLOORS[backend])
+    return print_cost(f"{backend}: all_reduce of 64 B, {ranks} ranks", pairs, costs, " us", floor)
 
 
 def measure_steps(args: argparse.Namespace, backend: str) -> bool:
@@ -210,7 +204,8 @@ def measure_share(args: argparse.Namespace, backend: str) -> bool:
     """A step's time varies by more than 1%, so this adds up the recorder's CPU time instead."""
     if backend != "gloo":
         return True
-    call = statistics.median(on - off for off, on in compare_calls(backend, 3 * args.pairs))
+    pairs = compare(partial(time_calls, clock=time.process_time), backend, 1, args.pairs)
+    call = statistics.median(on - off for off, on in pairs)
     elapsed, whole, own, calls = in_new_job(account_steps, backend, args.ranks, "all")
     share = (own + calls * max(call, 0)) / whole
     # Ticks go by the clock, so a step that waits for a core is charged for more of them.
