@@ -88,10 +88,15 @@ class Timing(Struct):
     dur: Microseconds = 0
 
 
-class Span(Struct):
-    """An event that lasts."""
+class Named(Struct):
+    """An event of which only the name matters so far."""
 
     name: str
+
+
+class Span(Named):
+    """An event that lasts."""
+
     ts: Microseconds
     dur: Microseconds
 

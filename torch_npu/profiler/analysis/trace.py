@@ -148,17 +148,18 @@ def _add_event(trace: Trace, event: Event, launches: dict[int, float], step: str
         launches[launch.args.correlation] = launch.ts
         trace.process = launch.pid
     elif category == "user_annotation":
-        _add_step(trace, schema.parse(event, schema.Span), step)
+        _add_step(trace, event, step)
     elif category == "Trace":
         window = schema.parse(event, schema.Span)
         trace.window = window.ts, window.end
 
 
-def _add_step(trace: Trace, span: schema.Span, step_name: str | None) -> None:
-    if span.name == step_name:
-        trace.steps.append(Step(None, span.ts, span.end))
-    elif step_name is None and (match := _STEP.fullmatch(span.name)):
-        trace.steps.append(Step(int(match[1]), span.ts, span.end))
+def _add_step(trace: Trace, event: Event, step_name: str | None) -> None:
+    name = schema.parse(event, schema.Named).name
+    numbered = _STEP.fullmatch(name) if step_name is None else None
+    if numbered or name == step_name:  # The times of other ranges are not needed.
+        span = schema.parse(event, schema.Span)
+        trace.steps.append(Step(int(numbered[1]) if numbered else None, span.ts, span.end))
 
 
 def _add_work(trace: Trace, event: Event, launches: dict[int, float]) -> None:
