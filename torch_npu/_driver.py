@@ -9,9 +9,12 @@ import torch
 
 from torch_npu import _C
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu._torch_private import _get_privateuse1_backend_name
 
 
 class DriverChoice(NamedTuple):
+    """The driver that is to serve `npu`, or why none can."""
+
     name: str | None
     """`host`, `cann`, or None if there is no driver to name."""
     problem: str = ""
@@ -22,11 +25,12 @@ class DriverChoice(NamedTuple):
 
 
 def choose(root: Path = Path("/")) -> DriverChoice:
+    """Decides from the settings, and from the device nodes under `root`."""
     name, encoded = _C.choose_driver(os.fsencode(root))
     remark = encoded.decode(errors="backslashreplace")
     if not name:
         return DriverChoice(None, remark, is_malformed=True)
-    if (taken := torch._C._get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
+    if (taken := _get_privateuse1_backend_name()) not in ("privateuseone", "npu"):
         problem = f"PyTorch has room for one added device type, and {taken!r} has taken it."
         return DriverChoice(None, problem, registers=False)
     if name == "cann":
@@ -54,6 +58,7 @@ def _other_accelerator(root: Path) -> Path | None:
 
 @functools.cache
 def chosen() -> DriverChoice:
+    """This process's choice, which is made once."""
     return choose()
 
 

@@ -117,15 +117,15 @@ def compare(period: Callable[[str], float], backend: str, ranks: int, count: int
     return run_ranks(lambda member: in_pairs(partial(once, member), count), ranks, TIMEOUT, count)
 
 
-def time_calls(backend: str) -> float:
+def time_calls(backend: str, clock: Callable[[], float] = time.perf_counter) -> float:
     data = torch.zeros(16, device=DEVICES[backend])
     times = []
     for _ in range(BATCHES):
-        start = time.perf_counter()
+        start = clock()
         for _ in range(CALLS_PER_BATCH[backend]):
             dist.all_reduce(data)
         torch.get_device_module(data.device).synchronize()
-        times.append((time.perf_counter() - start) / CALLS_PER_BATCH[backend])
+        times.append((clock() - start) / CALLS_PER_BATCH[backend])
     return statistics.mean(times[1:])
 
 
@@ -182,34 +182,37 @@ def measure_steps(args: argparse.Namespace, backend: str) -> bool:
     return print_cost(f"{backend}: step of the example, {args.ranks} ranks", pairs, costs, "%", 1)
 
 
-def account_steps(backend: str) -> tuple[float, float, float]:
-    """Per step and rank: CPU seconds in all, those of the watchdog's thread and monitor, calls."""
+def account_steps(backend: str) -> tuple[float, ...]:
+    """Per step and rank: seconds, CPU seconds, the watchdog thread's and monitor's, and calls."""
     step, process = example_step(backend), monitor()
     threads = [each.ident or 0 for each in threading.enumerate() if each.name == SERVICE_THREAD]
 
-    def read() -> tuple[float, float, float]:
+    def read() -> tuple[float, ...]:
         own = sum(time.clock_gettime(time.pthread_getcpuclockid(each)) for each in threads)
         own += sum(process.cpu_times()[:2]) / dist.get_world_size()
         groups = torch_npu_watchdog.status()["ranks"][0]["groups"]
         calls = sum(queue["enqueued"] for group in groups for queue in group["queues"])
-        return time.process_time(), own, calls
+        return time.monotonic(), time.process_time(), own, calls
 
     before = read()
     for _ in range(ACCOUNTED_STEPS):
         step()
-    whole, own, calls = ((b - a) / ACCOUNTED_STEPS for a, b in zip(before, read(), strict=True))
-    return whole, own, calls
+    return tuple((b - a) / ACCOUNTED_STEPS for a, b in zip(before, read(), strict=True))
 
 
 def measure_share(args: argparse.Namespace, backend: str) -> bool:
     """A step's time varies by more than 1%, so this adds up the recorder's CPU time instead."""
     if backend != "gloo":
         return True
-    whole, own, calls = in_new_job(account_steps, backend, args.ranks, "all")
-    share = (own + calls * CALL_FLOORS[backend] / 1e6) / whole
+    pairs = compare(partial(time_calls, clock=time.process_time), backend, 1, args.pairs)
+    call = statistics.median(on - off for off, on in pairs)
+    elapsed, whole, own, calls = in_new_job(account_steps, backend, args.ranks, "all")
+    share = (own + calls * max(call, 0)) / whole
+    # Ticks go by the clock, so a step that waits for a core is charged for more of them.
     print(
-        f"{backend}: a rank's step takes {whole * 1e3:.0f} ms of CPU. Thread and monitor take"
-        f" {own * 1e3:.2f} ms, and with {calls:.0f} calls at their floor that is {share:.2%}",
+        f"{backend}: a rank's step takes {whole * 1e3:.0f} ms of CPU in {elapsed * 1e3:.0f} ms."
+        f" Thread and monitor take {own * 1e3:.2f} ms, and with {calls:.0f} calls at"
+        f" {call * 1e6:.0f} us that is {share:.2%}",
         against("floor 1%", share <= 0.01),
         flush=True,
     )

@@ -4,18 +4,22 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._decomp.decompositions_for_rng import extra_random_decomps
-from torch._inductor import config
-from torch._inductor.codegen.cpp import CppScheduling
-from torch._inductor.codegen.wrapper import PythonWrapperCodegen, SubgraphPythonWrapperCodegen
-from torch._inductor.decomposition import fast_random_decomps
-from torch._inductor.utils import IndentedBuffer, Placeholder
-from torch._inductor.virtualized import V
 
 from torch_npu._inductor import _launch
 from torch_npu._inductor._replay_code import replay_code
+from torch_npu._torch_private.inductor import (
+    CppScheduling,
+    IndentedBuffer,
+    Placeholder,
+    PythonWrapperCodegen,
+    SubgraphPythonWrapperCodegen,
+    V,
+    config,
+    extra_random_decomps,
+    fast_random_decomps,
+)
 
-_LISTS = ("inputs", "outputs", "integers", "reals")
+_ARGUMENT_LISTS = ("inputs", "outputs", "integers", "reals")
 
 
 def mark_miscompiled_as_fallback(node: torch.fx.Node) -> None:
@@ -61,6 +65,8 @@ def _entry_point(c_types: list[str]) -> str:
 
 
 class Scheduling(CppScheduling):
+    """Inductor's C++ generator, with an entry point for each kernel."""
+
     def codegen_node(self, node: Any) -> None:
         # Inductor infers types by the rules of CUDA's generator on a device that it does not know.
         with config.patch(cuda_backend="cpp"):
@@ -95,7 +101,7 @@ class _WrapperBase(PythonWrapperCodegen):
         if (details.get("device") or V.graph.get_current_device_or_throw()).type != "npu":
             super().generate_kernel_call(kernel_name, call_args, **details)
             return
-        lists: dict[str, list[str]] = {name: [] for name in _LISTS}
+        lists: dict[str, list[str]] = {name: [] for name in _ARGUMENT_LISTS}
         for argument, c_type in zip(call_args, details["arg_types"], strict=True):
             lists[_list_for(c_type)].append(str(argument))
         arguments = ", ".join(f"[{', '.join(each)}]" for each in lists.values())
@@ -120,6 +126,8 @@ class _WrapperBase(PythonWrapperCodegen):
 
 
 class Wrapper(_WrapperBase):
+    """Writes the Python module of a whole graph."""
+
     def write_header(self) -> None:
         super().write_header()
         self.imports.writeline("from torch_npu._inductor import _launch as npu_launch")
@@ -131,4 +139,4 @@ class Wrapper(_WrapperBase):
 
 
 class SubgraphWrapper(_WrapperBase, SubgraphPythonWrapperCodegen):
-    pass
+    """Writes the function of a branch or of a loop's body."""

@@ -5,16 +5,15 @@ back from its caches.
 """
 
 import torch
-from torch._guards import TracingContext
-from torch._inductor import config
-from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
 
 from torch_npu._inductor._captured_graph import GraphSignature
+from torch_npu._torch_private import tree_leaves
+from torch_npu._torch_private.inductor import TracingContext, V, config
 
 
 def uses_streams(node: torch.fx.Node) -> bool:
+    """Whether the node orders streams, or runs on one that the program has selected."""
     target = getattr(node.target, "default", node.target)
     is_ordering = getattr(target, "namespace", "") == "streams"
     return is_ordering or node.meta.get("custom", {}).get("stream") is not None
@@ -39,7 +38,10 @@ def replay_code() -> str:
         problem = "it reads a value or a size back from the device"
     elif any(map(uses_streams, graph.nodes)):
         problem = "it selects streams"
-    elif any(getattr(node.target, "overloadpacket", None) in _REBINDING for node in graph.nodes):
+    elif any(
+        getattr(node.target, "overloadpacket", None) in _STORAGE_REPLACING_OPS
+        for node in graph.nodes
+    ):
         problem = "it replaces or resizes a tensor's storage"
     elif any(
         torch.Tag.cudagraph_unsafe in getattr(node.target, "tags", ()) for node in graph.nodes
@@ -64,7 +66,11 @@ def replay_code() -> str:
     )
 
 
-_REBINDING = (torch.ops.aten.set_, torch.ops.aten.resize_, torch.ops.inductor.resize_storage_bytes_)
+_STORAGE_REPLACING_OPS = (
+    torch.ops.aten.set_,
+    torch.ops.aten.resize_,
+    torch.ops.inductor.resize_storage_bytes_,
+)
 
 
 def _static_inputs() -> tuple[int, ...]:

@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules._functions import SyncBatchNorm
 
-_HALVES = torch.float16, torch.bfloat16
+from torch_npu._torch_private import SyncBatchNorm
+
+_HALF_DTYPES = torch.float16, torch.bfloat16
 _original = SyncBatchNorm.apply
 
 
 def install() -> None:
+    """Wraps the autograd function behind `nn.SyncBatchNorm`."""
     SyncBatchNorm.apply = staticmethod(_apply)  # type: ignore[method-assign]
 
 
@@ -39,4 +41,4 @@ def _apply(
 
 
 def _widened(tensor: Tensor | None) -> Any:
-    return tensor.float() if tensor is not None and tensor.dtype in _HALVES else tensor
+    return tensor.float() if tensor is not None and tensor.dtype in _HALF_DTYPES else tensor

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NoReturn
 
 import msgspec
-import torch
 
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu._torch_private import _dispatch_get_all_op_names
 from torch_npu._warnings import warn
 from torch_npu_watchdog.files import read_bounded
 
-_LARGEST_FILE = 4 << 20
+_MAX_FILE_BYTES = 4 << 20
 _CHOICES = {
     "dump_mode": ("output", "input", "all"),
     "dump_op_switch": ("on", "off"),
@@ -44,6 +44,7 @@ class DumpConfig(msgspec.Struct):
             raise ValueError('"dump_path" must name a folder')
 
     def named_operators(self) -> list[str]:
+        """The names in `dump_list`, without their namespaces."""
         return [
             name.strip().rpartition("::")[2].removeprefix("aten.").removesuffix(".default")
             for entry in self.dump_list
@@ -55,7 +56,7 @@ class DumpConfig(msgspec.Struct):
         return self.named_operators() if all(each.layer for each in self.dump_list) else []
 
 
-class _File(msgspec.Struct):
+class _ConfigFile(msgspec.Struct):
     dump: DumpConfig
 
 
@@ -63,8 +64,8 @@ def read_config(path: Path) -> tuple[DumpConfig, list[str]]:
     """The options, and words for all that the file asks for and only CANN may have."""
     try:
         # Unlike msgspec, json takes a byte-order mark and UTF-16.
-        document = json.loads(read_bounded(path, _LARGEST_FILE))
-        config = msgspec.convert(document, _File).dump
+        document = json.loads(read_bounded(path, _MAX_FILE_BYTES))
+        config = msgspec.convert(document, _ConfigFile).dump
     except OSError as error:
         _refuse(path, str(error.strerror), ErrCode.NOT_FOUND)
     except msgspec.ValidationError as error:
@@ -92,7 +93,7 @@ def _refuse(path: Path, problem: str, code: ErrCode = ErrCode.VALUE) -> NoReturn
 def _unknown_operators(config: DumpConfig) -> list[str]:
     """The fused operators count too, since they run as ATen's kernels."""
     known = set()
-    for each in torch._C._dispatch_get_all_op_names():
+    for each in _dispatch_get_all_op_names():
         namespace, _, name = each.lower().partition("::")
         if namespace != "npu":
             known |= {name, name.partition(".")[0]}

@@ -91,6 +91,7 @@ def restart_device(
 
 
 def mark_all_npu_tensor_unsafe(device: Device) -> None:
+    """Makes reading any of the device's existing tensors raise, until it is overwritten."""
     index = _started_index(device)
     _recovery.mark_all_unsafe(index)
     _rewrite_fsdp2_padding(torch.device("npu", index))
@@ -98,16 +99,15 @@ def mark_all_npu_tensor_unsafe(device: Device) -> None:
 
 def _rewrite_fsdp2_padding(device: torch.device) -> None:
     """FSDP2 gathers the zeros behind an uneven shard, which no reload of the parameter reaches."""
-    fsdp = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_state")
-    if fsdp is None:
+    if "torch.distributed.fsdp" not in sys.modules:
         return
-    from torch.distributed._composable_state import _module_state_mapping
+    from torch_npu._torch_private.fsdp import FSDPState, _module_state_mapping
 
     states = {reference() for reference in _module_state_mapping.values()}
     groups = [
         group
         for state in states
-        if isinstance(state, fsdp.FSDPState)
+        if isinstance(state, FSDPState)
         for group in state._fsdp_param_groups
     ]
     for parameter in (each for group in groups for each in group.fsdp_params):
@@ -118,6 +118,7 @@ def _rewrite_fsdp2_padding(device: torch.device) -> None:
 
 
 def check_npu_tensor_is_safe(tensor_obj: torch.Tensor) -> bool:
+    """False for a tensor that was marked as unsafe, and has not been overwritten since."""
     return _recovery.is_safe(_local(tensor_obj))
 
 

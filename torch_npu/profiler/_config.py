@@ -11,6 +11,8 @@ _Choice = TypeVar("_Choice", bound=enum.Enum)
 
 
 class ProfilerLevel(str, enum.Enum):
+    """How much the vendor's profiler would record. Here every level records the same."""
+
     Level_none = "Level_none"
     Level0 = "Level0"
     Level1 = "Level1"
@@ -18,6 +20,8 @@ class ProfilerLevel(str, enum.Enum):
 
 
 class AiCMetrics(str, enum.Enum):
+    """The counters of the AI cores. Asking for any warns, since they are not recorded."""
+
     AiCoreNone = "AiCoreNone"
     PipeUtilization = "PipeUtilization"
     ArithmeticUtilization = "ArithmeticUtilization"
@@ -30,11 +34,15 @@ class AiCMetrics(str, enum.Enum):
 
 
 class ExportType(str, enum.Enum):
+    """The format of a profile's tables. `Db` warns, and gives text too."""
+
     Text = "text"
     Db = "db"
 
 
 class HostSystem(str, enum.Enum):
+    """The host's resources. Asking for any warns, since they are not sampled."""
+
     CPU = "cpu"
     MEM = "mem"
     DISK = "disk"
@@ -43,7 +51,10 @@ class HostSystem(str, enum.Enum):
 
 
 class ExperimentalConfig:
-    """Options that need the vendor's profiling service warn, and the rest is recorded."""
+    """The options of `profile` that PyTorch's does not have.
+
+    Those that need the vendor's profiling service warn, and the rest is recorded.
+    """
 
     def __init__(
         self,
@@ -68,7 +79,9 @@ class ExperimentalConfig:
         if gc_detect_threshold is not None and not (
             isinstance(gc_detect_threshold, int | float) and gc_detect_threshold >= 0
         ):
-            raise _bad("gc_detect_threshold", "milliseconds, 0 or more", gc_detect_threshold)
+            raise _invalid_option(
+                "gc_detect_threshold", "milliseconds, 0 or more", gc_detect_threshold
+            )
         if mstx_domain_include and mstx_domain_exclude:
             raise ValueError(
                 "Give mstx_domain_include or mstx_domain_exclude, not both."
@@ -99,6 +112,7 @@ class ExperimentalConfig:
 
 
 def check_export_type(given: object) -> None:
+    """Refuses an unknown format, and warns of one that is not written."""
     if ExportType.Db in [_choose(ExportType, "export_type", each) for each in _as_list(given)]:
         warn("ExportType.Db is not supported. The profile is written as text.", stacklevel=3)
 
@@ -113,18 +127,18 @@ def _choose(choices: type[_Choice], option: str, given: object) -> _Choice:
     for choice in choices:
         if isinstance(given, str) and given.strip().lower() == choice.name.lower():
             return choice
-    raise _bad(
+    raise _invalid_option(
         option, "one of " + ", ".join(f"{choices.__name__}.{c.name}" for c in choices), given
     )
 
 
 def _domains(option: str, given: object) -> frozenset[object]:
     if not all(isinstance(each, str) for each in _as_list(given)):
-        raise _bad(option, "a list of names", given)
+        raise _invalid_option(option, "a list of names", given)
     return frozenset(_as_list(given))
 
 
-def _bad(option: str, expected: str, given: object) -> ValueError:
+def _invalid_option(option: str, expected: str, given: object) -> ValueError:
     return ValueError(
         f"{option} must be {expected}, but got {given!r}." + prof_error(ErrCode.VALUE)
     )

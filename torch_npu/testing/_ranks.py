@@ -25,10 +25,10 @@ from typing import Any, TypeVar
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store, TCPStore
 
 from torch_npu import npu
-from torch_npu.utils._error_code import ErrCode, dist_error
+from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import Store, TCPStore
 from torch_npu_watchdog.rank import ending
 
 _context = multiprocessing.get_context("forkserver")
@@ -62,9 +62,11 @@ class Rank:
         self.store.set(f"test/{name}", "")
 
     def wait_for(self, *names: str) -> None:
+        """Returns once some rank has announced each of the names."""
         self.store.wait([f"test/{name}" for name in names])
 
     def meet(self, name: str) -> None:
+        """A barrier of all ranks that does not use the backend under test."""
         self.announce(f"{name}/{self.rank}")
         self.wait_for(*(f"{name}/{rank}" for rank in range(self.size)))
 
@@ -124,7 +126,7 @@ def run_ranks(
         try:
             for process in ranks:
                 process.start()
-            problem = _watch(ranks, killed, time.monotonic() + deadline)
+            problem = _join_ranks(ranks, killed, time.monotonic() + deadline)
         finally:
             for process in ranks:
                 if process.pid is not None:
@@ -143,7 +145,7 @@ def run_ranks(
         ]
 
 
-def _watch(ranks: Sequence[Any], killed: Collection[int], deadline: float) -> str | None:
+def _join_ranks(ranks: Sequence[Any], killed: Collection[int], deadline: float) -> str | None:
     running = {process.sentinel: rank for rank, process in enumerate(ranks)}
     while set(running.values()) - set(killed):
         ended = multiprocessing.connection.wait(list(running), max(0, deadline - time.monotonic()))

@@ -20,19 +20,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.api import CheckpointException, _wrap_exception
+from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 from torch.distributed.checkpoint.filesystem import FileSystemWriter
 from torch.distributed.checkpoint.planner import SavePlan, WriteItem
-from torch.distributed.checkpoint.utils import _DistWrapper
 
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private.checkpoint import _DistWrapper, _wrap_exception
 from torch_npu.distributed._checkpoint.step_folders import StepFolders
 
 # A rank that is at work touches a file this often. When none has for long, the missing are dead.
 _HEARTBEAT_SECONDS = 1.0
-_SILENCE_SECONDS = 30.0
-_LONGEST_POLL_SECONDS = 0.5
+_HEARTBEAT_TIMEOUT_SECONDS = 30.0
+_MAX_POLL_SECONDS = 0.5
 
 
 class CachingSavePlanner(DefaultSavePlanner):
@@ -45,6 +45,7 @@ class CachingSavePlanner(DefaultSavePlanner):
         self._planned: SavePlan | None = None
 
     def plan_with_all_ranks(self, state: dict[str, Any], writer: FileSystemWriter) -> None:
+        """Sets `local_plan`. Every rank must call it."""
         self.set_up_planner(state, writer.storage_meta(), self.ranks.is_coordinator)
         own = self.create_local_plan()
         if not all(self.ranks.all_gather_object(own == self._planned)):
@@ -62,7 +63,10 @@ class CachingSavePlanner(DefaultSavePlanner):
 
 
 class BackgroundSave:
-    """Threads: both are daemons, so that a stuck disk cannot hold the process past a deadline."""
+    """One rank's part in a save.
+
+    Threads: both are daemons, so that a stuck disk cannot hold the process past a deadline.
+    """
 
     def __init__(
         self,
@@ -84,6 +88,7 @@ class BackgroundSave:
 
     @staticmethod
     def prepare_reports(folders: StepFolders, step: int) -> Path:
+        """Creates the folder in which the ranks report. One rank calls it."""
         reports = folders.new_reports(step)
         (reports / "written").mkdir()
         (reports / "failed").mkdir()
@@ -91,9 +96,11 @@ class BackgroundSave:
         return reports
 
     def plan(self, state: dict[str, Any]) -> None:
+        """Agrees with the other ranks on who writes what."""
         self._planner.plan_with_all_ranks(state, self._writer)
 
     def start(self) -> None:
+        """Begins to write what was planned, and returns."""
         threading.Thread(target=self._run, name="npu-checkpoint", daemon=True).start()
 
     def join(self) -> BaseException | None:
@@ -181,7 +188,7 @@ class BackgroundSave:
                     latest = os.fstat(file.fileno()).st_mtime_ns
             # Pauses are added up, so that time in which the job was stopped does not count.
             silence = silence + pause if self._is_awaited and latest == heartbeat else 0.0
-            if silence > _SILENCE_SECONDS:
+            if silence > _HEARTBEAT_TIMEOUT_SECONDS:
                 if (self.path / ".metadata").is_file():
                     return  # Rank 0 died after the commit.
                 raise TimeoutError(
@@ -190,7 +197,7 @@ class BackgroundSave:
                 )
             heartbeat = latest
             self._planner.progress += 1
-            time.sleep(pause := min(2 * pause, _LONGEST_POLL_SECONDS))
+            time.sleep(pause := min(2 * pause, _MAX_POLL_SECONDS))
 
     @contextlib.contextmanager
     def _heartbeat(self) -> Iterator[None]:

@@ -8,23 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.stateful import Stateful
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import tree_leaves
+from torch_npu._torch_private.checkpoint import flatten_state_dict
 
 # The way to a value: a dict's keys as strings, and a list's indices.
 Keys = tuple[str | int, ...]
-_MOST_NAMED = 10
+_MAX_LISTED_KEYS = 10
 
 
 def as_dicts(state: dict[str, Any]) -> dict[str, Any]:
+    """`state`, with each `Stateful` replaced by its state dict."""
     # Sorted, because `state_dict` may run collectives.
     return {
         key: state[key].state_dict() if isinstance(state[key], Stateful) else state[key]
@@ -33,6 +34,7 @@ def as_dicts(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def copy_to_host(state: dict[str, Any]) -> Any:
+    """A copy that training can no longer change."""
     options = StagingOptions(
         use_pinned_memory=False,
         use_shared_memory=False,
@@ -70,10 +72,12 @@ class RequestedKeys:
         self.branches = set(_branches(state, ()))
 
     def add(self, other: "RequestedKeys") -> None:
+        """Takes in another rank's request."""
         self.names |= other.names
         self.branches |= other.branches
 
     def check_covers(self, checkpoint: Path) -> None:
+        """Raises if the checkpoint has values that nobody has a place for."""
         try:
             metadata = FileSystemReader(checkpoint).read_metadata()
         except (pickle.UnpicklingError, EOFError) as error:
@@ -84,9 +88,9 @@ class RequestedKeys:
         left_out = self._left_out(saved)
         if not left_out:
             return
-        listed = ", ".join(left_out[:_MOST_NAMED])
-        if len(left_out) > _MOST_NAMED:
-            listed += f" and {len(left_out) - _MOST_NAMED} more"
+        listed = ", ".join(left_out[:_MAX_LISTED_KEYS])
+        if len(left_out) > _MAX_LISTED_KEYS:
+            listed += f" and {len(left_out) - _MAX_LISTED_KEYS} more"
         raise ValueError(
             f"state has no place for {listed} of {checkpoint}, so nothing was loaded. Create those "
             "entries first, or pass strict=False to leave them out. A new optimizer gets its own "

@@ -16,17 +16,22 @@ _LEFTOVER = re.compile(r"step-[0-9]+\.(partial|reports-\w+)")
 
 
 class StepFolders:
+    """The folders `step-N` under `path`, of which the newest `keep` stay."""
+
     def __init__(self, path: Path, keep: int | None) -> None:
         self.path = path
         self._keep = keep
 
     def complete(self, step: int) -> Path:
+        """Where a step's checkpoint lies once it is whole."""
         return self.path / f"step-{step}"
 
     def partial(self, step: int) -> Path:
+        """Where it lies while it is written or removed."""
         return self.path / f"step-{step}.partial"
 
     def steps(self) -> list[int]:
+        """The steps that have a whole checkpoint, in ascending order."""
         named = sorted(int(entry[1]) for entry in self._matching(_COMPLETE))
         for entry in map(self.complete, named):
             if entry.is_symlink() and not entry.exists():
@@ -35,14 +40,15 @@ class StepFolders:
         return [step for step in named if (self.complete(step) / ".metadata").is_file()]
 
     def prepare(self, step: int) -> None:
+        """Removes what earlier saves have left, and creates the step's partial folder."""
         newest = max([-1, *self.steps()])
         if newest >= step or os.path.lexists(self.complete(step)):
             raise FileExistsError(
-                f"Cannot save step {step}, because {self.complete(max(newest, step))} exists. Resume "
-                "from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
+                f"Cannot save step {step}, because {self.complete(max(newest, step))} exists. "
+                "Resume from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
             )
         for entry in self._matching(_LEFTOVER):
-            with _or_warn(leftover := self.path / entry[0]):
+            with _warn_if_not_removed(leftover := self.path / entry[0]):
                 _remove(leftover)
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.partial(step).mkdir()
@@ -52,6 +58,7 @@ class StepFolders:
         return Path(tempfile.mkdtemp(prefix=f"step-{step}.reports-", dir=self.path))
 
     def publish(self, step: int) -> None:
+        """Gives the step's folder its final name, and removes the checkpoints beyond `keep`."""
         _fsync_folder(self.partial(step))
         self.partial(step).rename(self.complete(step))
         _fsync_folder(self.path)
@@ -64,7 +71,7 @@ class StepFolders:
             steps[: -self._keep], key=lambda each: not self.complete(each).is_symlink()
         ):
             if self.complete(old).resolve() not in kept:
-                with _or_warn(self.complete(old)):
+                with _warn_if_not_removed(self.complete(old)):
                     # Renamed first, so that a kill leaves no half of it under a good name.
                     _remove(self.complete(old).rename(self.partial(old)))
 
@@ -81,7 +88,7 @@ def _remove(entry: Path) -> None:
 
 
 @contextlib.contextmanager
-def _or_warn(old: Path) -> Iterator[None]:
+def _warn_if_not_removed(old: Path) -> Iterator[None]:
     """What cannot be removed must not keep a job from saving."""
     try:
         yield

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 import torch
 
+from torch_npu._torch_private import _storage_Use_Count
+
 
 class BufferPool:
     """Hands out memory again once no tensor refers to it, and never gives any back.
@@ -21,6 +23,7 @@ class BufferPool:
         self._buffers: dict[object, list[torch.UntypedStorage]] = defaultdict(list)
 
     def take(self, size: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """An uninitialised tensor for the current stream."""
         count = math.prod(size)
         wanted = count * dtype.itemsize
         stream = torch.get_device_module(device).current_stream(device)
@@ -47,7 +50,7 @@ def _best_free(buffers: list[torch.UntypedStorage], wanted: int) -> int | None:
     sizes = {
         index: buffer.nbytes()
         for index, buffer in enumerate(buffers)
-        if torch._C._storage_Use_Count(buffer._cdata) == 1
+        if _storage_Use_Count(buffer._cdata) == 1
     }
     return min(sizes, key=lambda i: (sizes[i] < wanted, abs(sizes[i] - wanted)), default=None)
 

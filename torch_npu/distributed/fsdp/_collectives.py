@@ -5,19 +5,21 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
-    DefaultAllGather,
-    DefaultReduceScatter,
-)
-from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState, is_bw
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from torch_npu._C._distributed_c10d import _set_label
+from torch_npu._torch_private.fsdp import (
+    DefaultAllGather,
+    DefaultReduceScatter,
+    FSDPParamGroup,
+    FSDPState,
+    TrainingState,
+    is_bw,
+)
 from torch_npu.distributed.fsdp._buffers import BufferPool, shared_pool
 
 
 def install(state: FSDPState) -> None:
+    """Replaces the all-gather and the reduce-scatter of a sharded module."""
     is_pooled = any(getattr(each, "_use_mem_cache", False) for each in state._modules)
     pool = shared_pool(state._device) if is_pooled else None
     module: Any = state._modules[0]

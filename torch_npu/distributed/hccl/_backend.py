@@ -4,11 +4,11 @@ import copy
 from typing import Any
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import _DistributedBackendOptions
 
 from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private import _DistributedBackendOptions
 from torch_npu.distributed import _sync_batch_norm
 from torch_npu.distributed.hccl import _wrappers
 from torch_npu.distributed.hccl._recovery import reinit_process_group
@@ -16,10 +16,12 @@ from torch_npu.distributed.watchdog import _publisher
 
 
 def is_hccl_available() -> bool:
+    """Whether `hccl` is registered as a backend of `torch.distributed`."""
     return "hccl" in dist.Backend.backend_list
 
 
 def register() -> None:
+    """Adds the backend, and all that its groups need from Python."""
     # By this the watchdog tells our backend from Huawei's.
     _create.job_secret = _c10d._job_secret  # type: ignore[attr-defined]
     _create.call_kernel = _c10d._call_kernel  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ from torch_npu.profiler.analysis.job import (
 
 _TOLERANCE = 20.0  # Microseconds by which the times in one trace may be off.
 _MAX_DRIFT = 1e-3
-_WORST_PLAUSIBLE_FIT = 5000.0
+_MAX_FIT_ERROR = 5000.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Clock:
         return time + self.offset + self.drift * (time - self.origin)
 
     def undo(self, time: float) -> float:
+        """Turns a time of the first rank into this rank's."""
         return self.origin + (time - self.offset - self.origin) / (1 + self.drift)
 
 
@@ -59,6 +60,7 @@ class _AlignedTimes:
 
 
 def align_clocks(job: Job, collectives: list[Collective]) -> dict[int, Clock]:
+    """Each rank's clock. Doubts go into `job.problems`."""
     took_part: dict[int, list[int]] = collections.defaultdict(list)
     for index, parts in enumerate(collectives):
         if all(call.succeeded for call in parts.values()):
@@ -144,7 +146,7 @@ def _fit(samples: list[_Sample], shared: Clock | None, rank: Rank, job: Job) -> 
         drift = _best_drift(samples, origin)
         least, most = _bounds(samples, drift, origin)
     if least > most:
-        if least - most > _WORST_PLAUSIBLE_FIT:
+        if least - most > _MAX_FIT_ERROR:
             job.problems.append(
                 f"no setting of rank {rank.number}'s clock fits its collectives, by "
                 f"{(least - most) / 1000:.1f} ms. The clock was changed, or the run is another"

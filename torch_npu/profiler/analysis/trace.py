@@ -16,15 +16,19 @@ _STEP = re.compile(r"ProfilerStep#(\d{1,18})")
 
 
 class MergedTraceError(TraceError):
-    pass
+    """The file is a timeline of all ranks, and not one rank's trace."""
 
 
 class Group(NamedTuple):
+    """A process group, with its global ranks."""
+
     name: str
     ranks: tuple[int, ...]
 
 
 class Step(NamedTuple):
+    """A training step."""
+
     number: int | None  # None for a whole trace that has no steps.
     start: float
     end: float
@@ -61,6 +65,8 @@ class CollectiveCall:
 
 @dataclass
 class Trace:
+    """What is kept of one trace file."""
+
     path: Path
     header: dict[str, Any] = field(default_factory=dict)
     base: int = 0  # Microseconds of Unix time, by that rank's clock.
@@ -94,6 +100,7 @@ class Trace:
 
 
 def is_communication(work: DeviceWork) -> bool:
+    """Whether it is a collective or a transfer between ranks."""
     return work.name.startswith("hccl::")
 
 
@@ -141,17 +148,18 @@ def _add_event(trace: Trace, event: Event, launches: dict[int, float], step: str
         launches[launch.args.correlation] = launch.ts
         trace.process = launch.pid
     elif category == "user_annotation":
-        _add_step(trace, schema.parse(event, schema.Span), step)
+        _add_step(trace, event, step)
     elif category == "Trace":
         window = schema.parse(event, schema.Span)
         trace.window = window.ts, window.end
 
 
-def _add_step(trace: Trace, span: schema.Span, step_name: str | None) -> None:
-    if span.name == step_name:
-        trace.steps.append(Step(None, span.ts, span.end))
-    elif step_name is None and (match := _STEP.fullmatch(span.name)):
-        trace.steps.append(Step(int(match[1]), span.ts, span.end))
+def _add_step(trace: Trace, event: Event, step_name: str | None) -> None:
+    name = schema.parse(event, schema.Named).name
+    numbered = _STEP.fullmatch(name) if step_name is None else None
+    if numbered or name == step_name:  # The times of other ranges are not needed.
+        span = schema.parse(event, schema.Span)
+        trace.steps.append(Step(int(numbered[1]) if numbered else None, span.ts, span.end))
 
 
 def _add_work(trace: Trace, event: Event, launches: dict[int, float]) -> None:

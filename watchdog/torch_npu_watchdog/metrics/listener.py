@@ -20,7 +20,7 @@ _HANDOVER_SECONDS = 1
 
 
 def open_for_job(environment: Mapping[str, str]) -> socket.socket | None:
-    """None if no port is set. A failure is only a warning."""
+    """Opens a job's metrics port. None if no port is set. A failure is only a warning."""
     if not (setting := environment.get(PORT_VARIABLE, "")).strip():
         return None
     try:
@@ -31,21 +31,22 @@ def open_for_job(environment: Mapping[str, str]) -> socket.socket | None:
 
 
 def parse_port(text: str) -> int:
+    """A port number, or a ValueError that says what one is."""
     digits = text.strip()
     if not (digits.isdecimal() and len(digits) <= 5 and 0 < int(digits) < 65536):
         raise ValueError(f"{text!r} is not a port number from 1 to 65535")
     return int(digits)
 
 
-def listen(address: str | None, port: int, patience: float = 0) -> socket.socket:
+def listen(address: str | None, port: int, retry_seconds: float = 0) -> socket.socket:
     """Open the port, on loopback by default, or raise an OSError that says why not."""
     host = (address or "").strip().strip("[]") or LOOPBACK
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + retry_seconds
     while True:
         try:
             choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            family, *_, place = min(choices, key=lambda choice: choice[0])  # IPv4 first.
-            return socket.create_server(place, family=family)
+            family, *_, socket_address = min(choices, key=lambda choice: choice[0])  # IPv4 first.
+            return socket.create_server(socket_address, family=family)
         except (OSError, UnicodeError) as error:
             code = getattr(error, "errno", None) or 0
             if code != errno.EADDRINUSE or time.monotonic() >= deadline:

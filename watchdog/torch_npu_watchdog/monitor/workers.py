@@ -4,6 +4,7 @@ import queue
 import threading
 from collections.abc import Callable
 
+from torch_npu_watchdog import threads
 from torch_npu_watchdog.text import say
 
 
@@ -18,13 +19,15 @@ class Worker:
         self._has_warned = False
 
     def submit(self, task: Callable[[], object]) -> None:
+        """Queues a task. The first starts the thread."""
         if self._latest is None:
-            threading.Thread(target=self._run, name=self._purpose, daemon=True).start()
+            threads.start(self._purpose, self._run)
         self._latest = threading.Event()
         self._tasks.put((task, self._latest))
 
-    def is_idle(self, patience: float = 0) -> bool:
-        return self._latest is None or self._latest.wait(patience)
+    def is_idle(self, timeout: float = 0) -> bool:
+        """Whether all tasks are done, or are within `timeout` seconds."""
+        return self._latest is None or self._latest.wait(timeout)
 
     def _run(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""This process's place in a watched job: its board, its monitor, and what publishes there."""
+"""This process's part in a watched job: its board, its monitor, and what publishes there."""
 
 import contextlib
 import fcntl
@@ -12,13 +12,13 @@ from typing import Any, Protocol
 
 import msgspec
 
-from torch_npu_watchdog import files, settings, tracebacks
+from torch_npu_watchdog import files, settings, threads, tracebacks
 from torch_npu_watchdog.board import folders, layout, rank_file
 from torch_npu_watchdog.board.records import Incident, KeptVerdict, Trace, as_dict
 from torch_npu_watchdog.clock import RunningClock
 from torch_npu_watchdog.rank import callbacks, ending, stacks
-from torch_npu_watchdog.rank.latecomers import Latecomers
-from torch_npu_watchdog.rank.rendezvous import Place, Rendezvous
+from torch_npu_watchdog.rank.missing_ranks import MissingRankReporter
+from torch_npu_watchdog.rank.rendezvous import NodeAssignment, Rendezvous
 from torch_npu_watchdog.rank.supervisor import Supervisor
 from torch_npu_watchdog.text import encodable, say
 
@@ -34,19 +34,23 @@ class Publisher(Protocol):
     def publish(self) -> None:
         """Brings its file up to date."""
 
-    def trace(self) -> Trace: ...
+    def trace(self) -> Trace:
+        """Its flight recorder."""
 
     def tick(self, now: float) -> None:
-        """On the job's thread."""
+        """Does its periodic work, on the job's thread."""
 
     def leave(self, error: BaseException | None) -> None:
         """Publishes its last state, unless it has. `error` is what the script is ending with."""
 
 
-def found(
+def create(
     store: Any, secret: bytes, name: str, ranks: list[int], rank: int, timeout: float
 ) -> "Job | None":
-    """Blocks until all of `ranks` have called it. None if this rank has to do without."""
+    """Joins a new job.
+
+    Blocks until all of `ranks` have called it. None if this rank has to do without.
+    """
     settings.check_switch()
     chosen = settings.read()
     for job in [job for job in _jobs if job.has_ended]:
@@ -57,13 +61,17 @@ def found(
     try:
         reservation.bind(("", 0))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
-        latecomers = Latecomers(chosen, name, ranks, rank, timeout)
-        rendezvous = Rendezvous(store, secret, name, ranks, rank, latecomers)
-        place = rendezvous.meet(reservation.getsockname()[1])
-        latecomers.note_all_present()
+        reporter = MissingRankReporter(chosen, name, ranks, rank, timeout)
+        rendezvous = Rendezvous(store, secret, name, ranks, rank, reporter)
+        assignment = rendezvous.run(reservation.getsockname()[1])
+        reporter.note_all_present()
         try:
-            kept = reservation.dup() if place.roster and len(place.roster.nodes) > 1 else None
-            _jobs.append(Job(chosen, place, ranks, ranks[rank], kept))
+            kept = (
+                reservation.dup()
+                if assignment.roster and len(assignment.roster.nodes) > 1
+                else None
+            )
+            _jobs.append(Job(chosen, assignment, ranks, ranks[rank], kept))
         except OSError as error:
             say(f"warning: rank {ranks[rank]} runs without it. {error}")
             return None
@@ -74,10 +82,12 @@ def found(
 
 
 def open_jobs() -> list["Job"]:
+    """This process's jobs that have not ended, oldest first."""
     return [job for job in _jobs if not job.has_ended]
 
 
 def current() -> "Job":
+    """The newest open job. Raises RuntimeError if there is none."""
     if jobs := open_jobs():
         return jobs[-1]
     raise RuntimeError(
@@ -87,7 +97,10 @@ def current() -> "Job":
 
 
 def finish_jobs(error: BaseException | None, only_ended: bool) -> str | None:
-    """Returns a verdict that the script has not been told, if its results may be wrong."""
+    """Leaves this process's jobs.
+
+    Returns a verdict that the script has not been told, if its results may be wrong.
+    """
     unheard = None
     for job in [job for job in reversed(_jobs) if job.has_ended or not only_ended]:
         for publisher in list(job.publishers.values()):
@@ -97,6 +110,7 @@ def finish_jobs(error: BaseException | None, only_ended: bool) -> str | None:
 
 
 def end_process(error: BaseException | None) -> None:
+    """Leaves all jobs, as the process ends with `error` or None."""
     finish_jobs(error, only_ended=False)
     callbacks.let_finish()
 
@@ -107,15 +121,15 @@ class Job:
     def __init__(
         self,
         chosen: settings.Settings,
-        place: Place,
+        assignment: NodeAssignment,
         ranks: list[int],
         rank: int,
         reservation: socket.socket | None,
     ) -> None:
-        self.settings, self.token, self.ranks, self.rank = chosen, place.job, ranks, rank
+        self.settings, self.token, self.ranks, self.rank = chosen, assignment.job, ranks, rank
         self.publishers: dict[str, Publisher] = {}
         self.ends_with_hccl = False  # Whether an hccl group of ours is its default group.
-        self.board = folders.create_board(place.job, place.node, chosen.temporary)
+        self.board = folders.create_board(assignment.job, assignment.node, chosen.temporary)
         self._reservation = reservation
         self._files: dict[str, int] = {}  # Its publishers'.
         self._process = files.open_own(self._path(""), os.O_RDWR | os.O_CREAT | os.O_APPEND)
@@ -123,21 +137,24 @@ class Job:
         self._wake = files.open_pipe(self._path(".wake"))
         self._dump_pipe = self._open_dump_pipe()
         self._supervisor = Supervisor(self.board, chosen, len(ranks))
-        if place.roster:
+        if assignment.roster:
             self._supervisor.claim()
-            files.write_whole(self.board / "roster.json", msgspec.json.encode(place.roster))
-            folders.write_info(self.board, place.roster, chosen.run_id)
+            files.write_whole(self.board / "roster.json", msgspec.json.encode(assignment.roster))
+            folders.write_info(self.board, assignment.roster, chosen.run_id)
             self._supervisor.start()
         self._announced: tuple[int, bool] = 0, False
         self._verdict: KeptVerdict | None = None
-        self._is_finishing = self._was_told = self._has_finished = False
-        self._is_spoiled = False  # Whether a mismatch may have given this rank wrong results.
+        self._is_finishing = self._knows_verdict = self._has_finished = False
+        self._may_have_wrong_results = (
+            False  # Whether a mismatch may have given this rank wrong results.
+        )
         self._is_over = threading.Event()
         self._lock = threading.Lock()  # Guards the descriptors against their closing.
-        threading.Thread(target=self._run, name=tracebacks.SERVICE_THREAD, daemon=True).start()
+        threads.start(tracebacks.SERVICE_THREAD, self._run)
 
     @property
     def has_ended(self) -> bool:
+        """Whether the job is being finished, or its default hccl group has gone."""
         if self._is_finishing:
             return True
         with self._lock:
@@ -147,13 +164,15 @@ class Job:
 
     @property
     def is_connected(self) -> bool:
+        """Whether all of the job's monitors have been in touch."""
         return self._supervisor.is_connected
 
     def wake_monitor(self) -> None:
+        """Has the monitor look at the board at once."""
         folders.notify(self.board / "wake", b"!")
 
     def finish(self) -> str | None:
-        """Waits for the monitor's last word. A verdict that has not been raised makes the process
+        """Waits for the monitor's answer. A verdict that has not been raised makes the process
         end badly, and is returned if this rank's results may be wrong."""
         with self._lock:
             self._is_finishing = True
@@ -163,12 +182,13 @@ class Job:
         self._is_over.wait(_RELEASE_SECONDS + len(self.ranks) / 1000 + 5)
         with contextlib.suppress(ValueError):
             _jobs.remove(self)
-        if self._was_told or self._verdict is None:
+        if self._knows_verdict or self._verdict is None:
             return None
         ending.note_unheard_verdict(self._verdict.summary)
-        return self._verdict.message if self._is_spoiled else None
+        return self._verdict.message if self._may_have_wrong_results else None
 
     def status(self) -> dict[str, Any]:
+        """What `torch_npu_watchdog.status` returns."""
         from torch_npu_watchdog.board.reading import read_slots
 
         self.publish()
@@ -181,6 +201,7 @@ class Job:
         }
 
     def dump(self, path: Path | None) -> Path:
+        """Writes this rank's flight recorder to `path` or the default place, and returns that."""
         from torch_npu_watchdog.dumps import recorder_writer
 
         path = path or recorder_writer.default_path(self.settings, self.token, self.rank)
@@ -189,11 +210,12 @@ class Job:
         return path
 
     def publish(self) -> None:
+        """Brings this rank's files up to date."""
         for publisher in list(self.publishers.values()):
             publisher.publish()
 
     def signatures(self) -> dict[str, dict[int, int]]:
-        """Of all the calls that this rank has made on transports that do not compare them."""
+        """The signatures of this rank's calls on transports that do not compare them."""
         from torch_npu_watchdog.diagnosis.signatures import signatures_of
 
         self.publish()
@@ -202,12 +224,12 @@ class Job:
         return signatures_of(rank_file.merged(states)) if states else {}
 
     def await_verdict(self, seconds: float) -> str | None:
-        """Its message, which the caller must raise."""
+        """Waits so long for a fatal verdict. Returns its message, which the caller must raise."""
         self.wake_monitor()
         deadline = time.monotonic() + seconds
         while self._verdict is None and time.monotonic() < deadline:
             time.sleep(0.01)
-        self._was_told |= self._verdict is not None
+        self._knows_verdict |= self._verdict is not None
         return self._verdict.message if self._verdict else None
 
     def _path(self, suffix: str) -> Path:
@@ -301,11 +323,13 @@ class Job:
         self._read_incidents()
         # A verdict that came after the rank had left concerns it only if it spoils its results.
         is_mismatch = self._verdict is not None and self._verdict.kind == "mismatch"
-        self._is_spoiled = must_compare and is_mismatch
-        is_concerned = self._is_spoiled or any(header.verdict_length for header in headers)
+        self._may_have_wrong_results = must_compare and is_mismatch
+        is_affected = self._may_have_wrong_results or any(
+            header.verdict_length for header in headers
+        )
         # In a recovery the script has heard of the fault in its own way.
         has_heard = any(header.has_raised for header in headers) or (state and state.paused)
-        self._was_told |= bool(has_heard or not is_concerned)
+        self._knows_verdict |= bool(has_heard or not is_affected)
 
     def _close(self) -> None:
         with self._lock:

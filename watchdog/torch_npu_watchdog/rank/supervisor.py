@@ -7,13 +7,12 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 
 import msgspec
 
-from torch_npu_watchdog import files
+from torch_npu_watchdog import files, threads
 from torch_npu_watchdog.board import layout
 from torch_npu_watchdog.metrics import listener
 from torch_npu_watchdog.settings import Settings
@@ -43,7 +42,9 @@ class Supervisor:
     def __init__(self, board: Path, settings: Settings, job_size: int) -> None:
         self._board, self._settings, self._environment = board, settings, dict(os.environ)
         self._file = files.open_own(board / "monitor", os.O_RDWR | os.O_CREAT)
-        self._patience = _STOPPED_SECONDS + job_size / 2000  # A large job takes long to judge.
+        self._heartbeat_timeout = (
+            _STOPPED_SECONDS + job_size / 2000
+        )  # A large job takes long to diagnose.
         self._heartbeat, self._heard_at = -1, 0.0
         self._starts = 0
 
@@ -57,7 +58,7 @@ class Supervisor:
         os.pwrite(self._file, layout.MONITOR_FILE.pack(0, time.monotonic_ns(), False), 0)
 
     def start(self) -> None:
-        """The metrics port is open when it returns."""
+        """Starts the monitor. The metrics port is open when it returns."""
         self._starts += 1
         metrics = listener.open_for_job(self._environment)
         try:
@@ -65,18 +66,19 @@ class Supervisor:
         except OSError as error:
             say(f"warning: could not start the monitor. {error}")
         else:
-            threading.Thread(target=process.wait, name=SERVICE_THREAD, daemon=True).start()
+            threads.start(SERVICE_THREAD, process.wait)
         finally:
             if metrics:
                 metrics.close()
 
     def tick(self, now: float) -> None:
+        """Kills a monitor that has stopped, and replaces one that has gone."""
         heartbeat, claimed_at, _ = self._read()
         pid = layout.lock_holder(self._file)
         if heartbeat != self._heartbeat or pid is None:
             self._heartbeat, self._heard_at = heartbeat, now
         if pid is not None and pid > 0:
-            if now - self._heard_at > self._patience + _START_SECONDS * (heartbeat == 0):
+            if now - self._heard_at > self._heartbeat_timeout + _START_SECONDS * (heartbeat == 0):
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)  # The kernel has named it, and no file.
             return
@@ -84,9 +86,10 @@ class Supervisor:
         if (heartbeat or claimed_at) and not is_starting and self._starts < _MOST_STARTS:
             self.claim()
             with contextlib.suppress(RuntimeError):  # The interpreter is ending.
-                threading.Thread(target=self._restart, daemon=True).start()
+                threads.start("restart the monitor", self._restart)
 
     def close(self) -> None:
+        """Lets go of the monitor's file. The monitor goes on."""
         os.close(self._file)
 
     def _read(self) -> tuple[int, ...]:

@@ -13,16 +13,17 @@ from typing import Any
 import torch.distributed as dist
 
 from torch_npu_watchdog import settings
+from torch_npu_watchdog.recorder import torch_private
 
 _Function = Callable[..., Any]
 _JOB_MODULE = "torch_npu_watchdog.rank.job"
 
 
 def install() -> None:
-    """Again, if another package may have replaced a function."""
+    """Wraps the functions. Call it again if another package may have replaced one."""
     if not dist.is_available():
         return
-    wrappers = {"_new_process_group_helper": _new_group, "destroy_process_group": _destroy_group}
+    wrappers = {torch_private.NEW_GROUP_HELPER: _new_group, "destroy_process_group": _destroy_group}
     for name, wrapper in wrappers.items():
         original = getattr(dist.distributed_c10d, name)
         if hasattr(original, "is_watched"):
@@ -34,6 +35,7 @@ def install() -> None:
 
 
 def start_recorder(job: Any, notes_sigterm: bool = False) -> None:
+    """Starts following other backends' calls for this job, unless that has been done."""
     from torch_npu_watchdog.recorder import kernels, registry
     from torch_npu_watchdog.recorder.recorder import Recorder
     from torch_npu_watchdog.text import say
@@ -75,7 +77,7 @@ def _new_group(original: _Function, *arguments: Any, **options: Any) -> Any:
     is_native_too = len(registry.followed(backends)) < len(backends)
     if is_default:
         jobs.finish_jobs(None, only_ended=False)  # Of a default group that was aborted.
-        job = _found_job(given["store"], given["group_name"], members, rank, timeout)
+        job = _create_job(given["store"], given["group_name"], members, rank, timeout)
     else:
         job = next((job for job in jobs.open_jobs() if set(job.ranks) >= set(members)), None)
     if job:
@@ -91,16 +93,16 @@ def _new_group(original: _Function, *arguments: Any, **options: Any) -> Any:
     return handle, store
 
 
-def _found_job(store: Any, name: str, ranks: list[int], rank: int, timeout: float) -> Any:
-    from torch_npu_watchdog.rank import job, latecomers
+def _create_job(store: Any, name: str, ranks: list[int], rank: int, timeout: float) -> Any:
+    from torch_npu_watchdog.rank import job, missing_ranks
     from torch_npu_watchdog.rank.secret import job_secret
     from torch_npu_watchdog.recorder import registry
 
     own = registry.own_backend()
     secret = own.job_secret(store) if own else job_secret(store)
     try:
-        return job.found(store, secret, name, ranks, rank, timeout)
-    except latecomers.RendezvousError as error:
+        return job.create(store, secret, name, ranks, rank, timeout)
+    except missing_ranks.RendezvousError as error:
         raise dist.DistBackendError(str(error)) from None
 
 

@@ -1,7 +1,8 @@
 """Records a rank's calls on other backends, publishes them, and raises the monitor's verdict.
 
 Threads: callers run `begin`, `launched`, `refuse` and `wait`, which take no lock while all is well.
-The job's thread runs `tick`. The lock guards the accounts and the rank file's texts.
+The job's thread runs `tick`. The lock guards the accounts and the rank file's texts, and is taken
+before `streams.capture_lock`.
 """
 
 import contextlib
@@ -17,12 +18,12 @@ from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from torch_npu_watchdog import tracebacks
+from torch_npu_watchdog import threads, tracebacks
 from torch_npu_watchdog.board.rank_file import RankFileWriter
 from torch_npu_watchdog.board.records import Call, RankState, Trace
 from torch_npu_watchdog.rank import callbacks, ending, identity
 from torch_npu_watchdog.rank.job import Job
-from torch_npu_watchdog.recorder import call_site, sigterm, traces
+from torch_npu_watchdog.recorder import call_site, sigterm, torch_private, traces
 from torch_npu_watchdog.recorder.groups import COLLECTIVES, Group, Operation, Template
 from torch_npu_watchdog.recorder.progress import Progress, failure_of, plain_wait
 from torch_npu_watchdog.text import encodable, say
@@ -30,7 +31,6 @@ from torch_npu_watchdog.text import encodable, say
 _VERDICT_SECONDS = 4
 # For a rank that seems blocked in its backend to come out and raise the verdict.
 _BLOCKED_SECONDS = 0.5
-_NOTABLE_SECONDS = 0.05  # A younger call is not worth reading its group's timeout for.
 _DRAIN_SECONDS = _ABORT_SECONDS = 10
 _DRAIN_AFTER_ERROR_SECONDS = 0.5
 _WAIT_SLICE = timedelta(seconds=0.1)
@@ -63,13 +63,14 @@ class Recorder:
         self._ticked_at: float | None = None
         self._since_verdict = 0.0
         self._traces_given = 0
-        self._decided = threading.Event()
-        self._patience_ends: float | None = None
-        self._sigterm = sigterm.Notice(self._file.file) if notes_sigterm else None
+        self._has_verdict = threading.Event()
+        self._verdict_deadline: float | None = None
+        self._sigterm = sigterm.SigtermMarker(self._file.file) if notes_sigterm else None
         self.publish()
         job.publishers["recorder"] = self
 
     def add_group(self, name: str, backend: str, members: list[int], timeout: float) -> Group:
+        """Starts following a group on one backend. `members` are global ranks."""
         key = name, backend, tuple(members)
         with self._lock:
             self._times_made[key] += 1
@@ -96,6 +97,7 @@ class Recorder:
         return result
 
     def begin(self, template: Template) -> Operation:
+        """Records a call that is about to be made, or raises the verdict if there is one."""
         if self.verdict:
             self.raise_verdict()
         if threading.get_ident() == self._main_thread:
@@ -120,7 +122,7 @@ class Recorder:
         return operation
 
     def refuse(self, operation: Operation, error: BaseException) -> None:
-        """The call has raised. If it was only for its arguments, it never happened."""
+        """Records that a call has raised. If it was only for its arguments, it never happened."""
         queue = operation.template.queue
         if failure := failure_of(error):
             operation.is_launched, queue.group.failure = True, queue.group.failure or failure
@@ -135,7 +137,7 @@ class Recorder:
                 self._calls -= 1
 
     def wait(self, operation: Operation, wait: Callable[..., _T], *arguments: Any) -> _T:
-        """`wait` blocks the host, or only the current stream, until the operation has ended."""
+        """Calls `wait`, which blocks the host or the current stream until the operation ends."""
         template, work = operation.template, operation.work
         group = template.queue.group
         operation.awaited = operation.is_waited_on = True
@@ -162,6 +164,7 @@ class Recorder:
         return result
 
     def forget(self, operation: Operation) -> None:
+        """Drops what holds an operation's work object, and so its tensors."""
         self.by_work.pop(operation.work, None)
         for storage in operation.storages:
             if self.by_storage.get(storage) is operation:
@@ -169,6 +172,7 @@ class Recorder:
         operation.work, operation.storages = None, ()
 
     def report_fault(self, fault: str, detail: str) -> NoReturn:
+        """Publishes a fault that this rank has found in itself, and raises the verdict on it."""
         self.state.fault, self.state.detail = fault, encodable(detail[:_LONGEST_DETAIL])
         self._await_verdict()
         if self.verdict:
@@ -183,11 +187,13 @@ class Recorder:
             self.raise_verdict(f"\nThis rank's own error: {error}")
 
     def raise_verdict(self, addition: str = "") -> NoReturn:
+        """Raises the verdict to the script, with `addition` after it."""
         self._has_raised = True
         self._file.note_raised()
         raise dist.DistBackendError(self.verdict + addition) from None
 
     def publish(self, elapsed: float = 0) -> None:
+        """Brings the rank file up to date. `elapsed` seconds are added to the waits."""
         with self._lock:
             if self.has_left:
                 return
@@ -202,17 +208,19 @@ class Recorder:
             self._file.publish(state)
 
     def trace(self) -> Trace:
+        """The flight recorder."""
         with self._lock:
             self.progress.update(self._groups, 0)
             return traces.make_trace(self.job.rank, list(self._ring), self._calls)
 
     def tick(self, now: float) -> None:
+        """Publishes, answers the monitor, and ends a rank that does not act on its verdict."""
         if self.has_left:
             return
         elapsed = 0 if self._ticked_at is None else now - self._ticked_at
         self._ticked_at = now
         was_well = not (self.state.fault or self.state.has_failed_group)
-        self._follow_pytorch()
+        self._sync_with_pytorch()
         self.publish(elapsed)
         if was_well and (self.state.fault or self.state.has_failed_group):
             self.job.wake_monitor()
@@ -220,7 +228,7 @@ class Recorder:
         is_new = header.verdict_length > 0 and not self.verdict
         if is_new:
             self.verdict = self._file.verdict()
-            self._decided.set()
+            self._has_verdict.set()
         if is_new or header.traces_wanted != self._traces_given:
             self._traces_given = header.traces_wanted
             self._publish_trace()
@@ -233,6 +241,7 @@ class Recorder:
                 self._terminate(f"has neither exited nor destroyed its groups {grace:g} s")
 
     def leave_group(self, handle: object, error: BaseException | None) -> None:
+        """Stops following one of PyTorch's groups, once its calls have had time to end."""
         groups = [each for each in self._groups if each.handle is handle and each.state == "open"]
         self._leave_groups(groups, error)
         with self._lock:
@@ -242,6 +251,7 @@ class Recorder:
         self.publish()
 
     def leave(self, error: BaseException | None) -> None:
+        """Leaves all groups and publishes the last state. `error` is what the script ends with."""
         if self.has_left:
             return
         self.publish()  # For the failures that came before the error.
@@ -261,23 +271,27 @@ class Recorder:
 
     @contextlib.contextmanager
     def aborting_stuck_groups(self) -> Iterator[None]:
-        """Around their destruction. If that blocks all the same, the process ends."""
+        """Aborts stuck groups ahead of their destruction. If that blocks too, the process ends."""
         if not self.stuck_groups:
             yield
             return
-        timer = threading.Timer(_ABORT_SECONDS, self._terminate, ["cannot abort its groups"])
-        timer.daemon = True
-        timer.start()
+        is_done = threading.Event()
+
+        def terminate_if_late() -> None:
+            if not is_done.wait(_ABORT_SECONDS):
+                self._terminate("cannot abort its groups")
+
+        threads.start("abort deadline", terminate_if_late)
         try:
             while self.stuck_groups:
                 with contextlib.suppress(RuntimeError):  # Not every backend can.
                     self.stuck_groups.pop().abort()
             yield
         finally:
-            timer.cancel()
+            is_done.set()
 
     def abandon(self) -> None:
-        """Without a word, as in a forked child."""
+        """Leaves without publishing, as in a forked child."""
         self.has_left = True
         if self._sigterm:
             self._sigterm.close()
@@ -291,7 +305,7 @@ class Recorder:
                     op for group in groups for q in group.active_queues() for op in list(q.open)
                 ]
 
-        def patience(operation: Operation) -> float:
+        def drain_timeout(operation: Operation) -> float:
             """A script may end with calls under way, which a slow peer has yet to come to."""
             template, group = operation.template, operation.template.queue.group
             if group.failure or not template.is_pollable:
@@ -303,7 +317,9 @@ class Recorder:
             return _DRAIN_SECONDS * (template.call.op == "send")
 
         began = _now()
-        while not self.verdict and _now() - began < max(map(patience, unfinished()), default=0):
+        while not self.verdict and _now() - began < max(
+            map(drain_timeout, unfinished()), default=0
+        ):
             time.sleep(0.002 if _now() - began < 1 else 0.05)
         for operation in unfinished():
             group = operation.template.queue.group
@@ -319,21 +335,15 @@ class Recorder:
             for operation in unfinished():
                 self.forget(operation)
             for group in groups:
-                group.state, group.handle = "left", None
+                group.state, group.handle, group.options = "left", None, None
 
-    def _follow_pytorch(self) -> None:
+    def _sync_with_pytorch(self) -> None:
         """A script may change a group's timeout, or abort the group."""
         for group in [group for group in self._groups if group.handle is not None]:
-            if group.handle not in dist.distributed_c10d._world.pg_map:
+            if not torch_private.is_registered(group.handle):
                 self._leave_groups([group], RuntimeError("aborted"))
-            elif not group.is_stream_ordered and self._has_lasting_call(group):
+            elif not group.is_stream_ordered:
                 group.read_timeout()
-
-    def _has_lasting_call(self, group: Group) -> bool:
-        before = _now() - _NOTABLE_SECONDS
-        with self._lock:
-            calls = (each for queue in group.active_queues() for each in list(queue.open))
-            return any(each.ended is None and each.created < before for each in calls)
 
     def _wait_in_slices(self, work: Any) -> None:
         """Gloo's `abort` does not release a blocked call."""
@@ -364,9 +374,9 @@ class Recorder:
         self.publish()
         self.job.wake_monitor()
         # Once is enough. If no verdict came then, none will.
-        if self._patience_ends is None:
-            self._patience_ends = _now() + _VERDICT_SECONDS + len(self.job.ranks) / 4000
-        self._decided.wait(max(self._patience_ends - _now(), 0))
+        if self._verdict_deadline is None:
+            self._verdict_deadline = _now() + _VERDICT_SECONDS + len(self.job.ranks) / 4000
+        self._has_verdict.wait(max(self._verdict_deadline - _now(), 0))
 
     def _publish_trace(self) -> None:
         with contextlib.suppress(OSError):
@@ -374,15 +384,13 @@ class Recorder:
         self.job.wake_monitor()
 
     def _terminate(self, reason: str) -> NoReturn:
-        def last_words() -> None:
+        def log_reason() -> None:
             summary = self.verdict.partition("\n")[0]
             after = f" after this verdict: {summary}" if summary else "."
             say(f"terminating rank {self.job.rank}, which {reason}{after}")
             sys.stdout.flush()
 
         with contextlib.suppress(RuntimeError):
-            thread = threading.Thread(target=last_words, daemon=True)  # The log's disk may hang.
-            thread.start()
-            thread.join(0.2)
+            threads.start("log the termination", log_reason).join(0.2)  # Its disk may hang.
             callbacks.let_finish()
         os._exit(1)

@@ -5,7 +5,7 @@ import os
 import signal
 
 
-class Notice:
+class SigtermMarker:
     """faulthandler needs no GIL. It writes to `file`, and the signal then takes its course.
 
     A script that handles SIGTERM itself is left alone.
@@ -19,6 +19,7 @@ class Notice:
             faulthandler.register(signal.SIGTERM, file, all_threads=True, chain=True)
 
     def close(self) -> None:
+        """Stops leaving the sign."""
         if self._is_set and _is_default():  # Or it would remove the script's handler.
             faulthandler.unregister(signal.SIGTERM)
         self._is_set = False
