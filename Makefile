@@ -77,12 +77,14 @@ test-sanitizers: $(TOOLS)
 		TSAN_OPTIONS=suppressions=tests/thread_sanitizer.supp setarch -R build/thread/driver_tests
 	$(call driver_tests,address,-DCMAKE_CXX_FLAGS='-g -fsanitize=address -fsanitize=undefined -fno-sanitize-recover=all',setarch -R)
 
-# Tests of the device and of hccl, on a libtorch_npu.so that is built with ThreadSanitizer.
-test-threads: $(PACKAGE) cann-double
+# Tests of the device and of hccl, on a libtorch_npu.so that is built with ThreadSanitizer. It must
+# call its own copies of inline functions, since torch's are not instrumented.
+test-threads: $(PACKAGE)
 	$(BIN)/cmake -S . -B build/thread_package -G Ninja -DCMAKE_BUILD_TYPE=Release \
-		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_FLAGS='-g1 -fsanitize=thread'
+		-DPython_EXECUTABLE=$(BIN)/python -DCMAKE_CXX_FLAGS='-g1 -fsanitize=thread' \
+		-DCMAKE_SHARED_LINKER_FLAGS=-Wl,-Bsymbolic-functions
 	$(BIN)/cmake --build build/thread_package -j $(JOBS) --target torch_npu
-	tests/under_thread_sanitizer.sh build/thread_package
+	$(BIN)/python tests/under_thread_sanitizer.py build/thread_package
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(TOOLS)
