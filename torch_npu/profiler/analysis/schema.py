@@ -11,7 +11,7 @@ from msgspec import Meta, Struct, field
 from torch_npu.profiler.analysis.chrome import TraceError
 
 FOLDER_VERSION = 1  # Of the folder and its tables.
-TRACE_VERSION = 1  # As in csrc/profiler/kineto.cpp.
+TRACE_VERSION = 1  # As in csrc/profiler/kineto/plugin.cpp.
 
 Int = Annotated[int, Meta(gt=-(2**63), le=2**63 - 1)]
 Microseconds = Annotated[float, Meta(gt=-(2.0**63), lt=2.0**63)]
