@@ -1,4 +1,4 @@
-// For profiler_cost.py: prints the nanoseconds that the hooks of one kernel, and of one collective,
+// For cost.py: prints the nanoseconds that the hooks of one kernel, and of one collective,
 // take while no profiler records.
 #include <cstdio>
 

@@ -1,4 +1,4 @@
-// What only the cann driver has. The rest of its tests need processes, and are in tests/cann.
+// What only the cann driver has. The rest of its tests need processes, and are in tests/ops/cann.
 #include <sys/stat.h>
 #include <unistd.h>
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch.distributed as dist
-from programs import eventually
+from programs import CHECKOUT, eventually
 
 from launcher.jobs import IDLE, assert_exits, generation_of, letters, pid_on, values
 from torch_npu.distributed import ParallelStore
@@ -56,6 +56,12 @@ def test_the_keys_of_a_run_without_nodes_last_for_run_ttl(run):
     left_at = time.monotonic()
     eventually(lambda: not run.etcd.keys(run.id))
     assert time.monotonic() - left_at > 12  # A node's lease has 7 s.
+
+
+def test_the_sample_of_format_1_opens():
+    store = dist.HashStore()
+    store.set("launcher/history", (CHECKOUT / "tests/samples/launcher-history-v1.json").read_text())
+    assert _history.load(store) == STATE
 
 
 def test_no_state_replaces_a_newer_one():

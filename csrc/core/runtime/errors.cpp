@@ -10,6 +10,12 @@ namespace {
 std::atomic<Error (*)(const Error&)> failure_explainer{[](const Error& error) { return error; }};
 thread_local bool is_explaining_later = false;
 
+void run_explaining(bool later, c10::function_ref<void()> function) {
+  const auto restore = c10::make_scope_exit(
+      [before = std::exchange(is_explaining_later, later)] { is_explaining_later = before; });
+  function();
+}
+
 }  // namespace
 
 void set_failure_explainer(Error (*explain)(const Error&)) {
@@ -17,11 +23,11 @@ void set_failure_explainer(Error (*explain)(const Error&)) {
 }
 
 void explain_failures_after(c10::function_ref<void()> function) {
-  with_torch_errors([&] {
-    const auto restore = c10::make_scope_exit(
-        [before = std::exchange(is_explaining_later, true)] { is_explaining_later = before; });
-    function();
-  });
+  with_torch_errors([&] { run_explaining(/*later=*/true, function); });
+}
+
+void explain_failures_at_once(c10::function_ref<void()> function) {
+  run_explaining(/*later=*/false, function);
 }
 
 void raise(const Error& error) {

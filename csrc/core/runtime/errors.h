@@ -18,6 +18,9 @@ void set_failure_explainer(Error (*explain)(const Error&));
 // is explained and raised only then.
 void explain_failures_after(c10::function_ref<void()> function);
 
+// For the user's code that runs in the middle of such work, as a signal handler does during a wait.
+void explain_failures_at_once(c10::function_ref<void()> function);
+
 template <typename Function>
 decltype(auto) with_torch_errors(Function&& function) {
   try {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <thread>
 
+#include "core/runtime/errors.h"
+
 namespace npu {
 namespace {
 
@@ -31,7 +33,7 @@ void wait_until(c10::function_ref<bool(driver::Timeout)> attempt) {
   });
   while (!attempt(kSlice)) {
     try {
-      interpreter.handle_signals();
+      explain_failures_at_once([] { interpreter.handle_signals(); });
     } catch (...) {
       ++interruptions;
       throw;

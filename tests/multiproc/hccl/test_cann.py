@@ -154,6 +154,29 @@ def test_a_kernel_that_never_ends(env):
     assert run_ranks(body, 3, env=env, init=False) == [("stalled", [1])] * 3
 
 
+def test_a_signal_handler_gets_the_usual_errors_while_a_group_connects(env):
+    def body(me):
+        aborted, data, errors = dist.new_group(), ones(), []
+        aborted.abort()
+
+        def handler(number, frame):
+            if frame.f_code.co_name == "all_reduce":
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                errors.append(error_of(lambda: dist.all_reduce(data, group=aborted)))
+                me.announce("handled")
+
+        if me.rank == 0:
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.3, 0.3)
+        else:
+            me.wait_for("handled")
+        dist.all_reduce(data)
+        return errors
+
+    (error,), _ = run_ranks(body, 2, env=env)
+    assert "destroyed or aborted" in error
+
+
 def test_the_users_timeout_governs_connecting(env):
     def body(me):
         large = torch.ones(1 << 16, device="npu")  # For which HCCL takes another algorithm.

@@ -32,4 +32,5 @@ def read(content: dict[Any, Any]) -> IncidentFile:
         raise UnreadableError(
             f"has schema {schema}, and this torch-npu reads {INCIDENT_SCHEMA}{advice}"
         )
-    return convert(content, IncidentFile)
+    given = {name: value for name, value in content.items() if value is not None}
+    return convert(given, IncidentFile)
