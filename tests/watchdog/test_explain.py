@@ -83,6 +83,11 @@ def test_without_usable_evidence_the_stored_verdict_stands(tmp_path, verdict, ev
     assert "stored verdict" in found["notes"][0]
 
 
+def test_null_stands_for_a_field_that_is_left_out(tmp_path, verdict):
+    write_incident(tmp_path, run_id=None, suspect_ranks=None)
+    assert gist(verdict(tmp_path)) == gist(verdict(INCIDENT))
+
+
 def test_one_report_per_incident_and_the_fatal_one_on_top(tmp_path, verdict):
     write_incident(tmp_path, node=0, evidence={})
     write_incident(tmp_path, node=1, a_later_field=1)
