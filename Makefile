@@ -33,14 +33,12 @@ etcd:
 
 test: $(PACKAGE) prometheus etcd test-driver
 	$(PYTEST) $(or $(PYTEST_ARGS),$(QUICK))
-	$(if $(PYTEST_ARGS),,TEST_DRIVER=cann $(PYTEST) $(QUICK))
 
 test-slow: $(PACKAGE) etcd cann-double
 	$(PYTEST) -m 'slow and not long'
-	TEST_DRIVER=cann $(PYTEST) -m 'slow and not long'
 
 # The tests that are marked for both drivers, on the double.
-test-cann: $(PACKAGE) cann-double
+test-cann: $(PACKAGE) prometheus etcd cann-double
 	TEST_DRIVER=cann $(PYTEST) $(PYTEST_ARGS)
 
 cann-double: $(TOOLS)
