@@ -69,7 +69,9 @@ def await_incident(folder, **expected):
 
 
 def await_fatal_verdict():
+    """Until this rank has acted on it too, so that its next call is in no dump."""
     eventually(lambda: (watchdog.status()["incident"] or {}).get("fatal"), "a fatal verdict")
+    eventually((job.current().board / f"hccl-{dist.get_rank()}.trace").exists, "the rank's trace")
 
 
 def state_of(rank):
