@@ -19,6 +19,8 @@ import torch.distributed._functional_collectives as functional
 backend, fault = sys.argv[1:]
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 device = {"gloo": "cpu", "hccl": "npu", "nccl": "cuda"}[backend]
+if fault == "none":  # Loaded at its first use, it would keep the faster ranks waiting.
+    import torch._dynamo
 if device != "cpu":
     torch.get_device_module(device).set_device(rank)
 dist.init_process_group(backend, timeout=timedelta(seconds=120))

@@ -168,10 +168,10 @@ def test_absurd_members_are_refused(runs):
 
 
 class TrackerWithFakeClock:
-    """For two nodes with a rank each. It is asked ten times a second of made-up time."""
+    """For nodes with a rank each. It is asked ten times a second of made-up time."""
 
-    def __init__(self, **settings):
-        nodes = [Node(f"host{rank}", "", 0, [rank], [100 + rank]) for rank in range(2)]
+    def __init__(self, size=2, **settings):
+        nodes = [Node(f"host{rank}", "", 0, [rank], [100 + rank]) for rank in range(size)]
         self.tracker = IncidentTracker(Roster("job", "", 0, nodes), Settings(**settings))
         self.now, self.warning = 0.0, None
 
@@ -224,6 +224,18 @@ def test_a_leaving_rank_is_held_until_its_peer_has_signed_or_for_a_moment():
     assert job.tracker.released == [0]
     odd = having_signed(1, (2, 8))
     assert TrackerWithFakeClock().run(1.5, leaving, odd)[0][1:3] == ("mismatch", True)
+
+
+@pytest.mark.parametrize(("lag", "culprits"), [(1.7, [1]), (4, [0, 1])])
+def test_a_third_rank_has_time_to_vote_however_long_the_monitors_have_been_looking(lag, culprits):
+    def signed(*marks):
+        return [having_signed(rank, mark, size=3) for rank, mark in enumerate(marks)]
+
+    job = TrackerWithFakeClock(size=3)
+    assert job.run(9, *signed((1, 3), (1, 3), (1, 3))) == []
+    issued = job.run(lag, *signed((2, 7), (2, 8), (1, 3)))
+    assert issued or job.run(2, *signed((2, 7), (2, 8), (2, 7)))
+    assert (job.warning.kind, job.warning.culprit_ranks) == ("mismatch", culprits)
 
 
 def test_a_report_cannot_speak_for_another_node_or_break_the_tracker():

@@ -169,6 +169,7 @@ class Snapshot(Record):
     # No more evidence will come, as for dumps read afterwards: judge whatever is unfinished.
     is_final: bool = False
     age: float = 0  # Since the monitors began to look into it.
+    mismatch_age: float = 0  # Since they first saw ranks disagree.
     # Whether all monitors have been in touch. Otherwise a node's silence may be a firewall's doing.
     is_connected: bool = True
 

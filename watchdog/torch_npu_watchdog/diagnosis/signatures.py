@@ -129,7 +129,7 @@ def _compare(
         finding.histories_wanted = list(wanted)[:_MOST_HISTORIES]
         voters = set(marks)
     if not job.snapshot.is_final and not voters.issuperset(_living(job, parties)):
-        finding.due_in = votes.voting_time(job.spans_nodes) - job.snapshot.age
+        finding.due_in = votes.voting_time(job.spans_nodes) - job.snapshot.mismatch_age
 
     if sequence is None:
         agreed = max((n for n in by_count if n < found_at and len(by_count[n]) > 1), default=0)

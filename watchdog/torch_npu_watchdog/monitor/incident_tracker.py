@@ -32,6 +32,7 @@ class IncidentTracker:
         self._roster, self._settings = roster, settings
         self._evaluated_at: float | None = None
         self._opened_at: float | None = None  # When the root began to ask for states.
+        self._mismatch_since: float | None = None
         self._absent_since: dict[int, float] = {}  # By node.
         self._leaving_since: dict[int, float] = {}  # By rank.
         self._lacking_since: float | None = None
@@ -43,7 +44,7 @@ class IncidentTracker:
 
         Gives the warning once it is resolved.
         """
-        self._opened_at = self._evaluated_at = self._lacking_since = None
+        self._opened_at = self._evaluated_at = self._lacking_since = self._mismatch_since = None
         self._absent_since.clear()
         self.stacks_wanted, self.histories_wanted = [], []
         return self._resolve(warning, now)
@@ -58,6 +59,7 @@ class IncidentTracker:
         snapshot = self._assemble(reports, is_connected, now)
         verdict = diagnose(snapshot)
         self.due_in = verdict.due_in
+        self._mismatch_since = now - snapshot.mismatch_age if verdict.kind == "mismatch" else None
         self.released = [] if verdict.fatal else self._cleared_to_leave(snapshot, now)
         has_evidence = self._has_evidence(verdict, snapshot, now)
         if not verdict.kind or verdict.due_in > 0:
@@ -97,7 +99,8 @@ class IncidentTracker:
                     state.silent += report.age
                 ranks.append(state)
         limits = self._settings.stall_limit, self._settings.heartbeat_limit
-        return Snapshot(ranks, *limits, age=age, is_connected=is_connected)
+        disagreed = 0 if self._mismatch_since is None else now - self._mismatch_since
+        return Snapshot(ranks, *limits, age=age, mismatch_age=disagreed, is_connected=is_connected)
 
     def _cleared_to_leave(self, snapshot: Snapshot, now: float) -> list[int]:
         leaving = [rank.rank for rank in snapshot.ranks if awaits_comparison(rank)]
