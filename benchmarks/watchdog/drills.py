@@ -133,7 +133,7 @@ def run_watched(drill: Drill) -> Result:
             return Result(drill, False, None, f"The job never reached its fault.\n{job.output()}")
         limit = LIMITS.get(drill.kind, 0)
         wait_until(lambda: None not in told(job, drill) or job.has_ended(), limit + MARGIN_SECONDS)
-        times, incidents, errors = told(job, drill), job.incidents(), job.notes("error")
+        times, incidents, errors = told(job, drill), incidents_of(job), job.notes("error")
         due = max(each["time"] for each in job.notes("limit") or job.notes("fault")) + limit
         if drill.kind == "straggler" and not job.notes("limit"):
             due = time.time()  # Named before its twentieth step.
@@ -158,6 +158,12 @@ def run_watched(drill: Drill) -> Result:
     return Result(drill, is_right, delay, "\n".join([*lines, output[-4000:]]))
 
 
+def incidents_of(job: Job) -> list[dict[str, Any]]:
+    """Without the true warnings about ranks that a busy machine has started late."""
+    late_start = "not joined the creation of group '0'"
+    return [each for each in job.incidents() if each["fatal"] or late_start not in each["summary"]]
+
+
 def told(job: Job, drill: Drill) -> list[float | None]:
     """When each survivor had the verdict.
 
@@ -166,7 +172,7 @@ def told(job: Job, drill: Drill) -> list[float | None]:
     """
     raised = {each["rank"]: each["time"] for each in job.notes("error")}
     written: dict[str, float] = {}
-    for each in sorted(job.incidents(), key=lambda each: each["written"]):
+    for each in sorted(incidents_of(job), key=lambda each: each["written"]):
         may_be_ended = drill.torchrun or (drill.backend, drill.kind) == ("gloo", "mismatch")
         if not each["fatal"] or (may_be_ended and job.has_ended(each["node"])):
             written.setdefault(each["node"], each["written"])
