@@ -8,7 +8,7 @@ include(cmake/torch.cmake)
 add_subdirectory(csrc/driver)
 
 # Torch's headers cost seconds for each file even when precompiled, so the files that match the
-# patterns compile as one. Each such unit is small enough for an edit to build in under 30 s.
+# patterns compile as one. A larger unit makes each edit in it slower to build.
 function(add_unit target name)
   list(TRANSFORM ARGN PREPEND csrc/)
   file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
