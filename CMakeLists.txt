@@ -42,6 +42,7 @@ set_target_properties(torch_npu PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/li
 
 python_add_library(_C MODULE WITH_SOABI)
 add_unit(_C bindings python/*.cpp)
+add_unit(_C distributed_bindings python/distributed/*.cpp)
 target_compile_options(_C PRIVATE -O1)
 target_include_directories(_C PRIVATE csrc)
 target_link_libraries(_C PRIVATE torch_npu torch_cpp torch_python)

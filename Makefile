@@ -7,8 +7,8 @@ WHEEL_PYTHONS ?= python3.10 python3.11 python3.12 python3.13 python3.14
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-CPP_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
-BUILD_INPUTS := $(filter csrc/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.txt' -o -name '*.cmake') \
+CPP_FILES := $(shell find cmake csrc tests -name '*.cpp' -o -name '*.h')
+BUILD_INPUTS := $(filter-out tests/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.txt' -o -name '*.cmake') \
 	CMakeLists.txt pyproject.toml
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package

@@ -24,6 +24,7 @@ EDIT_LIMIT_SECONDS = 30
 # One file from each of the largest units in CMakeLists.txt.
 EDITED = (
     "csrc/python/device.cpp",
+    "csrc/python/distributed/store.cpp",
     "csrc/distributed/backend/work.cpp",
     "csrc/distributed/watchdog/watchdog.cpp",
     "csrc/ops/cann/layers.cpp",

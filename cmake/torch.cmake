@@ -6,8 +6,10 @@ execute_process(
   OUTPUT_VARIABLE torch_folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(torch_cpp INTERFACE)
-target_include_directories(torch_cpp SYSTEM INTERFACE ${torch_folder}/include
-                           ${torch_folder}/include/torch/csrc/api/include)
+target_include_directories(torch_cpp SYSTEM INTERFACE ${CMAKE_CURRENT_LIST_DIR}/include
+                           ${torch_folder}/include ${torch_folder}/include/torch/csrc/api/include)
+# With this, ATen's own headers include only the operators that they call.
+target_compile_definitions(torch_cpp INTERFACE AT_PER_OPERATOR_HEADERS)
 target_link_libraries(torch_cpp INTERFACE ${torch_folder}/lib/libtorch_cpu.so
                       ${torch_folder}/lib/libc10.so)
 

@@ -1,7 +1,6 @@
 // Compiled once for all sources that use torch. Its headers take most of a build's time.
 #pragma once
 
-#include <ATen/ATen.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 

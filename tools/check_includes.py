@@ -9,6 +9,7 @@ from pathlib import Path
 # From the top. A file may include from its own folder and from lower layers, but not from another
 # folder of its layer.
 LAYERS = (
+    ("python/distributed",),
     ("python", "api"),
     ("api/torch_npu",),
     (".",),

@@ -1,5 +1,8 @@
 #include "distributed/backend/emulated_collective.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+
 #include "core/runtime/stream.h"
 #include "distributed/backend/dtypes.h"
 

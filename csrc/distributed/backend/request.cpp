@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
 
 #include "core/runtime/errors.h"
 #include "distributed/backend/dtypes.h"

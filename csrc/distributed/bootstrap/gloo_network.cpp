@@ -1,5 +1,6 @@
 #include "distributed/bootstrap/gloo_network.h"
 
+#include <ATen/ops/from_blob.h>
 #include <c10/util/ScopeExit.h>
 #include <linux/filter.h>
 #include <netinet/in.h>

@@ -4,6 +4,10 @@
 // Threads: any may assert or poll. The mutex guards adding counters, and polling takes no lock.
 #include "ops/cann/assertions.h"
 
+#include <ATen/ops/atleast_1d.h>
+#include <ATen/ops/where.h>
+#include <ATen/ops/zeros.h>
+
 #include "core/runtime/stream.h"
 #include "driver/cann/runtime/installation.h"
 #include "ops/cann/model_step.h"

@@ -1,5 +1,8 @@
 // npu_fusion_attention and scaled_dot_product_attention on the vendor's kernels.
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/_scaled_dot_product_fused_attention_overrideable.h>
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/where.h>
 
 #include "core/graph/capture.h"
 #include "ops/cann/causal_mask.h"

@@ -1,5 +1,9 @@
 #include "ops/cann/call.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+
 #include "core/runtime/device.h"
 #include "core/runtime/errors.h"
 #include "util/round_up.h"

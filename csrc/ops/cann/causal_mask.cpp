@@ -1,5 +1,7 @@
 #include "ops/cann/causal_mask.h"
 
+#include <ATen/ops/ones.h>
+
 #include "core/graph/capture.h"
 #include "core/runtime/errors.h"
 #include "ops/cann/assertions.h"

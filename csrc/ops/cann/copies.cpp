@@ -4,6 +4,9 @@
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/cat_meta_dispatch.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/promote_types.h>
+#include <ATen/ops/view_as_real.h>
 
 #include "core/memory/storage.h"
 #include "core/runtime/errors.h"

@@ -1,6 +1,8 @@
 #include "ops/cann/fallback.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
 
 #include "core/generator.h"
 #include "core/graph/capture.h"

@@ -1,6 +1,8 @@
 // Operators that take indices. Most of the vendor's kernels do not check their range.
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/atleast_1d.h>
 #include <ATen/ops/gather_meta_dispatch.h>
 #include <ATen/ops/scatter_meta_dispatch.h>
 

@@ -1,5 +1,6 @@
 // Softmax, the loss and layer norm.
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/atleast_1d.h>
 #include <ATen/ops/nll_loss_backward_meta_dispatch.h>
 #include <ATen/ops/nll_loss_forward_meta_dispatch.h>
 

@@ -1,4 +1,7 @@
 // Fused AdamW, and GradScaler's two operators.
+#include <ATen/ops/promote_types.h>
+#include <ATen/ops/where.h>
+
 #include "ops/cann/kernels.h"
 
 namespace npu::ops::aclnn {

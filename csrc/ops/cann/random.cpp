@@ -1,4 +1,5 @@
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/ones_like.h>
 
 #include <cfloat>
 

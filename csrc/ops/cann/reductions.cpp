@@ -1,4 +1,5 @@
 #include <ATen/WrapDimUtilsMulti.h>
+#include <ATen/ops/atleast_1d.h>
 
 #include "ops/cann/kernels.h"
 

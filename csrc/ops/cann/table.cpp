@@ -1,5 +1,9 @@
 #include "ops/cann/table.h"
 
+#include <ATen/ops/maximum.h>
+#include <ATen/ops/promote_types.h>
+#include <ATen/ops/rsub.h>
+
 namespace npu::ops::aclnn {
 namespace {
 

@@ -1,5 +1,8 @@
 // Copies to, from and between devices. Only plain bytes cross; layouts and dtypes are converted
 // on one side.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
 #include "core/graph/capture.h"
 #include "core/memory/allocator.h"
 #include "core/memory/pinned_memory.h"

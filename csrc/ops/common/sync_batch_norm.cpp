@@ -1,6 +1,8 @@
 // The steps of nn.SyncBatchNorm, for which ATen has only CUDA kernels. Statistics are per channel,
 // dimension 1, and in fp32 for half-precision inputs.
 #include <ATen/OpMathType.h>
+#include <ATen/ops/var_mean.h>
+#include <ATen/ops/where.h>
 
 #include "ops/registration.h"
 

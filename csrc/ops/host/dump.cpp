@@ -1,5 +1,8 @@
 #include "ops/host/dump.h"
 
+#include <ATen/ops/scalar_tensor.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/view_as_real.h>
 #include <unistd.h>
 
 #include <filesystem>

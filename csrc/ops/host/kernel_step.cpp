@@ -1,5 +1,6 @@
 #include "ops/host/kernel_step.h"
 
+#include <ATen/ops/from_blob.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 

@@ -3,6 +3,7 @@
 
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice_native.h>
+#include <ATen/ops/empty_like.h>
 
 #include "core/graph/capture.h"
 #include "ops/common/stream_copy.h"
