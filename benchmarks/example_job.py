@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from torch_npu._local_job import LOOPBACK
 from torch_npu.cli import _launch
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "examples" / "train_fsdp2.py"
@@ -25,8 +26,8 @@ def run_example(device: str, ranks: int, options: list[str], **settings: str) ->
     torchrun = [sys.executable, "-c", TORCHRUN, "--start-method=fork", "--run-path"]
     torchrun += [f"--nproc-per-node={ranks}"]
     # With port 0 the system picks a free one.
-    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={_launch.LOOPBACK}:0"]
-    torchrun += [f"--local-addr={_launch.LOOPBACK}"]
+    torchrun += ["--rdzv-backend=c10d", f"--rdzv-endpoint={LOOPBACK}:0"]
+    torchrun += [f"--local-addr={LOOPBACK}"]
     # The peer is stock PyTorch, so that any cost of loading torch_npu counts against npu only.
     autoload = {"TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(device == "npu"))}
     with tempfile.TemporaryDirectory() as folder:

@@ -26,6 +26,7 @@ import torch
 import torch_npu
 from benchmarks.outcome import against, run_benchmark
 from benchmarks.turns import in_turn
+from torch_npu._local_job import Member
 from torch_npu.cli import _launch, _options
 from torch_npu.cli._bench.cases import Case
 from torch_npu.cli._bench.measure import Communicator, Result, measure
@@ -123,7 +124,7 @@ def measure_all(args: argparse.Namespace, comm: Communicator, ranks: int) -> lis
     return [measure(comm, case, args.time_ms / 1000) for case in cases_for(args, ranks)]
 
 
-def torch_rank(args: argparse.Namespace, contender: str, member: _launch.Member) -> list[Result]:
+def torch_rank(args: argparse.Namespace, contender: str, member: Member) -> list[Result]:
     """One rank of a turn of hccl or Gloo."""
     if contender == TWO_NODES:
         os.environ["TORCH_NPU_NODE_ID"] = str(member.rank // (TWO_NODE_RANKS // 2))

@@ -27,6 +27,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_npu.distributed.fsdp
 from benchmarks.example_job import EXAMPLE, WIDTHS
 from benchmarks.outcome import against, run_benchmark
+from torch_npu._local_job import Member
 from torch_npu.cli import _launch, _options
 from torch_npu.cli._bench.process_group import process_group
 
@@ -65,7 +66,7 @@ class Training:
 def on_ranks(device: str, ranks: int, work: Callable[[], Any]) -> list[Any]:
     """Run ``work`` on new ranks that have joined a group, and return each one's result."""
 
-    def join_and_work(member: _launch.Member) -> list[Any]:
+    def join_and_work(member: Member) -> list[Any]:
         results = [None] * ranks
         with process_group(BACKENDS[device], member, TIMEOUT):
             dist.all_gather_object(results, work())

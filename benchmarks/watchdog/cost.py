@@ -29,8 +29,9 @@ import torch_npu_watchdog
 from benchmarks.example_job import EXAMPLE
 from benchmarks.outcome import against, run_benchmark
 from benchmarks.turns import in_turn
+from torch_npu._local_job import LOOPBACK, Member
 from torch_npu.cli import _options
-from torch_npu.cli._launch import LOOPBACK, ONE_MACHINE_ENV, Member, run_command, run_ranks
+from torch_npu.cli._launch import ONE_MACHINE_ENV, run_command, run_ranks
 from torch_npu_watchdog.tracebacks import SERVICE_THREAD
 
 TIMEOUT = timedelta(minutes=2)

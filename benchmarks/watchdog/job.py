@@ -23,7 +23,8 @@ import psutil
 import torch
 from torch._C._distributed_c10d import TCPStore
 
-from torch_npu.cli._launch import LOOPBACK, ONE_MACHINE_ENV
+from torch_npu._local_job import LOOPBACK
+from torch_npu.cli._launch import ONE_MACHINE_ENV
 
 START_SECONDS = 180
 _FOLDER_VARIABLE = "WATCHDOG_BENCHMARK_FOLDER"

@@ -1,40 +1,25 @@
-"""Starts ranks on this machine, and sees to it that they end."""
+"""Starts the ranks of a command, or a launcher of them."""
 
 import contextlib
+import multiprocessing
 import os
-import pickle
-import secrets
 import signal
-import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar, cast
 
 import torch
 from torch.distributed.rendezvous import rendezvous
-from torch.multiprocessing.spawn import ProcessException, start_processes
 
-from torch_npu._torch_private import Store, TCPStore
+from torch_npu._local_job import LocalJobError, Member, run_local_job
 from torch_npu_watchdog.cli.errors import CommandError
 
-LOOPBACK = "127.0.0.1"
 ONE_MACHINE_ENV = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 _GRACE_SECONDS = 5
 _T = TypeVar("_T")
-
-
-@dataclass(frozen=True)
-class Member:
-    """A process's place in its job."""
-
-    store: Store
-    rank: int
-    ranks: int
 
 
 def join_torchrun_job(timeout: timedelta) -> Member:
@@ -48,46 +33,25 @@ def run_ranks(work: Callable[[Member], _T], ranks: int, timeout: timedelta, step
     Starting, each of the work's ``steps`` and ending are allowed ``timeout`` apiece. The ranks
     are forked, which spares each an import of torch, so the caller must not have used a device.
     """
-    limit = timeout.total_seconds() * (steps + 2)
-    deadline = time.monotonic() + limit
-    secret = secrets.token_hex()
-    with socket.create_server((LOOPBACK, 0)) as listener, tempfile.TemporaryFile() as outcome:
 
-        def rank_main(rank: int) -> None:
-            # Ctrl-C and the parent's death come as SIGINT, which Python defers during C++ calls.
-            signal.signal(signal.SIGINT, signal.SIG_DFL)
-            os.environ["TORCH_NPU_JOB_SECRET"] = secret
-            result = work(_join_local_job(listener, rank, ranks, timeout))
-            if rank == 0:
-                pickle.dump(result, outcome)
-                outcome.flush()
+    def rank_main(member: Member) -> _T:
+        # Python would defer Ctrl-C during C++ calls.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        torch.set_num_threads(1)  # OpenMP read its variable before the fork.
+        return work(member)
 
-        job = start_processes(rank_main, nprocs=ranks, join=False, daemon=True, start_method="fork")
-        try:
-            while not job.join(1, grace_period=1):  # poll() cannot wait for 25 days at once.
-                if time.monotonic() >= deadline:
-                    raise CommandError(f"the ranks did not finish within {limit:.0f} s")
-        except ProcessException as error:
-            raise CommandError(f"rank {error.error_index} failed: {error.msg.strip()}") from None
-        finally:
-            for process in job.processes:
-                process.kill()
-            for process in job.processes:
-                process.join(_GRACE_SECONDS)
-        outcome.seek(0)
-        return cast(_T, pickle.load(outcome))
-
-
-def _join_local_job(listener: socket.socket, rank: int, ranks: int, timeout: timedelta) -> Member:
-    port = listener.getsockname()[1]
-    os.environ.update(ONE_MACHINE_ENV, MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port))
-    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
-    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks)))
-    torch.set_num_threads(1)  # OpenMP read its variable before the fork.
-    # Left to open a socket of its own, the store would listen on every interface.
-    listen_fd = listener.detach() if rank == 0 else None
-    store = TCPStore(LOOPBACK, port, ranks, rank == 0, timeout, master_listen_fd=listen_fd)
-    return Member(store, rank, ranks)
+    try:
+        results = run_local_job(
+            rank_main,
+            ranks,
+            context=multiprocessing.get_context("fork"),
+            env=ONE_MACHINE_ENV | {"LOCAL_WORLD_SIZE": str(ranks)},
+            seconds=timeout.total_seconds() * (steps + 2),
+            store_timeout=timeout,
+        )
+    except LocalJobError as error:
+        raise CommandError(str(error)) from None
+    return cast(_T, results[0])
 
 
 def run_command(command: Sequence[str], timeout: timedelta, env: Mapping[str, str]) -> None:

@@ -15,9 +15,10 @@ from typing import Any
 import msgspec
 
 from torch_npu import npu
+from torch_npu._local_job import Member
 from torch_npu.cli import _info, _options
 from torch_npu.cli._bench.process_group import process_group
-from torch_npu.cli._launch import Member, run_ranks
+from torch_npu.cli._launch import run_ranks
 from torch_npu.health.selftest import _collectives, _runtime
 from torch_npu.health.selftest._report import SCHEMA, Report, Result
 from torch_npu_watchdog.cli.errors import CommandError, UsageError

@@ -13,6 +13,7 @@ from functools import partial
 import torch
 
 import torch_npu
+from torch_npu._local_job import Member
 from torch_npu.cli import _launch, _options
 from torch_npu.cli._bench.cases import DTYPES, OPERATIONS, Case
 from torch_npu.cli._bench.measure import Result, measure
@@ -132,7 +133,7 @@ def _measure_cases(
     args: argparse.Namespace,
     cases: Sequence[Case],
     timeout: timedelta,
-    member: _launch.Member,
+    member: Member,
 ) -> int:
     """Do one rank's part, with rank 0 printing, and return the job's count of wrong elements."""
     prints_table = member.rank == 0 and not args.json

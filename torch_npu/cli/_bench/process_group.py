@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from torch_npu._C._distributed_c10d import _with_job_secret
+from torch_npu._local_job import Member
 from torch_npu.cli._bench.cases import ROOT
-from torch_npu.cli._launch import Member
 
 DEVICE_TYPES = {"hccl": "npu", "gloo": "cpu"}
 
