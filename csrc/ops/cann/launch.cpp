@@ -30,10 +30,7 @@ NPU_CANN_FUNCTION(kOperators, aclDestroyIntArray, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyBoolArray, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyTensorList, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyAclOpExecutor, int(Handle));
-NPU_CANN_FUNCTION(kRuntime, aclrtCtxSetSysParamOpt, int(int32_t option, int64_t value));
-NPU_CANN_FUNCTION(kRuntime, aclrtSetSysParamOpt, int(int32_t option, int64_t value));
 
-constexpr int32_t kPlainFormat = 2, kDeterministicKernels = 0;
 constexpr uintptr_t kBaseAlignment = 32;
 
 constexpr std::pair<Dtype, int32_t> kDtypeCodes[] = {
@@ -49,11 +46,12 @@ void follow_determinism(DeviceIndex device) {
   static std::array<std::atomic<bool>, kMaxDevices> is_on;
   const bool wanted = at::globalContext().deterministicAlgorithms();
   if (is_on_for_process != wanted) {
-    if (aclrtSetSysParamOpt.exists()) aclrtSetSysParamOpt(kDeterministicKernels, wanted);
+    if (cann::aclrtSetSysParamOpt.exists())
+      cann::aclrtSetSysParamOpt(cann::kDeterministicKernels, wanted);
     is_on_for_process = wanted;
   }
   if (is_on[device] == wanted) return;
-  aclrtCtxSetSysParamOpt(kDeterministicKernels, wanted);
+  cann::aclrtCtxSetSysParamOpt(cann::kDeterministicKernels, wanted);
   is_on[device] = wanted;
 }
 
@@ -116,8 +114,8 @@ Handle Launch::pass(In tensor) {
   const auto stored = static_cast<int64_t>((slack + tensor.storage().nbytes()) / item);
   const Handle made = aclCreateTensor.unchecked(
       tensor.sizes().data(), tensor.dim(), pass(tensor.scalar_type()), tensor.strides().data(),
-      tensor.numel() == 0 ? 0 : tensor.storage_offset() + slack / item, kPlainFormat, &stored, 1,
-      reinterpret_cast<void*>(start - slack));
+      tensor.numel() == 0 ? 0 : tensor.storage_offset() + slack / item, cann::kPlainFormat, &stored,
+      1, reinterpret_cast<void*>(start - slack));
   return own(made, aclCreateTensor, aclDestroyTensor);
 }
 

@@ -1,4 +1,5 @@
 // Our declarations of CANN's runtime. Its enums are 4-byte integers, and its handles are pointers.
+// tests/driver/vendor_headers.cpp holds them against the vendor's own.
 #pragma once
 
 #include <cstddef>
@@ -14,12 +15,29 @@ inline constexpr int kNotInitialised = 100001, kAlreadyInitialised = 100002;
 inline constexpr int kForceStopped = 107022, kStreamAborted = 107023;
 inline constexpr int kStreamWaitExpired = 507046, kEventWaitExpired = 507047;
 
-inline bool is_out_of_memory(int code) {
+inline constexpr int32_t kHugePagesFirst = 0, kHbm = 1, kMinimumGranularity = 0;
+inline constexpr int32_t kCopyHostToDevice = 1, kCopyDeviceToHost = 2, kCopyDeviceToDevice = 3;
+inline constexpr uint32_t kFastLaunch = 1, kFastSync = 2;
+inline constexpr uint64_t kStopOnFailure = 1;
+// What lets an event be waited for, queried, timed and shared.
+inline constexpr uint32_t kEventSync = 1, kEventProgress = 2, kEventTimeline = 8, kEventIpc = 0x40;
+inline constexpr uint32_t kUntilEqual = 1;
+inline constexpr int32_t kRelaxedCapture = 2;
+inline constexpr int32_t kSaturation = 0, kDeterministicKernels = 0;
+inline constexpr int32_t kPlainFormat = 2;
+
+// For aclrtGetDeviceInfo, and for the older aclGetDeviceCapability.
+struct DeviceAttribute {
+  int32_t info, capability;
+};
+inline constexpr DeviceAttribute kCubeCoreCount{102, 0}, kVectorCoreCount{201, 1}, kL2Bytes{302, 2};
+
+constexpr bool is_out_of_memory(int code) {
   return code == 207001 || code == 207018 || code == 200000;
 }
 
 // Whether the code is about earlier work, and not about the call that returned it.
-inline bool is_task_error(int code) {
+constexpr bool is_task_error(int code) {
   const bool is_host_wait = code == kStreamWaitExpired || code == kEventWaitExpired;
   return (code >= 507010 && code <= 507057 && !is_host_wait) || code == 507904 || code == 507914 ||
          code == 107019 || code == 107020 || code == kForceStopped || code == kStreamAborted ||
@@ -27,7 +45,7 @@ inline bool is_task_error(int code) {
 }
 
 // Of those, the ones that no peer can cause: this card's cores, memory, links and heartbeat.
-inline bool is_local_fault(int code) {
+constexpr bool is_local_fault(int code) {
   return (code >= 507053 && code <= 507056) || (code >= 507042 && code <= 507045) ||
          code == 507010 || code == 507015 || code == 507016 || code == 507035 || code == 507036 ||
          code == 507914;
@@ -134,6 +152,13 @@ NPU_ACL(aclrtRecordEvent, Handle event, Handle stream);
 NPU_ACL(aclrtQueryEventStatus, Handle, int32_t* is_done);
 NPU_ACL(aclrtSynchronizeEventWithTimeout, Handle, int32_t milliseconds);
 NPU_ACL(aclrtEventElapsedTime, float* milliseconds, Handle start, Handle end);
+NPU_ACL(aclrtValueWrite, void*, uint64_t, uint32_t zero, Handle stream);
+NPU_ACL(aclrtValueWait, void*, uint64_t, uint32_t until, Handle stream);
+
+NPU_ACL(aclmdlRICaptureBegin, Handle stream, int32_t mode);
+NPU_ACL(aclmdlRICaptureEnd, Handle stream, Handle* model);
+NPU_ACL(aclmdlRIExecuteAsync, Handle model, Handle stream);
+NPU_ACL(aclmdlRIDestroy, Handle model);
 
 NPU_ACL(aclrtIpcMemGetExportKey, void*, size_t bytes, char* key, size_t room, uint64_t flags);
 NPU_ACL(aclrtIpcMemImportByKey, void**, const char* key, uint64_t flags);
@@ -141,6 +166,8 @@ NPU_ACL(aclrtIpcMemClose, const char* key);
 NPU_ACL(aclrtIpcGetEventHandle, Handle, SharedEventHandle*);
 NPU_ACL(aclrtIpcOpenEventHandle, SharedEventHandle, Handle*);
 
+NPU_ACL(aclrtSetSysParamOpt, int32_t option, int64_t value);
+NPU_ACL(aclrtCtxSetSysParamOpt, int32_t option, int64_t value);
 NPU_ACL(aclrtSetOpExecuteTimeOut, uint32_t seconds);
 NPU_ACL(aclrtSetOpExecuteTimeOutV2, uint64_t microseconds, uint64_t* actual);
 NPU_ACL(aclmdlInitDump, );

@@ -8,6 +8,20 @@
 namespace npu::cann {
 
 inline constexpr int kHcclTryAgain = 20;
+inline constexpr int32_t kDeterministicSetting = 0;
+
+// HCCL has a setting if its number is below the library's capability.
+enum class Capability : uint32_t {
+  kAny = 0,
+  kName = 2,
+  kExpansion = 3,
+  kWorldRank = 5,
+  kJobId = 6,
+  kTimeout = 8,
+  kAlgorithm = 9,
+  kRetry = 10,
+  kBufferName = 11
+};
 
 // HcclCommDestroy changes HCCL's list of communicators, and both a device's abort and HcclSetConfig
 // walk that list without its lock.

@@ -6,7 +6,6 @@
 namespace npu::cann {
 namespace {
 
-constexpr int32_t kDeterministicSetting = 0;
 constexpr const char* kDeterministicVariable = "HCCL_DETERMINISTIC";
 
 Determinism (*determinism_source)() = [] { return Determinism::kOff; };

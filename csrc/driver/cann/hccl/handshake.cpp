@@ -7,10 +7,6 @@
 namespace npu::cann {
 namespace {
 
-NPU_CANN_FUNCTION(kRuntime, aclrtValueWrite, int32_t(void*, uint64_t, uint32_t zero, Handle));
-NPU_CANN_FUNCTION(kRuntime, aclrtValueWait, int32_t(void*, uint64_t, uint32_t until, Handle));
-
-constexpr uint32_t kUntilEqual = 1;
 constexpr size_t kHeaderRoom = 512;
 
 uint64_t* allocate_headers(Device& device) {

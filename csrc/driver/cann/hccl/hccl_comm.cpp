@@ -14,22 +14,11 @@ constexpr auto kDestroyTimeout = std::chrono::seconds(10);
 // The field has 16 bits in HCCL's kernel, which adds a margin.
 constexpr auto kLongestDeadline = std::chrono::seconds(65'000);
 
-// HCCL has a setting if its number is below the library's capability.
-enum Capability : uint32_t {
-  kAny = 0,
-  kName = 2,
-  kExpansion = 3,
-  kWorldRank = 5,
-  kJobId = 6,
-  kTimeout = 8,
-  kAlgorithm = 9,
-  kRetry = 10,
-  kBufferName = 11
-};
+using enum Capability;
 
 bool has(Capability capability) {
   return capability == kAny || (HcclGetCommConfigCapability.exists() &&
-                                capability < HcclGetCommConfigCapability.unchecked());
+                                uint32_t(capability) < HcclGetCommConfigCapability.unchecked());
 }
 
 }  // namespace

@@ -12,7 +12,6 @@
 namespace npu::cann {
 namespace {
 
-constexpr int32_t kHugePagesFirst = 0, kHbm = 1;
 constexpr size_t kLargestAllocation = size_t{1} << 47;
 
 std::atomic<uint64_t> devices_opened{0};
@@ -48,9 +47,9 @@ bool finds_memory(const Call& call, Arguments... arguments) {
 }  // namespace
 
 int32_t copy_code(driver::CopyKind kind) {
-  return kind == driver::CopyKind::kHostToDevice   ? 1
-         : kind == driver::CopyKind::kDeviceToHost ? 2
-                                                   : 3;
+  return kind == driver::CopyKind::kHostToDevice   ? kCopyHostToDevice
+         : kind == driver::CopyKind::kDeviceToHost ? kCopyDeviceToHost
+                                                   : kCopyDeviceToDevice;
 }
 
 Device::Device(int index, bool saturates)
@@ -66,11 +65,11 @@ Device::Device(int index, bool saturates)
   aclrtGetCurrentContext(&context_);
   const char* chip = aclrtGetSocName.unchecked();
   name_ = chip == nullptr ? "Ascend" : chip;
-  if (saturates) aclrtSetDeviceSatMode(0);
+  if (saturates) aclrtSetDeviceSatMode(kSaturation);
   PhysicalMemory memory{.device = static_cast<uint32_t>(index_)};
   size_t smallest = 0;
   if (aclrtMemGetAllocationGranularity.exists() &&
-      aclrtMemGetAllocationGranularity.unchecked(&memory, 0, &smallest) == 0) {
+      aclrtMemGetAllocationGranularity.unchecked(&memory, kMinimumGranularity, &smallest) == 0) {
     granularity_ = std::max(granularity_, smallest);
   }
   const std::lock_guard lock(open_mutex);
@@ -115,15 +114,15 @@ bool Device::is_inherited() const {
 
 driver::Properties Device::properties() const {
   bind();
-  const auto read = [&](int32_t attribute, int32_t older_attribute) {
+  const auto read = [&](DeviceAttribute attribute) {
     int64_t value = 0;
-    aclrtGetDeviceInfo.exists() ? aclrtGetDeviceInfo(index_, attribute, &value)
-                                : aclGetDeviceCapability(index_, older_attribute, &value);
+    aclrtGetDeviceInfo.exists() ? aclrtGetDeviceInfo(index_, attribute.info, &value)
+                                : aclGetDeviceCapability(index_, attribute.capability, &value);
     return value;
   };
-  return {.cube_cores = read(102, 0),
-          .vector_cores = read(201, 1),
-          .l2_bytes = read(302, 2),
+  return {.cube_cores = read(kCubeCoreCount),
+          .vector_cores = read(kVectorCoreCount),
+          .l2_bytes = read(kL2Bytes),
           .uuid = ""};
 }
 

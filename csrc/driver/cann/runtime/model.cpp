@@ -5,14 +5,6 @@
 namespace npu::cann {
 namespace {
 
-NPU_CANN_FUNCTION(kRuntime, aclmdlRICaptureBegin, int32_t(Handle stream, int32_t mode));
-NPU_CANN_FUNCTION(kRuntime, aclmdlRICaptureEnd, int32_t(Handle stream, Handle* model));
-NPU_CANN_FUNCTION(kRuntime, aclmdlRIExecuteAsync, int32_t(Handle model, Handle stream));
-NPU_CANN_FUNCTION(kRuntime, aclmdlRIDestroy, int32_t(Handle model));
-
-// Lets another thread end the capture, and the allocator take memory during it.
-constexpr int32_t kRelaxedCapture = 2;
-
 // Recording streams are kept for good, since a model may refer to the one that it came from.
 std::mutex spare_recorders_mutex;
 auto& spare_recorders = *new std::vector<std::unique_ptr<Stream>>;
@@ -31,6 +23,7 @@ std::unique_ptr<Stream> take_recorder(Device& device) {
 
 Model::Model(Device& device) : device_(device), recording_(take_recorder(device)) {
   device.bind();
+  // Relaxed lets another thread end the capture, and the allocator take memory during it.
   aclmdlRICaptureBegin(recording_->handle(), kRelaxedCapture);
 }
 

@@ -6,9 +6,6 @@
 namespace npu::cann {
 namespace {
 
-constexpr uint32_t kFastLaunchAndSync = 3;
-constexpr uint64_t kStopOnFailure = 1;
-
 // Work that has ended is synchronised within this, even on a loaded machine.
 constexpr int32_t kSettlingMilliseconds = 100;
 constexpr auto kSpinTime = std::chrono::microseconds(100);
@@ -63,7 +60,7 @@ uint32_t priority_code(driver::Priority priority) {
 
 Stream::Stream(Device& device, driver::Priority priority) : device_(device) {
   device.bind();
-  aclrtCreateStreamWithConfig(&handle_, priority_code(priority), kFastLaunchAndSync);
+  aclrtCreateStreamWithConfig(&handle_, priority_code(priority), kFastLaunch | kFastSync);
   // By default, later work would go on with the output of a failed task.
   aclrtSetStreamFailureMode(handle_, kStopOnFailure);
   if (device.saturates()) aclrtSetStreamOverflowSwitch(handle_, 1);

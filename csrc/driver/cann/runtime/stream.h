@@ -31,8 +31,11 @@ class Stream final : public driver::Stream {
 
 class Event final : public driver::Event {
  public:
-  // The vendor's flags: 1 to be waited for, 2 to be queried, 8 to be timed.
-  enum Kind : uint32_t { kPlain = 0x3, kTimed = 0xb, kShared = 0x40 };
+  enum Kind : uint32_t {
+    kPlain = kEventSync | kEventProgress,
+    kTimed = kPlain | kEventTimeline,
+    kShared = kEventIpc
+  };
 
   Event(Device& device, Kind kind);
   Event(Device& device, const std::string& shared_handle);
