@@ -92,7 +92,7 @@ lint: $(TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-logo
+	PYTHONPATH=launcher:watchdog $(BIN)/lint-imports --no-logo
 	$(BIN)/python tools/check_includes.py csrc
 	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 
