@@ -1,5 +1,5 @@
 // Our declarations of CANN's runtime. Its enums are 4-byte integers, and its handles are pointers.
-// tests/driver/vendor_headers.cpp holds them against the vendor's own.
+// tests/vendor/headers.cpp holds them against the vendor's own.
 #pragma once
 
 #include <cstddef>
