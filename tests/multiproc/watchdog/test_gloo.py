@@ -91,13 +91,15 @@ def test_every_call_gives_what_it_gives_unwatched(env, tmp_path):
                 dist.recv(torch.zeros(1), group=pair) if rank else dist.send(mine[:1], 2, pair)
             )
             dist.destroy_process_group(pair)
+        dist.barrier()
         # Calls that are refused, on one rank or on all, leave the group usable.
         with pytest.raises((RuntimeError, ValueError)):
             dist.all_reduce(mine, dist.ReduceOp.BAND)
         if rank == 0:
             with pytest.raises((RuntimeError, ValueError)):
                 dist.all_gather([mine], mine)
-        dist.barrier()
+        # Not a barrier: Gloo's raises again the error of a call that its thread has yet to drop.
+        results.append(total())
         tensors = data, summed * (rank == 2), *parts, whole, part, uneven, piece, sparse.to_dense()
         return results, objects, [tensor.tolist() for tensor in tensors]
 
