@@ -1,6 +1,7 @@
 """Many threads in one rank at once. `make test-threads` runs this under ThreadSanitizer."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -48,3 +49,21 @@ def test_threads_with_a_group_each_while_another_looks_on_and_makes_groups():
         return torch.npu.memory_allocated()
 
     assert run_ranks(body, 2) == [0, 0]
+
+
+def test_threads_connect_their_groups_in_any_order():
+    def connect(rank, group):
+        torch.npu.set_device(rank)
+        with torch.npu.stream(torch.npu.Stream()):
+            for bits in range(12):  # On a card, each size connects anew.
+                dist.all_reduce(data := torch.ones(1 << bits, device="npu"), group=group)
+                assert data[-1].item() == 2
+            (dist.recv if rank else dist.send)(data := data + rank, 1 - rank, group)
+            return data[-1].item()
+
+    def body(me):
+        groups = [dist.new_group() for _ in range(6)]
+        with ThreadPoolExecutor(len(groups)) as pool:
+            return list(pool.map(partial(connect, me.rank), groups[::-1] if me.rank else groups))
+
+    assert run_ranks(body, 2) == [[2] * 6] * 2

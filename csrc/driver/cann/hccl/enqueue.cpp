@@ -107,8 +107,11 @@ void connect_and_enqueue(HcclCommCache& comms, std::span<const Launch> unit,
   for (const Launch& launch : unit) order.push_back(&launch.operation);
   std::ranges::stable_sort(
       order, {}, [](const Operation* each) { return is_p2p(each->kind) ? each->peer : -1; });
+  const bool has_new_route = std::ranges::any_of(order, [&](const Operation* each) {
+    return !is_p2p(each->kind) && !comms.is_connected(*each);
+  });
   for (const Operation* operation : order) comms.connect(*operation);
-  HcclLock hccl_lock = comms.lock_hccl();
+  HcclLock hccl_lock = has_new_route ? comms.lock_hccl_for_new_route() : comms.lock_hccl();
   enqueue_connected(comms, unit, statuses, rank, hccl_lock);
 }
 

@@ -14,6 +14,7 @@ using driver::Operation;
 
 constexpr size_t kScratchBytes = 512;
 constexpr auto kPollSlice = std::chrono::milliseconds(50);
+constexpr auto kLockAttempt = std::chrono::milliseconds(10);
 constexpr int kRemarkShift = 32;
 constexpr int kSecondRemarkShift = 16;
 constexpr uint32_t kVectorCores = 3;
@@ -182,6 +183,29 @@ HcclLock HcclCommCache::lock_hccl() {
   return hccl_lock;
 }
 
+// For a call that waits for the other members, who must all be on their way here. If a peer's lock
+// were held in such a call of another group, each would wait for the other. So all take it, or
+// none.
+HcclLock HcclCommCache::lock_hccl_together(const std::string& key, int size) {
+  for (int attempt = 0;; ++attempt) {
+    const std::string vote = concat(key, "/lock/", attempt);
+    HcclLock hccl_lock(device_.hccl_mutex(), std::defer_lock);
+    const driver::Timeout limit = driver::steady_now() + kLockAttempt;
+    poll([&] { return hccl_lock.try_lock() || driver::steady_now() >= limit; });
+    if (barrier(vote, size, hccl_lock.owns_lock()) == size) return hccl_lock;
+    hccl_lock = {};
+    // The same pause on all members, and another one than the competing group's.
+    const size_t most_milliseconds = 16 << std::min(attempt, 6);
+    const size_t pause = std::hash<std::string>()(store_->name() + vote) % most_milliseconds;
+    const driver::Timeout next = driver::steady_now() + std::chrono::milliseconds(pause);
+    poll([&] { return driver::steady_now() >= next; });
+  }
+}
+
+HcclLock HcclCommCache::lock_hccl_for_new_route() {
+  return lock_hccl_together(concat("route/", routes_.size()), std::ssize(spec_.global_ranks));
+}
+
 void HcclCommCache::drain(Stream& stream) const {
   while (!stream.synchronize(kPollSlice)) check_not_cancelled();
 }
@@ -216,12 +240,12 @@ void HcclCommCache::make_comm(Ends ends) {
 
   std::shared_ptr<HcclComm> comm;
   if (rank_table_ && !is_pair) {
-    const auto hccl_lock = lock_hccl();
+    const auto hccl_lock = lock_hccl_together(key, size);
     world_comm(device_.index(),
                comm = std::make_shared<HcclComm>(device_, *rank_table_, rank, config));
   } else if (splits) {
     const uint64_t id = std::hash<std::string>()(store_->name() + key) >> 1;
-    const auto hccl_lock = lock_hccl();
+    const auto hccl_lock = lock_hccl_together(key, size);
     comm = std::make_shared<HcclComm>(world, members, rank, id, config);
   } else {
     RootInfo root{};
@@ -236,7 +260,7 @@ void HcclCommCache::make_comm(Ends ends) {
                sizeof(root.bytes);
       });
     }
-    const auto hccl_lock = lock_hccl();
+    const auto hccl_lock = lock_hccl_together(key, size);
     comm = std::make_shared<HcclComm>(device_, root, rank, size, config);
     if (rank == 0) store_->post(key + "/root", "");
   }
@@ -255,7 +279,7 @@ void HcclCommCache::try_make_comm(Ends ends) {
          : transfer.outputs) = {{static_cast<char*>(scratch_) + kScratchBytes / 2, 1}};
   Stream stream(device_);
   {
-    const auto hccl_lock = lock_hccl();
+    const auto hccl_lock = lock_hccl_together(concat("transfer/", ends.first, "/", ends.second), 2);
     const Endpoint endpoint = endpoint_for(transfer);
     if (Handshake* handshake = handshake_for(transfer))
       handshake->enqueue(transfer, endpoint, stream);

@@ -33,6 +33,8 @@ class HcclCommCache {
   // Blocks, on one thread at a time. Throws once it is cancelled.
   void connect(const driver::Operation& operation);
   HcclLock lock_hccl();
+  // For the first call of a collective that `connect` has just connected, on all members.
+  HcclLock lock_hccl_for_new_route();
   // Blocks until the stream is idle. Throws once it is cancelled.
   void drain(Stream& stream) const;
   // Under the HCCL lock. It also puts HCCL in the mode that the operation was connected in.
@@ -62,6 +64,7 @@ class HcclCommCache {
   Ends ends_of(const driver::Operation& operation) const;
   std::vector<std::shared_ptr<HcclComm>> all();
   int64_t barrier(const std::string& key, int size, int64_t value = 0);
+  HcclLock lock_hccl_together(const std::string& key, int size);
   void connect_route(const driver::Operation& operation);
   void make_comm(Ends ends);
   void try_make_comm(Ends ends);
