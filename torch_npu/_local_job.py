@@ -161,9 +161,13 @@ def _rank_main(job: _Job, rank: int) -> None:
         os._exit(1)
 
 
-def _end_with_caller() -> None:
-    # The signal needs no GIL. The thread is for a rank whose parent is a fork server.
+def end_with_parent() -> None:
+    """Has the kernel kill this process when its parent ends, which needs no GIL."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _end_with_caller() -> None:
+    end_with_parent()  # The thread is for a rank whose parent is a fork server.
 
     def wait_for_caller() -> None:
         if caller := multiprocessing.parent_process():

@@ -9,12 +9,11 @@ import torch
 
 from torch_npu import npu
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
+from torch_npu._local_job import LOOPBACK
 from torch_npu._torch_private import PrefixStore, TCPStore
 from torch_npu.health.checks import _links, _memory, _vendor
 from torch_npu.health.checks._compute import ComputeCheck
 from torch_npu.health.checks._timing import REFERENCE_SPEEDS, best_time
-
-_LOOPBACK = "127.0.0.1"
 
 
 class DeviceTester:
@@ -38,9 +37,9 @@ class DeviceTester:
         torch.set_num_threads(1)
         npu.set_device(self._index)
         free, total = npu.mem_get_info()
-        with socket.create_server((_LOOPBACK, 0)) as listener:
+        with socket.create_server((LOOPBACK, 0)) as listener:
             port = listener.getsockname()[1]
-            self._store = TCPStore(_LOOPBACK, port, None, True, master_listen_fd=listener.detach())
+            self._store = TCPStore(LOOPBACK, port, None, True, master_listen_fd=listener.detach())
         return npu.get_device_name(), 1 - free / total, port
 
     def stress(self, seconds: float) -> tuple[int, str | None]:
@@ -106,7 +105,7 @@ class DeviceTester:
     def _group(self, members: tuple[int, ...], port: int) -> ProcessGroupHCCL:
         """Each pair has a group of its own, which needs no other device to be well."""
         if members not in self._groups:
-            store = PrefixStore(str(members), TCPStore(_LOOPBACK, port, timeout=self._timeout))
+            store = PrefixStore(str(members), TCPStore(LOOPBACK, port, timeout=self._timeout))
             rank = members.index(self._device)
             self._groups[members] = ProcessGroupHCCL(store, rank, len(members), self._timeout)
         return self._groups[members]

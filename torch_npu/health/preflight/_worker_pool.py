@@ -4,7 +4,6 @@ Forking spares each an import of torch. The parent must never use a device.
 """
 
 import contextlib
-import ctypes
 import os
 import signal
 import time
@@ -12,11 +11,11 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
+from torch_npu._local_job import end_with_parent
 from torch_npu.health.checks._failures import Failure, explain
 
 Call = tuple[Any, ...]  # A method's name, and its arguments.
 
-_PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
 _REAP_SECONDS = 5.0
 
@@ -86,7 +85,7 @@ class WorkerPool:
 
 def _serve(pipe: Connection, handler: object, parent: int) -> NoReturn:
     try:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        end_with_parent()
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers it.
         os.dup2(2, 1)  # A vendor's library may print, and the report goes to stdout.
         while os.getppid() == parent:
