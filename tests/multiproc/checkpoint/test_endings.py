@@ -39,11 +39,16 @@ def full_disk():
     raise OSError("No space left")
 
 
+def is_committed(folder):
+    # Not by the folder's listing: rank 0 may still be removing the ranks' reports.
+    return (folder / "step-1" / ".metadata").is_file()
+
+
 def exit_inside_the_block(me, folder):
     with pytest.raises(SystemExit), CheckpointFolder(folder) as checkpoints:
         checkpoints.save(once_awaited(me, checkpoints), 1, blocking=False)
         sys.exit(0)
-    assert names(folder) == ["step-1"]
+    assert is_committed(folder)
 
 
 def exception_on_one_rank(me, folder):
@@ -53,7 +58,7 @@ def exception_on_one_rank(me, folder):
             if me.rank == 0:
                 raise KeyError
     except KeyError:
-        assert names(folder) == ["step-1"]
+        assert is_committed(folder)
 
 
 def two_signals_whose_handler_exits(me, folder):
@@ -67,7 +72,7 @@ def two_signals_whose_handler_exits(me, folder):
     with pytest.raises(SystemExit), CheckpointFolder(folder) as checkpoints:
         checkpoints.save(once_awaited(me, checkpoints, again), 1, blocking=False)
         signal.raise_signal(signal.SIGTERM)
-    assert names(folder) == ["step-1"]
+    assert is_committed(folder)
 
 
 def a_part_that_takes_longer_than_the_silence(me, folder):
