@@ -9,7 +9,7 @@ work=$PWD/build/wheels/$tag
 "$python" -m venv "$work/venv"
 export PATH=$work/venv/bin:$PATH
 pip install --quiet -c requirements-dev.txt \
-  torch scikit-build-core cmake ninja nlohmann-json auditwheel patchelf
+  torch scikit-build-core cmake ninja nlohmann-json pyyaml auditwheel patchelf
 
 rm -rf "$work/built" "$work/repaired"
 pip uninstall --quiet --yes torch-npu
