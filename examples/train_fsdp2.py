@@ -8,6 +8,8 @@ The weights and the global batch depend only on the seed, so all three show the 
 
 With `--checkpoints FOLDER` it saves as it goes, and a later run with the same options resumes from
 there, on any number of ranks.
+
+`torch-npu selftest` ends with a few steps of this file.
 """
 
 import argparse
@@ -277,7 +279,7 @@ def train(
         args.report.write_text(json.dumps(report, indent=2) + "\n")
 
 
-def parse_args() -> argparse.Namespace:
+def parse_args(options: list[str] | None = None) -> argparse.Namespace:
     """Read the options, and check them against the job's size."""
     parser = argparse.ArgumentParser(
         description="Train a small Llama-style model with FSDP2 on synthetic text.",
@@ -301,7 +303,7 @@ def parse_args() -> argparse.Namespace:
     parser.add_argument(
         "--report", type=Path, metavar="FILE", help="write losses, times and peak memory as JSON"
     )
-    args = parser.parse_args()
+    args = parser.parse_args(options)
 
     sizes = ("layers", "dim", "heads", "seq_len", "batch_size")
     for name in (*sizes, "lr", "steps", "log_every", "save_every"):

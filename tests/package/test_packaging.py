@@ -33,7 +33,7 @@ def environment(tmp_path_factory):
     ).splitlines():
         if (CHECKOUT / name).exists():
             (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(CHECKOUT / name, clone / name)
+            shutil.copy(CHECKOUT / name, clone / name, follow_symlinks=False)
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
         git(clone, *arguments)
 
@@ -66,6 +66,13 @@ def test_the_wheel_autoloads_and_computes(environment, cwd):
 def test_the_wheel_installs_the_command(environment):
     command = [environment / "bin/torch-npu", "bench", "--ranks=2", "--sizes=64", "--time-ms=1"]
     assert "all_reduce" in run(command).stdout
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_the_wheel_carries_the_example_that_the_selftest_trains(environment):
+    command = [environment / "bin/torch-npu", "selftest", "--ranks=2"]
+    assert "training: 2 of 2 passed" in run(command).stdout
 
 
 @pytest.mark.long

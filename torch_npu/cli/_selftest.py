@@ -19,7 +19,7 @@ from torch_npu._local_job import Member
 from torch_npu.cli import _info, _options
 from torch_npu.cli._bench.process_group import process_group
 from torch_npu.cli._launch import run_ranks
-from torch_npu.health.selftest import _collectives, _runtime
+from torch_npu.health.selftest import _collectives, _runtime, _training
 from torch_npu.health.selftest._report import SCHEMA, Report, Result
 from torch_npu_watchdog.cli.errors import CommandError, UsageError
 from torch_npu_watchdog.cli.output import show
@@ -30,14 +30,16 @@ def add_command(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -
     """Register ``selftest`` and its options."""
     parser = commands.add_parser(
         "selftest",
-        help="check the driver, its operators and the collectives, and write a report",
-        description="Check the driver's contract, each native operator against the CPU, and the"
-        " collectives. Each part runs in processes of its own, so a crash or a hang is reported"
-        " too. The exit status is 1 if a check fails.",
+        help="check the driver, its operators, the collectives and training, and write a report",
+        description="Check the driver's contract, each native operator against the CPU and the"
+        " collectives, and then train the FSDP2 example beside the CPU. Each part runs in processes"
+        " of its own, so a crash or a hang is reported too. The exit status is 1 if a check fails.",
     )
     parser.set_defaults(run=_run)
     parser.add_argument(
-        "--ranks", type=_options.positive_int, help="for the collectives (default: all devices)"
+        "--ranks",
+        type=_options.positive_int,
+        help="for the collectives and training (default: all devices)",
     )
     parser.add_argument(
         "--report",
@@ -103,10 +105,16 @@ def _check_collectives(log: _ResultLog, timeout: timedelta, member: Member) -> N
         log.run(_collectives.CHECKS, member.rank)
 
 
+def _check_training(log: _ResultLog, timeout: timedelta, member: Member) -> None:
+    with process_group("hccl", member, timeout / 2):
+        log.run(_training.CHECKS, member.rank)
+
+
 _PARTS = {
     "runtime": _check_runtime,
     "operators": _check_operators,
     "collectives": _check_collectives,
+    "training": _check_training,
 }
 
 
@@ -136,6 +144,8 @@ def _run(args: argparse.Namespace) -> int:
         parts["operators"] = 1
     if ranks > 1:
         parts["collectives"] = ranks
+    if devices > 0:
+        parts["training"] = ranks
     results: list[Result] = []
     for part, size in parts.items():
         found = _run_part(part, size, timeout)

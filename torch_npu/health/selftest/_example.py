@@ -1,0 +1,1 @@
+../../../examples/train_fsdp2.py
