@@ -2,11 +2,13 @@
 
 import fcntl
 import functools
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 _SOURCE = Path(__file__).resolve().parent
 _BUILD = _SOURCE.parents[1] / "build" / "cann_double"
@@ -22,7 +24,8 @@ def build(target: str = "all") -> Path:
     with open(_BUILD / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (_BUILD / "build.ninja").exists():
-            commands.insert(0, [cmake, "-S", str(_SOURCE), "-B", str(_BUILD), "-G", "Ninja"])
+            options = ["-G", "Ninja", f"-DPython_EXECUTABLE={sys.executable}"]
+            commands.insert(0, [cmake, "-S", str(_SOURCE), "-B", str(_BUILD), *options])
         for command in commands:
             done = subprocess.run(
                 command,
@@ -45,3 +48,14 @@ def environment(**more: object) -> dict[str, str]:
     """The variables to add to a process's environment to put it on the double."""
     settings = {"TORCH_NPU_DRIVER": "cann", "ASCEND_HOME_PATH": home(), **more}
     return {name: str(value) for name, value in settings.items()}
+
+
+def parse_launches(log: str) -> list[tuple[str, dict[str, Any]]]:
+    """The symbol and the arguments of each aclnn launch in the text of a CANN_DOUBLE_LOG."""
+    launches = []
+    for line in log.splitlines():
+        symbol, *words = line.split()
+        if symbol.startswith("aclnn") and not words[0].startswith(("injected=", "task_failed=")):
+            pairs = (word.split("=", 1) for word in words)
+            launches.append((symbol, {name: json.loads(value) for name, value in pairs}))
+    return launches

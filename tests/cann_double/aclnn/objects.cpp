@@ -1,6 +1,7 @@
 // libnnopbase: tensors, scalars, arrays, lists and executors.
 #include "aclnn/objects.h"
 
+#include <algorithm>
 #include <cstring>
 
 namespace fake {
@@ -58,16 +59,14 @@ int destroy_list(const char* symbol, bool of_tensors, Handle handle) {
 }  // namespace
 
 extern "C" Handle aclCreateTensor(const i64* sizes, u64 rank, Type type, const i64* strides,
-                                  i64 offset, int layout, const i64* storage_sizes,
+                                  i64 offset, Format layout, const i64* storage_sizes,
                                   u64 storage_rank, void* base) {
   return create(__func__, [&] {
     require_initialised();
     REQUIRE((!rank || (sizes && strides)) && (!storage_rank || storage_sizes), kNullArgument,
             "sizes or strides are null");
     EXPECT(size_of(type), "there is no data type %d", type);
-    EXPECT(layout == 0 || layout == 1 || layout == 2 || layout == 27 || layout == 30 ||
-               layout == 35 || layout == 47,
-           "the format %d is not a plain one", layout);
+    EXPECT(name_of(layout), "the format %d is not a plain one", layout);
     EXPECT(offset >= 0, "the offset is negative");
     auto tensor = std::make_shared<Tensor>();
     i64 last = offset, stored = 1;
@@ -82,6 +81,7 @@ extern "C" Handle aclCreateTensor(const i64* sizes, u64 rank, Type type, const i
            "the view reaches element %ld, beyond its storage of %ld", last, stored);
     EXPECT(reinterpret_cast<u64>(base) % 32 == 0, "%p is not aligned to 32 bytes", base);
     tensor->view.type = type;
+    tensor->view.layout = layout;
     tensor->base = base;
     tensor->offset = offset * size_of(type);
     tensor->storage_bytes = stored * size_of(type);
@@ -121,6 +121,17 @@ extern "C" Handle aclCreateTensorList(const Handle* tensors, u64 count) {
 
 extern "C" Handle aclCreateScalarList(const Handle* scalars, u64 count) {
   return create_list(__func__, false, scalars, count);
+}
+
+// The caller frees the sizes with delete[].
+API aclGetViewShape(Handle tensor, i64** sizes, u64* rank) {
+  return serve(__func__, [&] {
+    REQUIRE(tensor && sizes && rank, kNullArgument, "an argument is null");
+    const Shape& shape = find<Tensor>(tensor, kBadArgument)->view.sizes;
+    *rank = shape.rank;
+    *sizes = new i64[shape.rank];
+    std::copy_n(shape.at, shape.rank, *sizes);
+  });
 }
 
 API aclDestroyTensor(Handle tensor) {

@@ -33,6 +33,7 @@ struct ObjectList : MustBeDestroyed {
 struct Executor : MustBeDestroyed {
   static constexpr auto kName = "executor";
   std::string symbol;
+  std::string arguments;  // For the log.
   std::function<void()> kernel;
   Uses uses;
   u64 workspace = 0;

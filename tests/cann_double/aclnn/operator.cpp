@@ -15,10 +15,20 @@ Handle required(Handle handle) {
   return handle;
 }
 
-Shape array_values(Handle handle, Type type) {
+Shape shape_of(const Integers& values) {
   Shape result;
-  for (i64 value : find_array(required(handle), type)->values) result.push(value);
+  for (i64 value : values) result.push(value);
   return result;
+}
+
+template <class Member>
+Views members_of(Handle list, bool may_be_empty) {
+  Views views;
+  if (!list && may_be_empty) return views;
+  for (Handle member : find_list(required(list), !std::is_same_v<Member, S>)->members)
+    views.push_back(Member{member});
+  EXPECT(may_be_empty || !views.empty(), "the list is empty");
+  return views;
 }
 
 }  // namespace
@@ -49,6 +59,7 @@ std::shared_ptr<ObjectList> find_list(Handle handle, bool of_tensors) {
 T::operator View() const {
   auto tensor = find<Tensor>(required(handle), kBadArgument);
   View view = tensor->view;
+  view.descriptor = handle;
   EXPECT(view.rank() <= 8, "a tensor has more than 8 dimensions");
   if (!view.count()) return view;
   Span span = storage_of(*tensor, planned->uses);
@@ -85,22 +96,48 @@ OptionalS::operator View() const {
   return handle ? S{handle} : View{};
 }
 
+Ints::operator Integers() const {
+  return find_array(required(handle), kI64)->values;
+}
+
 Ints::operator Shape() const {
-  return array_values(handle, kI64);
+  return shape_of(*this);
+}
+
+OptionalInts::operator Integers() const {
+  return handle ? find_array(handle, kI64)->values : Integers{};
+}
+
+Bools::operator Integers() const {
+  return find_array(required(handle), kBool)->values;
 }
 
 Bools::operator Shape() const {
-  return array_values(handle, kBool);
+  return shape_of(*this);
 }
 
-List::operator std::vector<View>() const {
-  std::vector<View> views;
-  for (Handle member : find_list(required(handle), true)->members) views.push_back(T{member});
-  EXPECT(!views.empty(), "the list is empty");
-  return views;
+List::operator Views() const {
+  return members_of<T>(handle, false);
 }
 
-int plan(const char* symbol, u64* bytes, Handle* result, Borrowed<Kernel> check) {
+OutList::operator Views() const {
+  return members_of<Out>(handle, false);
+}
+
+OptionalList::operator Views() const {
+  return members_of<T>(handle, true);
+}
+
+OptionalOutList::operator Views() const {
+  return members_of<Out>(handle, true);
+}
+
+Scalars::operator Views() const {
+  return members_of<S>(handle, false);
+}
+
+int plan(const char* symbol, u64* bytes, Handle* result, std::initializer_list<Logged> arguments,
+         Borrowed<Kernel> check) {
   return serve(symbol, [&] {
     REQUIRE(bytes && result, kNullArgument, "a result is null");
     auto executor = std::make_shared<Executor>();
@@ -111,6 +148,7 @@ int plan(const char* symbol, u64* bytes, Handle* result, Borrowed<Kernel> check)
                                      : current_context()->is_deterministic;
     planned = executor.get();
     executor->kernel = check();
+    if (is_logging()) executor->arguments = describe(arguments);
     *bytes = executor->workspace;
     *result = publish(executor);
   });
@@ -119,7 +157,7 @@ int plan(const char* symbol, u64* bytes, Handle* result, Borrowed<Kernel> check)
 int launch(const char* symbol, void* workspace, u64 bytes, Handle handle, Handle stream_handle) {
   int status = serve(symbol, [&] {
     auto executor = find<Executor>(required(handle), kBadArgument);
-    note(executor->is_deterministic ? "deterministic=1" : "");
+    note(executor->arguments + (executor->is_deterministic ? " deterministic=1" : ""));
     auto stream = own_stream(stream_handle);
     EXPECT(executor->kernel, "the executor was launched already");
     EXPECT(executor->symbol == std::string(symbol) + "GetWorkspaceSize", "the executor is from %s",

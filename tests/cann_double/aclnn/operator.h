@@ -2,15 +2,14 @@
 // gives the kernel.
 #pragma once
 
+#include "aclnn/log.h"
 #include "aclnn/view.h"
 
-#define FAKE_UNPACK(...) __VA_ARGS__
-#define OPERATOR(name, parameters, ...)                                                     \
-  API aclnn##name##GetWorkspaceSize(FAKE_UNPACK parameters, u64* bytes, Handle* executor) { \
-    return plan(__func__, bytes, executor, [&]() -> Kernel { return __VA_ARGS__; });        \
-  }                                                                                         \
-  API aclnn##name(void* workspace, u64 bytes, Handle executor, Handle stream) {             \
-    return launch(__func__, workspace, bytes, executor, stream);                            \
+// The kernel of a row that has no meaning. generate.py writes the entry points that call it, so the
+// double links only if these parameters are the row's.
+#define OPERATOR(name, parameters, ...) \
+  Kernel by_hand_##name parameters {    \
+    return __VA_ARGS__;                 \
   }
 
 namespace fake {
@@ -18,7 +17,8 @@ namespace fake {
 // Runs on the stream's thread, without the lock.
 using Kernel = std::function<void()>;
 
-int plan(const char* symbol, u64* bytes, Handle* executor, Borrowed<Kernel> check);
+int plan(const char* symbol, u64* bytes, Handle* executor, std::initializer_list<Logged> arguments,
+         Borrowed<Kernel> check);
 int launch(const char* symbol, void* workspace, u64 bytes, Handle executor, Handle stream);
 
 // Parameters. Each is passed like the pointer in it, and refuses null unless it is optional.
@@ -33,9 +33,21 @@ FAKE_PARAMETER(Out, View);
 FAKE_PARAMETER(OptionalT, View);
 FAKE_PARAMETER(OptionalS, View);
 FAKE_PARAMETER(OptionalOut, View);
-FAKE_PARAMETER(Ints, Shape);
-FAKE_PARAMETER(Bools, Shape);
-FAKE_PARAMETER(List, std::vector<View>);
+FAKE_PARAMETER(List, Views);
+FAKE_PARAMETER(OutList, Views);
+FAKE_PARAMETER(OptionalList, Views);  // It may also be empty.
+FAKE_PARAMETER(OptionalOutList, Views);
+FAKE_PARAMETER(Scalars, Views);
+
+#define FAKE_ARRAY(name)       \
+  struct name {                \
+    operator Shape() const;    \
+    operator Integers() const; \
+    Handle handle;             \
+  }
+FAKE_ARRAY(Ints);
+FAKE_ARRAY(Bools);
+FAKE_PARAMETER(OptionalInts, Integers);
 
 // Elementwise operators. The formula gets one element of each operand, as v[0], v[1] and so on.
 struct Formula {

@@ -9,12 +9,6 @@
 namespace fake {
 namespace {
 
-std::string text_of(const Shape& shape) {
-  std::string text;
-  for (int i = 0; i < shape.rank; ++i) text += format(i ? ", %ld" : "%ld", shape[i]);
-  return "[" + text + "]";
-}
-
 // The view as runs of `length` elements that lie `stride` apart, as few and long as can be.
 struct Runs {
   explicit Runs(const View& view) : left(view ? view.count() : 0), item(size_of(view.type)) {
@@ -128,6 +122,22 @@ Shape broadcast(const Shape& a, const Shape& b) {
   return result;
 }
 
+std::string text_of(const Shape& shape) {
+  std::string text;
+  for (int i = 0; i < shape.rank; ++i) text += format(i ? ", %ld" : "%ld", shape[i]);
+  return "[" + text + "]";
+}
+
+const char* name_of(Format layout) {
+  constexpr std::pair<Format, const char*> kNames[] = {
+      {kND, "ND"},     {kNC, "NC"},       {kNCL, "NCL"},    {kNCHW, "NCHW"},
+      {kNHWC, "NHWC"}, {kNCDHW, "NCDHW"}, {kNDHWC, "NDHWC"}};
+  for (auto [known, name] : kNames) {
+    if (known == layout) return name;
+  }
+  return nullptr;
+}
+
 int View::axis(i64 dim) const {
   int limit = std::max(rank(), 1);
   EXPECT(dim >= -limit && dim < limit, "there is no dimension %ld of %d", dim, rank());
@@ -163,6 +173,14 @@ View View::with_axis(int axis) const {
   View result = *this;
   for (Shape* shape : {&result.sizes, &result.strides})
     *shape = shape->part(0, axis) + Shape{1} + shape->part(axis, rank());
+  return result;
+}
+
+View View::as_real() const {
+  View result = with_axis(rank());
+  result.type = kF32;
+  result.sizes[-1] = 2;
+  for (int i = 0; i < rank(); ++i) result.strides[i] *= 2;
   return result;
 }
 

@@ -31,6 +31,19 @@ struct Shape {
   i64 at[10] = {};
 };
 Shape broadcast(const Shape& a, const Shape& b);
+std::string text_of(const Shape& shape);
+
+// The numbering of aclFormat.
+enum Format : int {
+  kNCHW = 0,
+  kNHWC = 1,
+  kND = 2,
+  kNDHWC = 27,
+  kNCDHW = 30,
+  kNC = 35,
+  kNCL = 47,
+};
+const char* name_of(Format layout);  // Null for any other.
 
 // A tensor, a scalar, or neither where an optional argument was null.
 struct View {
@@ -42,6 +55,7 @@ struct View {
   View narrow(int axis, i64 start, i64 length) const;
   View move_to_end(int axis) const;
   View with_axis(int axis) const;  // Inserts one of size 1.
+  View as_real() const;            // Of complex64: fp32, with the two parts along a last axis.
   bool is_contiguous() const;
   double number() const;  // The first element.
 
@@ -52,7 +66,10 @@ struct View {
   bool is_scalar = false;
   bool promotes = true;
   alignas(8) char scalar[16] = {};
+  Format layout = kND;
+  Handle descriptor = nullptr;
 };
+using Views = std::vector<View>;
 
 // In row-major order. Reading a view that is absent gives nothing, and writing one does nothing.
 Reals read(const View& from);

@@ -50,7 +50,7 @@ void write_line(int fd, std::string line) {
 }
 
 void log_line(const std::string& line) {
-  if (process().log_prefix.empty()) return;
+  if (!is_logging()) return;
   auto path = process().log_prefix + std::to_string(getpid());
   int fd = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
   if (fd < 0) return write_line(STDERR_FILENO, "cann double cannot write to " + path);
@@ -166,6 +166,10 @@ void report_refusal(const char* symbol, const Error& error) {
   auto line = format("cann double refused: %s: %s (%d)", symbol, error.text.c_str(), error.code);
   write_line(STDERR_FILENO, line);
   log_line(line);
+}
+
+bool is_logging() {
+  return !process().log_prefix.empty();
 }
 
 void note(const std::string& details) {

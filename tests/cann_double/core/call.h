@@ -94,6 +94,7 @@ class Borrowed {
 // Runs an entry point under the lock, and turns what it throws into its status.
 int serve(const char* symbol, Borrowed<void> body);
 void report_refusal(const char* symbol, const Error& error);
+bool is_logging();
 // Logs the current symbol, followed by these details.
 void note(const std::string& details = "");
 

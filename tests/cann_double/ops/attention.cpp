@@ -1,7 +1,6 @@
 #include <cfloat>
 #include <cmath>
 
-#include "aclnn/objects.h"
 #include "aclnn/operator.h"
 #include "ops/mask.h"
 
@@ -20,12 +19,12 @@ struct Settings {
 
 struct Attention : Settings {
   Attention(View query, View key, View value, View shift, View drops, View padding, View excluded,
-            Handle prefix, Settings settings)
+            OptionalInts prefix, Settings settings)
       : Settings(settings), bias(shift), drop_mask(drops), mask(excluded) {
     EXPECT(heads >= 1 && heads <= 256, "there are %ld heads", heads);
     EXPECT(keep > 0 && keep <= 1, "the share to keep is %g", keep);
     EXPECT(precise >= 0 && precise <= 2, "there is no precision mode %ld", precise);
-    EXPECT(!padding && !prefix && sparse >= 0 && sparse <= kBand,
+    EXPECT(!padding && !prefix.handle && sparse >= 0 && sparse <= kBand,
            "padding masks, prefixes and sparse modes above 4 are not supported");
     expect_types(kFloats & types(query.type), {query, key, value, bias});
     q = by_head(query, heads);
@@ -221,21 +220,20 @@ Kernel attend_backward(const Attention& a, View grad, View top, View total, View
 // Packed sequences are so many batches of one. Their statistics and their bits for dropout lie one
 // sequence after another, each head by head.
 struct Packed {
-  Packed(View query, View key, View value, View drops, View mask, Handle query_ends,
-         Handle key_ends, Settings settings) {
-    REQUIRE(settings.layout && query_ends && key_ends, kNullArgument,
-            "a required argument is null");
+  Packed(View query, View key, View value, View drops, View mask, Integers query_ends,
+         Integers key_ends, Settings settings) {
+    REQUIRE(settings.layout, kNullArgument, "a required argument is null");
     EXPECT(std::string(settings.layout) == "TND", "the layout is not TND");
     EXPECT(!mask || settings.sparse >= kTopLeft, "only the causal masks are supported");
     settings.layout = "BSND";
-    rows = find_array(query_ends, kI64)->values, columns = find_array(key_ends, kI64)->values;
+    rows = query_ends, columns = key_ends;
     EXPECT(!rows.empty() && rows.size() == columns.size(), "the lists of ends differ in length");
     EXPECT(rows.size() <= 2048, "there are %zu sequences", rows.size());
     i64 bits = 0;
     for (size_t i = 0; i < rows.size(); ++i) {
       Attention& a =
           parts.emplace_back(part(query, rows, i), part(key, columns, i), part(value, columns, i),
-                             View{}, drops, View{}, mask, nullptr, settings);
+                             View{}, drops, View{}, mask, OptionalInts{}, settings);
       EXPECT(a.sparse != kBottomRight || a.rows <= a.columns, "a query would see no key");
       a.first_bit = bits;
       bits += a.heads * a.rows * a.columns;
@@ -287,8 +285,9 @@ struct Packed {
   std::vector<Attention> parts;
 };
 
-void expect_absent(Handle bias, Handle padding, Handle prefix) {
-  EXPECT(!bias && !padding && !prefix, "biases, padding masks and prefixes are not supported");
+void expect_absent(OptionalT bias, OptionalT padding, OptionalInts prefix) {
+  EXPECT(!bias.handle && !padding.handle && !prefix.handle,
+         "biases, padding masks and prefixes are not supported");
 }
 
 }  // namespace
@@ -303,12 +302,12 @@ void expect_absent(Handle bias, Handle padding, Handle prefix) {
 // The softmax output and the gradient of the bias are checked for null, and never written.
 OPERATOR(FlashAttentionScore,
          (T q, T k, T v, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
-          Handle prefix, SETTINGS, Out top, Out total, Out softmax, Out out),
+          OptionalInts prefix, SETTINGS, Out top, Out total, Out softmax, Out out),
          void(View(softmax)), attend(ATTENTION, top, total, out))
 OPERATOR(FlashAttentionScoreGrad,
          (T q, T k, T v, T grad, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
-          OptionalT top, OptionalT total, OptionalT softmax, OptionalT out, Handle prefix, SETTINGS,
-          Out dq, Out dk, Out dv, Out dbias),
+          OptionalT top, OptionalT total, OptionalT softmax, OptionalT out, OptionalInts prefix,
+          SETTINGS, Out dq, Out dk, Out dv, Out dbias),
          void(View(softmax)), void(View(dbias)),
          attend_backward(ATTENTION, grad, top, total, out, dq, dk, dv))
 
@@ -317,14 +316,14 @@ OPERATOR(FlashAttentionScoreGrad,
          {scale, keep, before, after, heads, layout, precise, sparse})
 
 OPERATOR(FlashAttentionVarLenScore,
-         (T q, T k, T v, Handle bias, OptionalT drops, Handle padding, OptionalT mask,
-          Handle prefix, Handle query_ends, Handle key_ends, SETTINGS, Out top, Out total,
+         (T q, T k, T v, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
+          OptionalInts prefix, Ints query_ends, Ints key_ends, SETTINGS, Out top, Out total,
           Out softmax, Out out),
          void(View(softmax)), expect_absent(bias, padding, prefix), PACKED.forward(top, total, out))
 OPERATOR(FlashAttentionUnpaddingScoreGrad,
-         (T q, T k, T v, T grad, Handle bias, OptionalT drops, Handle padding, OptionalT mask,
-          T top, T total, OptionalT softmax, T out, Handle prefix, Handle query_ends,
-          Handle key_ends, SETTINGS, Out dq, Out dk, Out dv, Out dbias),
+         (T q, T k, T v, T grad, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
+          T top, T total, OptionalT softmax, T out, OptionalInts prefix, Ints query_ends,
+          Ints key_ends, SETTINGS, Out dq, Out dk, Out dv, Out dbias),
          void(View(softmax)), void(View(dbias)), expect_absent(bias, padding, prefix),
          PACKED.backward(grad, top, total, out, dq, dk, dv))
 

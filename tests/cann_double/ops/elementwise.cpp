@@ -1,4 +1,5 @@
 #include <cmath>
+#include <complex>
 
 #include "aclnn/operator.h"
 
@@ -38,7 +39,31 @@ Kernel subtract(View x, View y, View alpha, View out) {
              narrows_if(y.is_scalar));
 }
 
+std::vector<std::complex<double>> read_complex(const View& x) {
+  Reals parts = read(x.type == kC64 ? x.as_real() : x);
+  std::vector<std::complex<double>> values(x.count());
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = x.type == kC64 ? std::complex(parts[2 * i], parts[2 * i + 1]) : parts[i];
+  return values;
+}
+
+Kernel multiply_complex(View x, View y, View out) {
+  expect_types((kUsual & ~types(kF64)) | types(kC64), {x, y.is_scalar ? x : y});
+  expect_types(types(kC64), {out});
+  expect_shape(broadcast(x.sizes, y.sizes), {out});
+  return [=] {
+    auto left = read_complex(x.expand(out.sizes)), right = read_complex(y.expand(out.sizes));
+    Reals parts;
+    for (size_t i = 0; i < left.size(); ++i) {
+      auto product = left[i] * right[i];
+      parts.insert(parts.end(), {product.real(), product.imag()});
+    }
+    write(out.as_real(), parts);
+  };
+}
+
 Kernel multiply(View x, View y, View out) {
+  if (x.type == kC64 || y.type == kC64) return multiply_complex(x, y, out);
   return map(out, kUsual, {x, y}, EXACT(v[0] * v[1]), narrows_if(x.type == kF16));
 }
 

@@ -1,25 +1,11 @@
-// Random numbers are a hash of the seed, the offset and the element's place.
 #include <cmath>
 
 #include "aclnn/operator.h"
+#include "ops/draws.h"
 #include "ops/mask.h"
 
 namespace fake {
 namespace {
-
-u64 mix(u64 bits) {
-  bits += 0x9e3779b97f4a7c15;
-  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-  return bits ^ bits >> 31;
-}
-
-struct Draws {
-  Draws(u64 seed, u64 offset) : key(mix(mix(seed) ^ offset)) {}
-  // In [0, 1), and exact in fp32.
-  double operator[](i64 i) const { return (mix(key ^ mix(i)) >> 40) * 0x1p-24; }
-  u64 key;
-};
 
 Kernel normal(View x, double mean, double deviation, u64 seed, u64 offset) {
   expect_types(kUsual, {x});
@@ -94,8 +80,8 @@ OPERATOR(InplaceNormal, (Out x, float mean, float deviation, u64 seed, u64 offse
          normal(x, mean, deviation, seed, offset))
 OPERATOR(InplaceUniform, (Out x, double from, double to, u64 seed, u64 offset),
          uniform(x, from, to, {seed, offset}))
-OPERATOR(Dropout, (T x, double p, bool train, u64 seed, u64 offset, Out out, Out mask),
-         dropout(x, p, train, {seed, offset}, out, mask))
+OPERATOR(Dropout, (T x, double p, bool train, i64 seed, i64 offset, Out out, Out mask),
+         dropout(x, p, train, Draws(seed, offset), out, mask))
 OPERATOR(DropoutBackward, (T grad, T mask, double scale, Out out),
          apply_mask(grad, mask, scale, out))
 OPERATOR(DropoutGenMask, (Ints shape, double p, u64 seed, u64 offset, Out mask),

@@ -173,6 +173,11 @@ Multinomial:
 
 MaskedSelect:
   parameters: Tensor self, Tensor mask, Tensor! out
+  dtypes: {self: usual, mask: bool uint8}
+  limits:
+    - out.sizes == Shape{broadcast(self.sizes, mask.sizes).count()}
+  resizes: [out]
+  meaning: at::masked_select(self, mask != 0)
 
 Histc:
   parameters: Tensor self, int64 bins, Scalar min, Scalar max, Tensor! out
@@ -288,6 +293,8 @@ NanToNum:
 
 Polar:
   parameters: Tensor input, Tensor angle, Tensor! out
+  dtypes: {input: fp32, out: complex64}
+  meaning: at::polar(input, angle)
 
 Hardtanh:
   parameters: Tensor self, Scalar clip_value_min, Scalar clip_value_max, Tensor! out

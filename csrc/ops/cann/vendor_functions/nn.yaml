@@ -94,9 +94,20 @@ ApplyAdamWV2:
 Topk:
   parameters: Tensor self, int64 k, int64 dim, bool largest, bool sorted, Tensor! values,
     Tensor! indices
+  dtypes: {self: numbers, indices: int64}
+  limits:
+    - sorted
+    - between(k, 0, size_along(self, dim))
+  meaning: at::topk(self, k, dim, largest)
 
 Nonzero:
   parameters: Tensor self, Tensor! out
+  dtypes: {self: usual, out: int64}
+  limits:
+    - out.rank() == 2 && out.count() >= self.count() * self.rank()
+    - out.count() <= 1L << 31
+  resizes: [out]
+  meaning: at::nonzero(self)
 
 IndexAdd:
   parameters: Tensor self, int64 dim, Tensor index, Tensor source, Scalar alpha, Tensor! out

@@ -1,0 +1,4 @@
+// What a meaning may call beside ATen.
+#pragma once
+
+#include "meanings/evaluate.h"
