@@ -1,5 +1,53 @@
 # The functions of libopapi_math.so. README.md explains a row.
 
+EqScalar:
+  parameters: Tensor self, Scalar other, Tensor! out
+  dtypes: {self: usual, out: usual}
+  meaning: >
+    self.is_floating_point() ? self.eq(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
+                             : self.eq(other)
+
+NeScalar:
+  parameters: Tensor self, Scalar other, Tensor! out
+  dtypes: {self: usual, out: usual}
+  meaning: >
+    self.is_floating_point() ? self.ne(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
+                             : self.ne(other)
+
+LtScalar:
+  parameters: Tensor self, Scalar other, Tensor! out
+  dtypes: {self: usual, out: usual}
+  meaning: >
+    self.is_floating_point() ? self.lt(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
+                             : self.lt(other)
+
+LeScalar:
+  parameters: Tensor self, Scalar other, Tensor! out
+  dtypes: {self: usual, out: usual}
+  meaning: >
+    self.is_floating_point() ? self.le(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
+                             : self.le(other)
+
+GtScalar:
+  parameters: Tensor self, Scalar other, Tensor! out
+  dtypes: {self: usual, out: usual}
+  meaning: >
+    self.is_floating_point() ? self.gt(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
+                             : self.gt(other)
+
+GeScalar:
+  parameters: Tensor self, Scalar other, Tensor! out
+  dtypes: {self: usual, out: usual}
+  meaning: >
+    self.is_floating_point() ? self.ge(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
+                             : self.ge(other)
+
+Triu:
+  parameters: Tensor self, int64 diagonal, Tensor! out
+  dtypes: {self: usual}
+  limits: [self.rank() >= 2]
+  meaning: at::triu(self, diagonal)
+
 Arange:
   parameters: Scalar start, Scalar end, Scalar step, Tensor! out
 

@@ -1,5 +1,11 @@
 # The functions of libopapi_nn.so. README.md explains a row.
 
+ForeachAddcdivScalarV2:
+  parameters: Tensor[] x1, Tensor[] x2, Tensor[] x3, Scalar scalar, Tensor[]! out
+  dtypes: {x1: floats}
+  longest_list: 50
+  meaning: at::_foreach_addcdiv(x1, x2, x3, scalar)
+
 Sigmoid:
   parameters: Tensor x, Tensor! out
 
