@@ -49,8 +49,8 @@ foreach(family ${families})
 endforeach()
 list(TRANSFORM families PREPEND recent_ OUTPUT_VARIABLE recent)
 
-part(core -O0 core/call.cpp core/device.cpp core/memory.cpp aclnn/log.cpp aclnn/operator.cpp
-     aclnn/row.cpp)
+part(core -O0 core/call.cpp core/device.cpp core/memory.cpp aclnn/limits.cpp aclnn/log.cpp
+     aclnn/operator.cpp aclnn/row.cpp)
 part(numbers -O2 core/numbers.cpp aclnn/map.cpp aclnn/view.cpp)
 part(runtime -O0 acl/device.cpp acl/event.cpp acl/ipc.cpp acl/memory.cpp acl/recovery.cpp
      acl/stream.cpp acl/value.cpp)

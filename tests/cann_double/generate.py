@@ -76,7 +76,9 @@ def type_set(words: str) -> str:
     for word in words.split():
         chip, _, signed = word.rpartition(":")
         name = signed.removeprefix("-")
-        each = f"types({TYPES[name]})" if name in TYPES else GROUPS.get(name, f"dtype_of({name})")
+        each = f"types({TYPES[name]})" if name in TYPES else GROUPS.get(name, name)
+        if each.isidentifier() and name not in GROUPS:
+            each = f"dtype_of({name})"
         if chip:
             each = f"(is_{chip}() ? {each} : 0)"
         result = f"({result} | {each})" if name == signed else f"({result} & ~{each})"
@@ -90,6 +92,8 @@ def refusals(function: VendorFunction) -> list[str]:
         dtypes |= {name: tensors[0] for name in tensors if name not in dtypes}
     lines = [f'expect_dtype("{name}", {name}, {type_set(it)});' for name, it in dtypes.items()]
     longest = function.facts.get("longest_list")
+    if isinstance(longest, list):
+        longest = f"in_place({tensors[0]}, {tensors[-1]}) ? {longest[0]} : {longest[1]}"
     for each in function.parameters:
         if each.kind == "Image":
             lines.append(f'expect_image("{each.name}", {each.name});')
@@ -145,6 +149,7 @@ API aclnn{name}(void* workspace, u64 bytes, Handle executor, Handle stream) {{
 def meaning(function: VendorFunction) -> str:
     expression = function.facts["meaning"]
     mentioned = set(re.findall(r"(?<![\w.:])\w+", expression))
+    types_mentioned = mentioned - {each.name for each in function.parameters}
     outputs, lines = [], []
     for i, each in enumerate(function.parameters):
         given = f"given_[{i}]"
@@ -154,7 +159,7 @@ def meaning(function: VendorFunction) -> str:
         if each.name in mentioned:
             value = KINDS[each.kind].evaluated.format(given)
             lines.append(f"[[maybe_unused]] auto {each.name} = {value};")
-        if f"{each.name}_type" in mentioned:
+        if f"{each.name}_type" in types_mentioned:
             lines.append(f"Type {each.name}_type = {given}.views[0].type;")
     body = "\n    ".join([*lines, f"return {expression};"])
     return f"""
@@ -189,8 +194,6 @@ def write_source(path: Path, header: str, namespace: str, parts: list[str]) -> N
 
 def main(folder: Path, libraries: list[str]) -> None:
     functions = read_vendor_functions() + read_vendor_functions(HUAWEI_ONLY)
-    kernels = "".join(path.read_text() for path in Path(__file__).parent.glob("ops/*.cpp"))
-    functions = [it for it in functions if it.facts or f"OPERATOR({it.name}," in kernels]
     sources: dict[str, list[str]] = {
         f"{age}{library}": [] for library in libraries for age in ("", "recent_")
     }

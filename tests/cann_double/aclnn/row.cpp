@@ -2,9 +2,7 @@
 
 #include <dlfcn.h>
 
-#include <algorithm>
 #include <bit>
-#include <utility>
 
 #include "aclnn/objects.h"
 
@@ -48,62 +46,17 @@ std::string text_argument(const char* text, bool is_optional) {
 }
 
 View rounded(const View& scalar, Types type) {
+  if (!scalar) return scalar;
   View result = scalar;
   result.type = Type(std::countr_zero(type));
-  if (!scalar || !is_float(result.type)) return scalar;
-  double value = scalar.number();
-  store(result.type, result.scalar, 1, 1, &value);
+  is_float(scalar.type) ? store(result.type, result.scalar, 1, 1, read(scalar).data())
+                        : store(result.type, result.scalar, 1, 1, read_integers(scalar).data());
   return result;
 }
 
-bool in_place(const Views& inputs, const Views& outputs) {
-  return std::ranges::equal(inputs, outputs, {}, &View::data, &View::data);
-}
-
-bool same_shapes(std::initializer_list<Views> lists) {
-  return std::ranges::all_of(lists, [&](const Views& list) {
-    return list.empty() || std::ranges::equal(list, *lists.begin(), {}, &View::sizes, &View::sizes);
-  });
-}
-
-bool none_empty(const Views& list) {
-  return std::ranges::all_of(list, &View::count);
-}
-
-bool all_contiguous(const Views& list) {
-  return std::ranges::all_of(list, &View::is_contiguous);
-}
-
-bool between(double value, double low, double high) {
-  return value >= low && value <= high;
-}
-
-bool all_between(const Integers& values, i64 low, i64 high) {
-  return std::ranges::all_of(values, [=](i64 value) { return value >= low && value <= high; });
-}
-
-bool has_axis(const View& view, i64 dim) {
-  int rank = std::max(view.rank(), 1);
-  return dim >= -rank && dim < rank;
-}
-
-bool has_axes(const View& view, const Integers& dims) {
-  bool seen[8] = {};
-  return std::ranges::all_of(dims, [&](i64 dim) {
-    return has_axis(view, dim) && !std::exchange(seen[view.axis(dim)], true);
-  });
-}
-
-i64 size_along(const View& view, i64 dim) {
-  int axis = view.axis(dim);
-  return view.rank() ? view.sizes[axis] : 1;
-}
-
-bool fits(i64 value, Type type) {
-  if (is_float(type)) return type != kF16 || between(value, -65504, 65504);
-  Integers values{value};
-  round_to(type, values);
-  return values[0] == value;
+Views rounded(Views scalars, Types type) {
+  for (View& scalar : scalars) scalar = rounded(scalar, type);
+  return scalars;
 }
 
 Argument::Argument(const View& view) : views{view} {}

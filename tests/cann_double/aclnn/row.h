@@ -1,8 +1,9 @@
-// What the code that is generated from a row of the table calls, and what its `limits` may use.
+// What the code that is generated from a row of the table calls.
 #pragma once
 
 #include <string>
 
+#include "aclnn/limits.h"
 #include "aclnn/operator.h"
 
 namespace fake {
@@ -16,22 +17,9 @@ Types dtype_of(const Views& list);
 void expect_image(const char* name, const View& view);
 void expect_length(const char* name, const Views& list, size_t longest);
 std::string text_argument(const char* text, bool is_optional);
-// A scalar as it is after a conversion to the first of these types. Integers stay as they are.
+// A scalar as it is after a conversion to the lowest-numbered of these types.
 View rounded(const View& scalar, Types type);
-
-bool in_place(const Views& inputs, const Views& outputs);
-// The lists that are not absent have one length, and their members the same shapes.
-bool same_shapes(std::initializer_list<Views> lists);
-bool none_empty(const Views& list);
-bool all_contiguous(const Views& list);
-bool between(double value, double low, double high);
-bool all_between(const Integers& values, i64 low, i64 high);
-bool has_axis(const View& view, i64 dim);
-// They are axes of the view, and none comes twice.
-bool has_axes(const View& view, const Integers& dims);
-// 1 for a tensor without dimensions.
-i64 size_along(const View& view, i64 dim);
-bool fits(i64 value, Type type);
+Views rounded(Views scalars, Types type);
 
 struct Argument {
   Argument(const View& view);

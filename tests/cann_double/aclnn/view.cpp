@@ -1,6 +1,7 @@
 #include "aclnn/view.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -238,6 +239,15 @@ void round_to(Type type, Reals& values) {
 
 void round_to(Type type, Integers& values) {
   round_as(type, values);
+}
+
+void round_for_cube(Type type, int math, Reals& values) {
+  if (type != kF32 || math == 0) return;
+  if (math == 2) return round_to(kF16, values);
+  for (double& value : values) {
+    if (value == value)
+      value = std::bit_cast<float>((std::bit_cast<u32>(float(value)) + 0x1000) & ~0x1fffu);
+  }
 }
 
 Reals sum_to(const Reals& values, const Shape& from, const Shape& to) {

@@ -82,6 +82,8 @@ void write_bytes(const View& to, const char* from);
 void copy(const View& to, const View& from);
 void round_to(Type type, Reals& values);
 void round_to(Type type, Integers& values);
+// Every math type but 0 gives up the precision of fp32: 2 for fp16, the others for HF32.
+void round_for_cube(Type type, int math, Reals& values);
 // Adds up `values`, of shape `from`, over the axes along which `to` would be broadcast.
 Reals sum_to(const Reals& values, const Shape& from, const Shape& to);
 

@@ -1,104 +1,10 @@
-"""Compares each operator of the double with PyTorch on the CPU. Prints the name of each."""
+"""Compares each kernel in `ops` with PyTorch on the CPU. Prints the name of each."""
 
-import ctypes
-import os
-from ctypes import byref, c_double, c_float, c_int64, c_void_p
+from ctypes import c_double, c_float
 
 import torch
 import torch.nn.functional as F
-
-TYPES = {
-    torch.float32: 0, torch.float16: 1, torch.int8: 2, torch.int32: 3, torch.uint8: 4,
-    torch.int64: 9, torch.float64: 11, torch.bool: 12, torch.bfloat16: 27,
-}  # fmt: skip
-for library in ("ascendcl", "nnopbase", "opapi"):
-    ctypes.CDLL(f"{os.environ['ASCEND_HOME_PATH']}/lib64/lib{library}.so", ctypes.RTLD_GLOBAL)
-process = ctypes.CDLL(None)
-
-
-def call(name, *arguments):
-    function = getattr(process, name)
-    creates = name.startswith("aclCreate")
-    function.restype = c_void_p if creates else ctypes.c_int
-    result = function(*(c_int64(it) if isinstance(it, int) else it for it in arguments))
-    assert bool(result) == creates, name
-    return c_void_p(result)
-
-
-def integers(values):
-    return (c_int64 * len(values))(*values)
-
-
-def allocate(size):
-    call("aclrtMalloc", byref(pointer := c_void_p()), size or 1, 0)
-    return pointer
-
-
-def run(name, *arguments):
-    """Python floats and 1-tuples are scalars. Tensors are copied to the device and back."""
-    owned, storages = [], []
-
-    def tensor(it):
-        size, host = it.untyped_storage().nbytes(), it.untyped_storage().data_ptr()
-        storages.append((host, size, device := allocate(size)))
-        call("aclrtMemcpy", device, size, host, size, 1)
-        view = integers(it.shape), it.dim(), TYPES[it.dtype], integers(it.stride())
-        stored = integers([size // it.itemsize])
-        return call("aclCreateTensor", *view, it.storage_offset(), 2, stored, 1, device)
-
-    def convert(it):
-        match it:
-            case torch.Tensor():
-                owned.append(("Tensor", tensor(it)))
-            case float(value):
-                owned.append(("Scalar", call("aclCreateScalar", byref(c_double(value)), 11)))
-            case tuple([value]):
-                owned.append(("Scalar", call("aclCreateScalar", byref(c_int64(value)), 9)))
-            case [torch.Tensor(), *_]:
-                members = (c_void_p * len(it))(*map(tensor, it))
-                owned.append(("TensorList", call("aclCreateTensorList", members, len(it))))
-            case [bool(), *_]:
-                owned.append(("BoolArray", call("aclCreateBoolArray", bytes(it), len(it))))
-            case list():
-                owned.append(("IntArray", call("aclCreateIntArray", integers(it), len(it))))
-            case _:
-                return it
-        return owned[-1][1]
-
-    size, executor = c_int64(), c_void_p()
-    call(f"aclnn{name}GetWorkspaceSize", *map(convert, arguments), byref(size), byref(executor))
-    call(f"aclnn{name}", allocate(size.value), size, executor, None)
-    for kind, handle in owned:
-        call(f"aclDestroy{kind}", handle)
-    call("aclrtSynchronizeDevice")
-    for host, size, device in storages:
-        call("aclrtMemcpy", host, size, device, size, 2)
-        call("aclrtFree", device)
-    print(name)
-
-
-class Gives:
-    """An output and the value that it must get. `before` makes it an input too."""
-
-    def __init__(self, expected, before=None):
-        self.expected = expected.detach()
-        self.tensor = torch.full_like(self.expected, 77) if before is None else before.clone()
-
-
-def check(name, *arguments):
-    run(name, *(it.tensor if isinstance(it, Gives) else it for it in arguments))
-    for it in arguments:
-        if isinstance(it, Gives):
-            slack = {torch.float16: 8e-3, torch.bfloat16: 6e-2, torch.float32: 2e-5}
-            tolerance = slack.get(it.expected.dtype, 0)
-            torch.testing.assert_close(
-                it.tensor, it.expected, rtol=tolerance, atol=tolerance, equal_nan=True
-            )
-
-
-def gradients(function, grad, *inputs):
-    inputs = [it.detach().requires_grad_() for it in inputs]
-    return [Gives(it) for it in torch.autograd.grad((function(*inputs) * grad).sum(), inputs)]
+from calls import TYPES, Gives, call, check, gradients, run
 
 
 def elementwise(random):

@@ -6,6 +6,10 @@
 namespace fake::meanings {
 namespace {
 
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 template <class Number>
 Tensor from_values(std::vector<Number> values, const Shape& sizes) {
   Tensor result =
@@ -97,15 +101,31 @@ Tensor round_as(Type type, const Tensor& values) {
   return is_float(type) ? convert(values_of<double>(values)) : convert(values_of<i64>(values));
 }
 
+Tensor for_cube(const Tensor& values, Type type, int math) {
+  Reals all = values_of<double>(values);
+  round_for_cube(type, math, all);
+  return from_values(std::move(all), sizes_of(values));
+}
+
+Tensor within(const Tensor& indices, i64 size) {
+  for (i64 index : values_of<i64>(indices)) {
+    REQUIRE(index >= 0 && index < size, kVectorCoreFault, "the index %ld is not below %ld", index,
+            size);
+  }
+  return indices;
+}
+
 Results::Results(std::initializer_list<Results> several) {
   for (const Results& each : several)
     outputs.insert(outputs.end(), each.outputs.begin(), each.outputs.end());
 }
 
 void evaluate(std::initializer_list<Output> outputs, Borrowed<Results> meaning) {
-  // The process's autograd and profiler must not take this for work of theirs.
+  // The process's autograd, profiler and user must not take this for work of theirs.
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   at::DisableRecordFunctionGuard unrecorded;
+  Silence silence;
+  c10::WarningUtils::WarningHandlerGuard unwarned(&silence);
   try {
     deliver_all(outputs, meaning());
   } catch (const c10::Error& error) {

@@ -23,6 +23,10 @@ Scalar scalar_of(const View& view);
 std::vector<Scalar> scalars_of(const Views& list);
 // The values that a tensor of this type would hold.
 Tensor round_as(Type type, const Tensor& values);
+// As a matrix product with this math type sees a tensor of this type.
+Tensor for_cube(const Tensor& values, Type type, int math);
+// Gives them back, or fails the task unless each is in [0, size).
+Tensor within(const Tensor& indices, i64 size);
 
 // For each output in order, its tensor or its list. An undefined tensor or an empty list leaves
 // the output unwritten.

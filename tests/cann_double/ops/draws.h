@@ -14,8 +14,9 @@ inline u64 mix(u64 bits) {
 
 struct Draws {
   Draws(u64 seed, u64 offset) : key(mix(mix(seed) ^ offset)) {}
+  u64 bits(i64 i) const { return mix(key ^ mix(i)); }
   // In [0, 1), and exact in fp32.
-  double operator[](i64 i) const { return (mix(key ^ mix(i)) >> 40) * 0x1p-24; }
+  double operator[](i64 i) const { return (bits(i) >> 40) * 0x1p-24; }
   u64 key;
 };
 

@@ -1,4 +1,3 @@
-#include <bit>
 #include <cfloat>
 #include <cmath>
 
@@ -8,15 +7,9 @@
 namespace fake {
 namespace {
 
-// Every mode but 0 gives up the precision of fp32: 2 for fp16, the others for HF32.
 Reals read_for_cube(const View& x, int math) {
   Reals values = read(x);
-  if (x.type != kF32 || math == 0) return values;
-  if (math == 2) return round_to(kF16, values), values;
-  for (double& value : values) {
-    if (value == value)
-      value = std::bit_cast<float>((std::bit_cast<u32>(float(value)) + 0x1000) & ~0x1fffu);
-  }
+  round_for_cube(x.type, math, values);
   return values;
 }
 
