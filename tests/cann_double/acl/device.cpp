@@ -84,6 +84,7 @@ void synchronize_device(int milliseconds) {
     stream->synchronize(deadline);
     if (device.aborts != aborts) fail(kDeviceAborted, "the work was aborted");
   }
+  note("blocks=1");
 }
 
 // Asking is how a caller finds out, so having none is no refusal.

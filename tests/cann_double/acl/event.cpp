@@ -88,10 +88,11 @@ void synchronize_event(Handle handle, int milliseconds) {
   Deadline deadline = after_timeout(milliseconds);
   auto mark = mark_for_host(handle);
   auto over = [&] { return mark->over(); };
-  if (mark->stream) return mark->stream->await(over, deadline, kEventTimeout);
+  if (mark->stream) mark->stream->await(over, deadline, kEventTimeout);
   while (mark->shared && !wait(over, next_look(*mark, deadline))) {
     if (Clock::now() >= deadline) fail(kEventTimeout, "the wait timed out");
   }
+  note("blocks=1");
 }
 
 }  // namespace

@@ -149,6 +149,7 @@ API aclrtMemcpy(void* destination, size_t capacity, const void* source, size_t s
       copy.require_reachable_from(context->device);
     }
     copy.task.run(*context->default_stream);
+    note("blocks=1");
   });
 }
 
@@ -170,6 +171,7 @@ API aclrtMemcpyAsync(void* destination, size_t capacity, const void* source, siz
     }
     stream->enqueue(std::move(copy.task));
     if (pageable) stream->synchronize();
+    note(pageable ? "blocks=1" : "");
   });
 }
 
@@ -181,8 +183,10 @@ API aclrtMemset(void* pointer, size_t capacity, int value, size_t size) {
 }
 
 API aclrtMemsetAsync(void* pointer, size_t capacity, int value, size_t size, Handle stream) {
-  return serve(__func__,
-               [&] { own_stream(stream)->enqueue(fill_task(pointer, capacity, value, size)); });
+  return serve(__func__, [&] {
+    own_stream(stream)->enqueue(fill_task(pointer, capacity, value, size));
+    note();
+  });
 }
 
 API aclrtReserveMemAddress(void** pointer, size_t size, size_t alignment, void* hint, u64 flags) {

@@ -32,6 +32,11 @@ void destroy_stream(Handle handle, bool waits) {
   stream->close();
 }
 
+void synchronize_stream(Handle handle, int milliseconds) {
+  own_stream(handle)->synchronize(after_timeout(milliseconds));
+  note(handle ? "blocks=1" : "blocks=1 default=1");
+}
+
 void require_capture_mode(int mode) {
   REQUIRE(mode >= 0 && mode <= 2, kParameter, "there is no capture mode %d", mode);
 }
@@ -80,11 +85,11 @@ API aclrtStreamQuery(Handle handle, int* status) {
 }
 
 API aclrtSynchronizeStream(Handle stream) {
-  return serve(__func__, [&] { own_stream(stream)->synchronize(); });
+  return serve(__func__, [&] { synchronize_stream(stream, -1); });
 }
 
 API aclrtSynchronizeStreamWithTimeout(Handle stream, int milliseconds) {
-  return serve(__func__, [&] { own_stream(stream)->synchronize(after_timeout(milliseconds)); });
+  return serve(__func__, [&] { synchronize_stream(stream, milliseconds); });
 }
 
 API aclrtGetStreamAvailableNum(u32* count) {

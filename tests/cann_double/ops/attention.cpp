@@ -10,6 +10,11 @@ namespace {
 enum { kBandedMask, kFullMask, kTopLeft, kBottomRight, kBand };
 constexpr i64 kTriangle = 2048;
 
+// Huawei's package passes an empty array for none.
+bool has_prefix(OptionalInts prefix) {
+  return prefix.handle && !find_array(prefix.handle, kI64)->values.empty();
+}
+
 struct Settings {
   double scale, keep;
   i64 before, after, heads;
@@ -24,7 +29,7 @@ struct Attention : Settings {
     EXPECT(heads >= 1 && heads <= 256, "there are %ld heads", heads);
     EXPECT(keep > 0 && keep <= 1, "the share to keep is %g", keep);
     EXPECT(precise >= 0 && precise <= 2, "there is no precision mode %ld", precise);
-    EXPECT(!padding && !prefix.handle && sparse >= 0 && sparse <= kBand,
+    EXPECT(!padding && !has_prefix(prefix) && sparse >= 0 && sparse <= kBand,
            "padding masks, prefixes and sparse modes above 4 are not supported");
     expect_types(kFloats & types(query.type), {query, key, value, bias});
     q = by_head(query, heads);
@@ -286,7 +291,7 @@ struct Packed {
 };
 
 void expect_absent(OptionalT bias, OptionalT padding, OptionalInts prefix) {
-  EXPECT(!bias.handle && !padding.handle && !prefix.handle,
+  EXPECT(!bias.handle && !padding.handle && !has_prefix(prefix),
          "biases, padding masks and prefixes are not supported");
 }
 
