@@ -59,3 +59,10 @@ def parse_launches(log: str) -> list[tuple[str, dict[str, Any]]]:
             pairs = (word.split("=", 1) for word in words)
             launches.append((symbol, {name: json.loads(value) for name, value in pairs}))
     return launches
+
+
+def huawei_environment(**more: object) -> dict[str, str]:
+    """The same for a process that uses Huawei's own package. Ours takes these too."""
+    wide = home().with_name("wide-cann")
+    paths = {"ASCEND_HOME_PATH": wide, "ASCEND_OPP_PATH": wide / "opp"}
+    return environment(**paths, LD_LIBRARY_PATH=wide / "lib64", **more)

@@ -1,8 +1,8 @@
 """`torch-npu-watchdog` by itself, in environments of its own beside other people's packages."""
 
 import shutil
-import sys
 
+import beside
 import cann_double
 import pytest
 from multiproc.verdicts import gist, incidents
@@ -15,7 +15,7 @@ JOB = CHECKOUT / "tests/watchdog/job_with_a_fault.py"
 ENVIRONMENTS = {
     "oldest": (["torch==2.6.0"], "wheel", "gloo"),
     "newest": (["torch==2.16.0"], "git", "gloo"),
-    "huawei": (["torch==2.13.0", "torch-npu==2.13.0", "pyyaml"], "git", "hccl"),
+    "huawei": (beside.HUAWEI, "git", "hccl"),
 }
 
 
@@ -23,10 +23,8 @@ ENVIRONMENTS = {
 def environment(request, tmp_path_factory):
     """Gives its `bin` folder, the backend and the variables. The next run uses it again."""
     packages, source, backend = ENVIRONMENTS[request.param]
-    folder, scratch = CHECKOUT / "build/beside" / request.param, tmp_path_factory.mktemp("source")
-    run([sys.executable, "-m", "venv", folder])
-    pip, no_compiler = [folder / "bin/python", "-m", "pip"], {"CC": "false", "CXX": "false"}
-    run([*pip, "install", "numpy", *packages], timeout=1500)
+    tools, scratch = beside.install(request.param, packages), tmp_path_factory.mktemp("source")
+    pip, no_compiler = [tools / "python", "-m", "pip"], {"CC": "false", "CXX": "false"}
     run([*pip, "uninstall", "--yes", "torch-npu-watchdog"])
     shutil.copytree(CHECKOUT / "watchdog", scratch / "watchdog")
     if source == "wheel":
@@ -40,10 +38,8 @@ def environment(request, tmp_path_factory):
     run([*pip, "install", target], no_compiler)
     env = {"TORCH_NPU_WATCHDOG": "all", "TORCH_NPU_DRIVER": None}
     if backend == "hccl":
-        home = cann_double.home().with_name("wide-cann")
-        env |= {"ASCEND_HOME_PATH": home, "ASCEND_OPP_PATH": home / "opp"}
-        env |= {"LD_LIBRARY_PATH": home / "lib64", "CANN_DOUBLE_UNCHECKED": 1}
-    return folder / "bin", backend, env
+        env = cann_double.huawei_environment(CANN_DOUBLE_UNCHECKED=1) | env
+    return tools, backend, env
 
 
 def drill(environment, tmp_path, fault, **more):
