@@ -52,6 +52,11 @@ Kernel gelu_backward(View grad, View x, const char* approximate, View out) {
   return map(out, kFloats, {grad, x}, REAL(v[0] * gelu_slope(v[1])));
 }
 
+Kernel silu_backward(View grad, View x, View out) {
+  if (!is_950()) expect_shape(out.sizes, {grad, x});
+  return map(out, kFloats, {grad, x}, REAL(v[0] * silu_slope(v[1])));
+}
+
 View half_of(const View& x, i64 dim, int which) {
   int axis = x.axis(dim);
   EXPECT(x.rank() && x.sizes[axis] % 2 == 0, "the dimension to split is not of even size");
@@ -59,7 +64,7 @@ View half_of(const View& x, i64 dim, int which) {
 }
 
 Kernel swiglu(View x, i64 dim, View out) {
-  EXPECT(x.is_contiguous() && out.is_contiguous(), "a tensor is not contiguous");
+  EXPECT(out.is_contiguous(), "the output is not contiguous");
   expect_alike({half_of(x, dim, 0), out});
   return map(out, kFloats, {half_of(x, dim, 0), half_of(x, dim, 1)},
              REAL(v[0] * sigmoid(v[0]) * v[1]));
@@ -116,8 +121,7 @@ Kernel softmax_backward(View grad, View y, i64 dim, View out, bool logarithm) {
 
 OPERATOR(Sigmoid, (T x, Out out), activate(x, out, REAL(sigmoid(v[0]))))
 OPERATOR(Silu, (T x, Out out), activate(x, out, REAL(v[0] * sigmoid(v[0]))))
-OPERATOR(SiluBackward, (T grad, T x, Out out),
-         map(out, kFloats, {grad, x}, REAL(v[0] * silu_slope(v[1]))))
+OPERATOR(SiluBackward, (T grad, T x, Out out), silu_backward(grad, x, out))
 // The first GELU has no choice of form, and uses the tanh one.
 OPERATOR(Gelu, (T x, Out out), gelu(x, 1, out))
 OPERATOR(GeluBackward, (T grad, T x, Out out), gelu_backward(grad, x, "tanh", out))

@@ -12,7 +12,7 @@ constexpr i64 kTriangle = 2048;
 
 // Huawei's package passes an empty array for none.
 bool has_prefix(OptionalInts prefix) {
-  return prefix.handle && !find_array(prefix.handle, kI64)->values.empty();
+  return prefix.handle && !Integers(prefix).empty();
 }
 
 struct Settings {

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "aclnn/operator.h"
 
 namespace fake {
@@ -72,8 +74,19 @@ Kernel chunk_cat(std::vector<View> parts, i64 dim, i64 chunks, View out) {
 }
 
 // Only in integers, where the length is beyond doubt.
+Kernel count_in_reals(double start, double end, double step, View out) {
+  EXPECT(step && (end - start) / step >= 0, "the step does not lead to the end");
+  expect_shape({i64(std::ceil((end - start) / step))}, {out});
+  return [=] {
+    Reals values(out.count());
+    for (i64 i = 0; i < out.count(); ++i) values[i] = start + i * step;
+    write(out, values);
+  };
+}
+
 Kernel count(View start, View end, View step, View out) {
-  expect_types(kIndices, {start, end, step, out});
+  expect_types(kFloats | kIndices | types(kF64), {out});
+  if (is_float(out.type)) return count_in_reals(start.number(), end.number(), step.number(), out);
   i64 first = read_integers(start)[0], stride = read_integers(step)[0];
   i64 span = read_integers(end)[0] - first;
   EXPECT(stride && (!span || (span > 0) == (stride > 0)), "the step does not lead to the end");

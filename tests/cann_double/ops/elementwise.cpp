@@ -120,13 +120,8 @@ Kernel invert(View x, View out) {
                          : map(out, kBits, {x}, EXACT(~i64(v[0])));
 }
 
-Kernel bitwise_or(View x, View y, View out) {
-  expect_shape(x.sizes, {out});
-  return map(out, kBits, {x, y}, EXACT(i64(v[0]) | i64(v[1])));
-}
-
 Kernel tanh_backward(View grad, View y, View out) {
-  expect_alike({grad, y, out});
+  expect_types(types(grad.type), {y, out});
   return map(out, kFloats, {grad, y}, REAL(v[0] * (1 - v[1] * v[1])));
 }
 
@@ -163,7 +158,7 @@ OPERATOR(Clamp, (T x, OptionalS low, OptionalS high, Out out), clamp(x, low, hig
 OPERATOR(Abs, (T x, Out out), map(out, kUsual, {x}, EXACT(std::abs(v[0]))))
 OPERATOR(Floor, (T x, Out out), map(out, kReals, {x}, REAL(std::floor(v[0]))))
 OPERATOR(Exp, (T x, Out out), map(out, kReals | types(kBool), {x}, REAL(std::exp(v[0]))))
-OPERATOR(Log, (T x, Out out), map(out, kReals, {x}, REAL(std::log(v[0]))))
+OPERATOR(Log, (T x, Out out), map(out, kUsual, {x}, REAL(std::log(v[0]))))
 OPERATOR(Sin, (T x, Out out), map(out, kUsual, {x}, REAL(std::sin(v[0]))))
 OPERATOR(Cos, (T x, Out out), map(out, kReals, {x}, REAL(std::cos(v[0]))))
 OPERATOR(Erf, (T x, Out out), map(out, kReals | types(kBool, kI64), {x}, REAL(std::erf(v[0]))))
@@ -178,7 +173,8 @@ OPERATOR(LeTensor, (T x, T y, Out out), map(out, kUsual, {x, y}, EXACT(v[0] <= v
 OPERATOR(BitwiseNot, (T x, Out out), invert(x, out))
 OPERATOR(BitwiseAndTensor, (T x, T y, Out out),
          map(out, kBits, {x, y}, EXACT(i64(v[0]) & i64(v[1]))))
-OPERATOR(BitwiseOrTensor, (T x, T y, Out out), bitwise_or(x, y, out))
+OPERATOR(BitwiseOrTensor, (T x, T y, Out out),
+         map(out, kBits, {x, y}, EXACT(i64(v[0]) | i64(v[1]))))
 OPERATOR(BitwiseXorTensor, (T x, T y, Out out),
          map(out, kBits, {x, y}, EXACT(i64(v[0]) ^ i64(v[1]))))
 OPERATOR(SWhere, (T mask, T x, T y, Out out),

@@ -71,22 +71,41 @@ Kernel scatter(View x, i64 dim, View index, View source, i64 reduce, View out) {
   EXPECT(reduce == 0 || reduce == 1, "reduction %ld is not supported", reduce);
   int axis = expect_along(x, dim, index);
   expect_types(types(x.type), {x, source, out});
-  expect_shape(index.sizes, {source});
+  EXPECT(source.rank() == index.rank(), "the source does not have the index's rank");
+  for (int d = 0; d < index.rank(); ++d) {
+    EXPECT(index.sizes[d] <= source.sizes[d], "the index is larger than the source");
+    source = source.narrow(d, 0, index.sizes[d]);
+  }
   expect_shape(x.sizes, {out});
   return [=] { put(x, places_along(x.sizes, axis, index), source, reduce, out); };
 }
 
-// The indices are for the leading dimensions, and negative ones count from the end.
+// An index of the shape [0] stands for a whole dimension. Negative ones count from the end.
 struct Lookup {
-  Lookup(const View& x, std::vector<View> given) : sizes(x.sizes), indices(given) {
+  Lookup(const View& x, std::vector<View> given) : source(x) {
     expect_types(kUsual, {x});
-    EXPECT(std::ssize(indices) <= x.rank(), "there are more indices than dimensions");
-    for (const View& index : indices) {
-      expect_types(kIndices, {index});
-      EXPECT(index.rank(), "an index has no dimensions");
-      shared = broadcast(shared, index.sizes);
+    EXPECT(std::ssize(given) <= x.rank(), "there are more indices than dimensions");
+    for (int d = 0; d < x.rank(); ++d) {
+      if (d >= std::ssize(given) || given[d].sizes == Shape{0}) {
+        source = source.move_to_end(indices.size());
+        continue;
+      }
+      expect_types(kIndices, {given[d]});
+      // As in NumPy, indices that are apart put their dimensions first.
+      leading = indices.empty() || d == leading + std::ssize(indices) ? d - indices.size() : 0;
+      indices.push_back(given[d]);
+      shared = broadcast(shared, given[d].sizes);
     }
+    sizes = source.sizes;
     tail = sizes.part(indices.size(), x.rank());
+  }
+
+  Shape result() const { return tail.part(0, leading) + shared + tail.part(leading, tail.rank); }
+
+  // A tensor of the result's shape, in the order of `places`.
+  View reordered(View x) const {
+    for (int d = 0; d < tail.rank; ++d) x = x.move_to_end(d < leading ? 0 : shared.rank);
+    return x;
   }
 
   Integers places() const {
@@ -102,6 +121,8 @@ struct Lookup {
     return all;
   }
 
+  View source;  // With the indexed dimensions first.
+  int leading = 0;
   Shape sizes, shared, tail;
   std::vector<View> indices;
 };
@@ -109,16 +130,16 @@ struct Lookup {
 Kernel look_up(View x, std::vector<View> indices, View out) {
   Lookup lookup(x, indices);
   expect_types(types(x.type), {out});
-  expect_shape(lookup.shared + lookup.tail, {out});
+  expect_shape(lookup.result(), {out});
   EXPECT(out.is_contiguous(), "the output is not contiguous");
-  return [=] { take(x, lookup.places(), out); };
+  return [=] { take(lookup.source, lookup.places(), lookup.reordered(out)); };
 }
 
 Kernel store(View x, std::vector<View> indices, View values, bool accumulate) {
   Lookup lookup(x, indices);
   expect_types(types(x.type), {values});
-  values = values.expand(lookup.shared + lookup.tail);
-  return [=] { put(x, lookup.places(), values, accumulate, x); };
+  values = lookup.reordered(values.expand(lookup.result()));
+  return [=] { put(lookup.source, lookup.places(), values, accumulate, lookup.source); };
 }
 
 }  // namespace

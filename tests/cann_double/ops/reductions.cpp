@@ -100,15 +100,28 @@ Kernel extreme(View x, Shape dims, bool keep, View out, Types allowed, bool larg
   };
 }
 
+Kernel truth(View x, Shape dims, bool keep, View out, bool of_all) {
+  expect_types(kUsual, {x});
+  expect_types(types(kBool, kU8), {out});
+  x = grouped(x, dims, keep, out);
+  return [=] {
+    write(out, fold(read(x), out.count(), double(of_all), [=](double total, double value) {
+            return of_all ? total && value : total || value;
+          }));
+  };
+}
+
 Kernel running_sum(View x, i64 dim, Type type, View out) {
-  expect_types(kNumbers & types(type), {x, out});
+  expect_types(kUsual, {x});
+  expect_types(kNumbers & types(type), {out});
   expect_shape(x.sizes, {out});
   return [x = x.move_to_end(x.axis(dim)), out = out.move_to_end(x.axis(dim))] {
     auto run = [&](auto values) {
+      round_to(out.type, values);
       for (size_t i = 0; i < values.size(); ++i) values[i] += i % x.sizes[-1] ? values[i - 1] : 0;
       write(out, values);
     };
-    is_float(x.type) ? run(read(x)) : run(read_integers(x));
+    is_float(x.type) || is_float(out.type) ? run(read(x)) : run(read_integers(x));
   };
 }
 
@@ -116,9 +129,8 @@ Kernel running_sum(View x, i64 dim, Type type, View out) {
 
 OPERATOR(Amax, (T x, Ints dims, bool keep, Out out), extreme(x, dims, keep, out, kUsual, true))
 OPERATOR(Amin, (T x, Ints dims, bool keep, Out out), extreme(x, dims, keep, out, kUsual, false))
-OPERATOR(Any, (T x, Ints dims, bool keep, Out out), extreme(x, dims, keep, out, types(kBool), true))
-OPERATOR(All, (T x, Ints dims, bool keep, Out out),
-         extreme(x, dims, keep, out, types(kBool), false))
+OPERATOR(Any, (T x, Ints dims, bool keep, Out out), truth(x, dims, keep, out, false))
+OPERATOR(All, (T x, Ints dims, bool keep, Out out), truth(x, dims, keep, out, true))
 OPERATOR(ArgMax, (T x, i64 dim, bool keep, Out out),
          extreme(x, {dim}, keep, out, kNumbers, true, true))
 OPERATOR(Cumsum, (T x, i64 dim, Type type, Out out), running_sum(x, dim, type, out))

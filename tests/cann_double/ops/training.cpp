@@ -97,7 +97,6 @@ Kernel nll_loss_backward(View grad, View x, View target, View weight, i64 reduct
     Integers labels = read_integers(target);
     Reals w = read(weight), g = read(grad), values(x.count());
     double divisor = reduction == kMean ? total_weight.number() : 1;
-    REQUIRE(divisor != 0, kVectorCoreFault, "the total weight is 0");
     for (size_t i = 0; i < labels.size(); ++i) {
       if (labels[i] == ignored) continue;
       labels[i] = unchecked_index(labels[i], w.size());
