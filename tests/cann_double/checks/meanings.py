@@ -56,8 +56,7 @@ def pointwise():
     ]:
         check(name, g, *more, *gradients(function, g, x))
     for name in "Eq", "Ne", "Lt", "Le", "Gt", "Ge":
-        near = tensor([0, 0.1, 1], dtype=torch.float16)
-        check(f"{name}Scalar", near, 0.1, Gives(getattr(near, name.lower())(0.1)))
+        check(f"{name}Scalar", x.round(), 1.0, Gives(getattr(x.round(), name.lower())(1)))
     check("LogSigmoidForward", x, Gives(F.logsigmoid(x)), untouched(x))
     check("NanToNum", x.log(), *map(c_float, (1, 2, 3)), Gives(x.log().nan_to_num(1, 2, 3)))
     check("Polar", x, y, Gives(z := torch.polar(x, y)))
@@ -77,6 +76,8 @@ def quirks_of_arithmetic():
     check("RemainderTensorTensor", large.int(), one.int() * 2, Gives(one.int() * 0))
     half = torch.ones(1, dtype=torch.float16)
     check("FloorDivide", half * 0.7, half * 0.1, Gives(half * 7))
+    check("EqScalar", half * 0.1, 0.1, Gives(tensor([True])))
+    check("GeScalar", half * 0.1, 0.1, Gives(tensor([False])))
     check("ForeachMulScalarV2", [half / 2], 65536.0, [Gives(half * torch.inf)])
 
 
@@ -288,6 +289,8 @@ def experts():
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    # The double shares torch with its caller, and must work in this mode too.
+    torch.use_deterministic_algorithms(True)
     call("aclInit", None)
     call("aclrtSetDevice", 0)
     pointwise()

@@ -77,6 +77,10 @@ Tensor tensor_of(const View& view) {
   return view.type == kBool ? integers.to(at::kBool) : integers;
 }
 
+Tensor tensor_of(const Scalar& number) {
+  return at::scalar_tensor(number, number.type());
+}
+
 Tensors tensors_of(const Views& list) {
   Tensors tensors;
   for (const View& view : list) tensors.push_back(tensor_of(view));

@@ -18,6 +18,7 @@ using Tensors = std::vector<Tensor>;
 
 // Copies in double, int64, bool or complex128. What is absent gives an undefined tensor.
 Tensor tensor_of(const View& view);
+Tensor tensor_of(const Scalar& number);
 Tensors tensors_of(const Views& list);
 Scalar scalar_of(const View& view);
 std::vector<Scalar> scalars_of(const Views& list);

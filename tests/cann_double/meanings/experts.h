@@ -119,8 +119,8 @@ inline Results permute_by_map_backward(const Tensor& grad, const Tensor& probs_g
   Tensor tokens_grad = add_to_tokens(grad, indices, tokens, is_padded);
   if (!probs_grad.defined()) return {tokens_grad, unwritten};
   Tensor zeros = at::zeros({tokens, experts}, at::kDouble);
-  return {tokens_grad, is_padded ? zeros.put(padded_places(indices, experts), probs_grad)
-                                 : zeros.t().masked_scatter(map.t() != 0, probs_grad).t()};
+  if (is_padded) zeros.view(-1).index_copy_(0, padded_places(indices, experts), probs_grad);
+  return {tokens_grad, is_padded ? zeros : zeros.t().masked_scatter(map.t() != 0, probs_grad).t()};
 }
 
 // The order and the sorted tokens are written only with padding.

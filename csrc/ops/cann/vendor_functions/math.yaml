@@ -2,45 +2,33 @@
 
 EqScalar:
   parameters: Tensor self, Scalar other, Tensor! out
-  dtypes: {self: usual, out: usual}
-  meaning: >
-    self.is_floating_point() ? self.eq(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
-                             : self.eq(other)
+  dtypes: {self out: usual}
+  meaning: compare(at::eq, self, other, type_for_equal(self_type, other_type))
 
 NeScalar:
   parameters: Tensor self, Scalar other, Tensor! out
-  dtypes: {self: usual, out: usual}
-  meaning: >
-    self.is_floating_point() ? self.ne(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
-                             : self.ne(other)
+  dtypes: {self out: usual}
+  meaning: compare(at::ne, self, other, type_for_equal(self_type, other_type))
 
 LtScalar:
   parameters: Tensor self, Scalar other, Tensor! out
-  dtypes: {self: usual, out: usual}
-  meaning: >
-    self.is_floating_point() ? self.lt(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
-                             : self.lt(other)
+  dtypes: {self out: usual}
+  meaning: compare(at::lt, self, other, type_for_less(self_type, other_type))
 
 LeScalar:
   parameters: Tensor self, Scalar other, Tensor! out
-  dtypes: {self: usual, out: usual}
-  meaning: >
-    self.is_floating_point() ? self.le(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
-                             : self.le(other)
+  dtypes: {self out: usual}
+  meaning: compare(at::le, self, other, type_for_less(self_type, other_type))
 
 GtScalar:
   parameters: Tensor self, Scalar other, Tensor! out
-  dtypes: {self: usual, out: usual}
-  meaning: >
-    self.is_floating_point() ? self.gt(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
-                             : self.gt(other)
+  dtypes: {self out: usual}
+  meaning: compare(at::gt, self, other, type_for_greater(self_type, other_type, other))
 
 GeScalar:
   parameters: Tensor self, Scalar other, Tensor! out
-  dtypes: {self: usual, out: usual}
-  meaning: >
-    self.is_floating_point() ? self.ge(round_as(self_type, at::scalar_tensor(other, at::kDouble)))
-                             : self.ge(other)
+  dtypes: {self out: usual}
+  meaning: compare(at::ge, self, other, type_for_greater(self_type, other_type, other))
 
 Triu:
   parameters: Tensor self, int64 diagonal, Tensor! out
@@ -210,9 +198,6 @@ ReduceSum:
 Mean:
   parameters: Tensor x, int64[] dims, bool keep, dtype type, Tensor! out
 
-LinalgVectorNorm:
-  parameters: Tensor x, Scalar order, int64[] dims, bool keep, dtype type, Tensor! out
-
 Sort:
   parameters: Tensor self, bool stable, int64 dim, bool descending, Tensor! values, Tensor! indices
   dtypes: {self: usual -fp64, indices: int64}
@@ -265,7 +250,7 @@ FloorDivides:
   dtypes: {self out: usual}
   limits:
     - promotes_to(self, other, kUsual, out)
-  meaning: floor_quotient(self, at::full({}, other, other.type()), promote(self_type, other_type))
+  meaning: floor_quotient(self, tensor_of(other), promote(self_type, other_type))
 
 InplaceRandom:
   parameters: Tensor! self, int64 from, int64 to, int64 seed, int64 offset

@@ -70,6 +70,9 @@ BatchMatMul:
 Addmm:
   parameters: Tensor bias, Tensor a, Tensor b, Scalar beta, Scalar alpha, Tensor! out, int8 math
 
+LinalgVectorNorm:
+  parameters: Tensor x, Scalar order, int64[] dims, bool keep, dtype type, Tensor! out
+
 LayerNorm:
   parameters: Tensor x, int64[] shape, Tensor? weight, Tensor? bias, double eps, Tensor! out,
     Tensor!? mean, Tensor!? rstd
