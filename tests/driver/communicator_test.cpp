@@ -34,7 +34,8 @@ Values joined(int size, const std::function<Values(int)>& each) {
   return all;
 }
 
-void check_collective(Rank& me, Kind kind, size_t count, int root, bool here) {
+void check_collective(Rank& me, Kind kind, size_t count, int root, bool here,
+                      bool is_declared_even = false) {
   const bool reduces =
       kind == Kind::kAllReduce || kind == Kind::kReduce || kind == Kind::kReduceScatter;
   const bool splits =
@@ -54,7 +55,8 @@ void check_collective(Rank& me, Kind kind, size_t count, int root, bool here) {
   Operation operation{.kind = kind,
                       .dtype = kInt32,
                       .reduction = reduces ? Reduction::kSum : Reduction::kNone,
-                      .peer = from_root || to_root ? root : -1};
+                      .peer = from_root || to_root ? root : -1,
+                      .is_declared_even = is_declared_even};
   if (!from_root || me.rank == root) operation.inputs = input.split(splits ? me.size : 1);
   if (!to_root || me.rank == root) operation.outputs = output.split(joins ? me.size : 1);
   check(me.run(operation, here) == Stage::kDone);
@@ -86,6 +88,41 @@ TEST(every_collective_on_every_layout) {
       }
     });
   }
+}
+
+TEST(an_all_to_all_may_be_declared_even_on_any_of_the_ranks) {
+  run_job("aaa", [](Rank& me) {
+    // A bit for each rank.
+    for (int declaring : {7, 7, 1, 6, 7, 0, 7, 2}) {
+      for (size_t count : {3, 0, 20'000})
+        check_collective(me, Kind::kAllToAll, count, 0, false, declaring >> me.rank & 1);
+    }
+  });
+}
+
+TEST(all_ranks_start_transfers_with_all_others_at_once) {
+  run_job("aaaaa", [](Rank& me) {
+    std::mt19937 own(me.rank);
+    const Buffer out(me.device, Values(me.size, me.rank)), in(me.device, Values(me.size, me.rank));
+    std::vector<std::unique_ptr<driver::Stream>> streams;
+    std::vector<driver::Launch> unit;
+    for (int peer = 0; peer < me.size; ++peer) {
+      if (peer == me.rank) continue;
+      for (Kind kind : {Kind::kSend, Kind::kRecv}) {
+        Operation operation{.kind = kind, .dtype = kInt32, .peer = peer};
+        if (kind == Kind::kSend) operation.inputs = {out.split(me.size)[peer]};
+        if (kind == Kind::kRecv) operation.outputs = {in.split(me.size)[peer]};
+        unit.push_back({operation, streams.emplace_back(me.device.create_stream()).get()});
+      }
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(own() % 20));
+    me.communicator.launch(unit);
+    check(me.communicator.finish_launch(kLong));
+    for (const auto& stream : streams) check(stream->synchronize(kLong));
+    check(in.read() == Values{0, 1, 2, 3, 4});
+    me.barrier();
+    me.communicator.close();  // Before its streams go.
+  });
 }
 
 TEST(a_fast_rank_does_not_overrun_a_slow_one) {

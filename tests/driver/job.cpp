@@ -39,6 +39,11 @@ class ThreadStore final : public driver::KeyValueStore {
     const std::lock_guard lock(mutex_);
     return texts_[key];
   }
+  void remove(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    sums_.erase(key);
+    texts_.erase(key);
+  }
 
  private:
   std::mutex mutex_;

@@ -326,6 +326,7 @@ Request RequestBuilder::reduce_scatter_flat(const Tensor& output, const Tensor& 
 Request RequestBuilder::all_to_all_flat(const Tensor& output, const Tensor& input, Rows output_rows,
                                         Rows input_rows) const {
   Request request = start(Kind::kAllToAll, input, output);
+  request.operation.is_declared_even = input_rows.empty() && output_rows.empty();
   Spans from = cut(request, input, input_rows), to = cut(request, output, output_rows);
   return finish(request, std::move(from), std::move(to));
 }

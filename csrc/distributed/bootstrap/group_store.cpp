@@ -26,4 +26,10 @@ int64_t GroupStore::add(const std::string& key, int64_t amount) {
   return sum;
 }
 
+void GroupStore::remove(const std::string& key) {
+  const std::lock_guard lock(mutex_);
+  shares_.erase(key);
+  store_->deleteKey(key);
+}
+
 }  // namespace npu::hccl

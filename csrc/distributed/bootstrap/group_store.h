@@ -18,6 +18,7 @@ class GroupStore final : public driver::KeyValueStore {
   int64_t add(const std::string& key, int64_t amount) override;
   void post(const std::string& key, const std::string& text) override { store_->set(key, text); }
   std::string read(const std::string& key) override { return store_->look_up(key).value_or(""); }
+  void remove(const std::string& key) override;
 
  private:
   // This member's part in a counter.
@@ -32,7 +33,7 @@ class GroupStore final : public driver::KeyValueStore {
 
   const c10::intrusive_ptr<AuthenticatedStore> store_;
   const std::string name_;
-  std::mutex mutex_;  // Held for a whole add().
+  std::mutex mutex_;  // Held for a whole add() or remove().
   std::map<std::string, Share> shares_;
 };
 

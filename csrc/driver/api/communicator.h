@@ -48,6 +48,8 @@ class KeyValueStore {
   virtual void post(const std::string& key, const std::string& text) = 0;
   // Empty until it has been posted.
   virtual std::string read(const std::string& key) = 0;
+  // Only once no member will use the key again.
+  virtual void remove(const std::string& key) = 0;
 };
 
 // Tuning that users pass through to the vendor's library, by the vendor's names.

@@ -74,6 +74,8 @@ struct Operation {
   double scale = 1;  // This rank's factor in kScaledSum.
   int peer = -1;     // The root, or the other end of a transfer, as a rank of the group.
   int tag = 0;       // Transfers match in order; the tags of a matched pair must agree.
+  // Of an all-to-all whose caller gave no sizes. Equal spans alone say nothing of other ranks'.
+  bool is_declared_even = false;
   // An input and an output may overlap only by being the same span, from this rank to itself.
   std::vector<Span> inputs{};
   std::vector<Span> outputs{};

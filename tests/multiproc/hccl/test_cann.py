@@ -17,6 +17,7 @@ import torch.distributed as dist
 from programs import be_late, eventually
 
 from multiproc.harness import run_ranks
+from multiproc.hccl.vendor_log import vendor_log
 from multiproc.reference import assert_group_works
 from multiproc.verdicts import error_of, gist, ones, set_timeout
 from torch_npu._C._distributed_c10d import ProcessGroupHCCL
@@ -27,10 +28,6 @@ pytestmark = pytest.mark.cann_only
 @pytest.fixture
 def env(tmp_path):
     return {"CANN_DOUBLE_LOG": f"{tmp_path}/log", "TORCH_NPU_INCIDENT_DIR": str(tmp_path)}
-
-
-def vendor_log():
-    return Path(f"{os.environ['CANN_DOUBLE_LOG']}{os.getpid()}").read_text()
 
 
 def group_with(timeout=None, **config):
@@ -203,7 +200,7 @@ def test_the_users_timeout_governs_connecting(env):
 def test_an_all_to_all_that_blocks_its_caller_has_a_deadline_and_leaks_nothing(env, days):
     def body(me):
         group = group_with(timedelta(days=days), group_name="experts")
-        exchange = partial(dist.all_to_all_single, ones(), ones(), group=group)
+        exchange = partial(dist.all_to_all_single, ones(), ones(), [2, 2], [2, 2], group=group)
         exchange()
         set_timeout(1, group)
         if me.rank == 1:
@@ -235,7 +232,7 @@ def test_an_all_to_all_across_servers_waits_for_a_late_peer(env, seconds, config
         for delay in (0, 3):
             sent, received = torch.arange(2, device="npu") + 2 * me.rank, ones(2, torch.int64)
             be_late(delay * me.rank)
-            dist.all_to_all_single(received, sent, group=group)
+            dist.all_to_all_single(received, sent, [1, 1], [1, 1], group=group)
             assert received.tolist() == [me.rank, me.rank + 2]
         return re.findall(r"exec_timeout=(\d+)", vendor_log())
 

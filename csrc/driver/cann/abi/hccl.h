@@ -104,6 +104,8 @@ NPU_HCCL_DATA(HcclReduceScatter, void* from, void* to, uint64_t count, HcclType,
 NPU_HCCL_DATA(HcclBroadcast, void* data, uint64_t count, HcclType, uint32_t root);
 NPU_HCCL_DATA(HcclAllGather, void* from, void* to, uint64_t count, HcclType);
 NPU_HCCL_DATA(HcclScatter, void* from, void* to, uint64_t count, HcclType, uint32_t root);
+NPU_HCCL_DATA(HcclAlltoAll, const void* from, uint64_t count, HcclType, const void* to,
+              uint64_t count_to, HcclType);
 NPU_HCCL_DATA(HcclAlltoAllV, const void* from, const uint64_t* counts, const uint64_t* offsets,
               HcclType, const void* to, const uint64_t* counts_to, const uint64_t* offsets_to,
               HcclType);

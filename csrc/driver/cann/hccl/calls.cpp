@@ -107,7 +107,7 @@ bool can_reduce(const std::string& chip, Arithmetic arithmetic, Reduction reduct
 
 Route route_of(const driver::Operation& operation) {
   // The sizes of these differ from rank to rank, and they connect all pairs at once.
-  if (may_block(operation.kind)) return {operation.kind};
+  if (may_block(operation)) return {operation.kind};
   uint64_t largest = 0;
   for (const auto* spans : {&operation.inputs, &operation.outputs}) {
     for (const Span& span : *spans) largest = std::max(largest, span.count);
@@ -172,10 +172,12 @@ void enqueue(const driver::Operation& operation, const Endpoint& endpoint, Strea
       return;
     case Kind::kGather:
     case Kind::kAllToAll: {
-      const auto sent = from.layout(root), received = to.layout(-1);
       // Even two empty buffers must differ.
       void* target =
           to.start() == from.start() ? static_cast<char*>(endpoint.scratch) + 64 : to.start();
+      if (operation.is_declared_even)
+        return call(HcclAlltoAll, from.start(), from.count(), type, target, to.count(), type);
+      const auto sent = from.layout(root), received = to.layout(-1);
       return call(HcclAlltoAllV, from.start(), sent.data(), sent.data() + endpoint.size, type,
                   target, received.data(), received.data() + endpoint.size, type);
     }

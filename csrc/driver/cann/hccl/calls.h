@@ -27,8 +27,10 @@ struct Route {
 Route route_of(const driver::Operation& operation);
 
 // Across servers, some algorithms wait for the peers on the calling thread at every call.
-inline bool may_block(driver::Kind kind) {
-  return kind == driver::Kind::kAllToAll || kind == driver::Kind::kGather;
+// Only HcclAlltoAllV does, to learn their counts.
+inline bool may_block(const driver::Operation& operation) {
+  return operation.kind == driver::Kind::kGather ||
+         (operation.kind == driver::Kind::kAllToAll && !operation.is_declared_even);
 }
 
 struct Endpoint {
@@ -38,7 +40,8 @@ struct Endpoint {
   void* scratch;  // Device memory, for where HCCL wants a buffer that the operation does not have.
 };
 
-// The spans of each list must follow each other. A transfer's communicator has two ranks.
+// The spans of each list must follow each other. A transfer's communicator has two ranks. An
+// all-to-all must be declared even on all ranks or on none.
 void enqueue(const driver::Operation& operation, const Endpoint& endpoint, Stream& stream);
 
 }  // namespace npu::cann

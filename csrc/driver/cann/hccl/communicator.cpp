@@ -70,10 +70,10 @@ class Communicator final : public driver::Communicator, private ErrorListener {
     if (failure_ || is_closed_) {
       for (const auto& status : statuses) status->abandon();
     } else if (hccl_lock && std::ranges::all_of(unit, [&](const Launch& each) {
-                 return !may_block(each.operation.kind) && comms->is_connected(each.operation);
+                 return needs_no_wait(*comms, each.operation);
                })) {
       lock.unlock();
-      failing_on_error([&] { enqueue_connected(*comms, unit, statuses, spec_.rank, hccl_lock); });
+      failing_on_error([&] { enqueue_unit(*comms, unit, statuses, spec_.rank, hccl_lock); });
     } else {
       for (const auto& status : statuses) status->start_now();
       const auto done = std::make_shared<std::promise<void>>();

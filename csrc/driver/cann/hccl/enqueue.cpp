@@ -67,19 +67,49 @@ void enqueue_p2p(HcclCommCache& comms, const Operation& operation,
   enqueue(operation, endpoint, status->stream());
 }
 
-void enqueue_collective(HcclCommCache& comms, const Operation& operation, LaunchStatus& status,
+// Without the lock, so that other groups go on.
+void await_stream(HcclCommCache& comms, Stream& stream, HcclLock& hccl_lock) {
+  hccl_lock.unlock();
+  comms.drain(stream);
+  hccl_lock = comms.lock_hccl();
+}
+
+// The all-to-all as all members will make it, connected.
+Operation agree_on_all_to_all(HcclCommCache& comms, Operation operation, LaunchStatus& status,
+                              Stream& stream, HcclLock& hccl_lock) {
+  comms.vote_on_all_to_all(operation, hccl_lock);
+  AllToAllChoice& choice = comms.all_to_all();
+  if (*choice.is_even(operation.dtype)) {
+    const Operation& announcement = choice.announcement(operation);
+    comms.connect_collective(announcement, hccl_lock);
+    status.expect_parts();
+    enqueue(announcement, comms.endpoint_for(announcement), stream);
+    if (!operation.is_declared_even) {
+      await_stream(comms, stream, hccl_lock);
+      operation.is_declared_even = choice.read_announcements(operation.dtype);
+    }
+  } else {
+    operation.is_declared_even = false;
+  }
+  comms.connect_collective(operation, hccl_lock);
+  return operation;
+}
+
+void enqueue_collective(HcclCommCache& comms, const Operation& given, LaunchStatus& status,
                         HcclLock& hccl_lock) {
   Stream* const shared = comms.buffer_stream();
   Stream& stream = shared ? *shared : status.stream();
   if (shared) order_after(stream, status.stream());
-  if (may_block(operation.kind) || !even_count(operation)) status.expect_parts();
-  if (may_block(operation.kind) && comms.gives_up_early()) {
+  std::optional<Operation> agreed;
+  if (given.kind == Kind::kAllToAll)
+    agreed = agree_on_all_to_all(comms, given, status, stream, hccl_lock);
+  const Operation& operation = agreed ? *agreed : given;
+  if (may_block(operation) || !even_count(operation)) status.expect_parts();
+  if (may_block(operation) && comms.gives_up_early()) {
     // After this, all members are here with idle streams, and the call has nothing to wait for.
     const Operation barrier{.kind = Kind::kBarrier};
     enqueue(barrier, comms.endpoint_for(barrier), stream);
-    hccl_lock.unlock();
-    comms.drain(stream);
-    hccl_lock = comms.lock_hccl();
+    await_stream(comms, stream, hccl_lock);
   }
   enqueue(operation, comms.endpoint_for(operation), stream);
   if (shared) order_after(status.stream(), stream);
@@ -87,32 +117,39 @@ void enqueue_collective(HcclCommCache& comms, const Operation& operation, Launch
 
 }  // namespace
 
-void enqueue_connected(HcclCommCache& comms, std::span<const Launch> unit,
-                       const LaunchStatuses& statuses, int rank, HcclLock& hccl_lock) {
+bool needs_no_wait(HcclCommCache& comms, const Operation& operation) {
+  if (may_block(operation) || !comms.is_connected(operation)) return false;
+  if (operation.kind != Kind::kAllToAll) return true;
+  const AllToAllChoice& choice = comms.all_to_all();
+  return choice.is_even(operation.dtype).value_or(false) &&
+         comms.is_connected(choice.announcement(operation));
+}
+
+void enqueue_unit(HcclCommCache& comms, std::span<const Launch> unit,
+                  const LaunchStatuses& statuses, int rank, HcclLock& hccl_lock) {
   copy_to_self(unit, statuses, rank);
   for (const size_t i : round_robin(unit)) {
     const Operation& operation = unit[i].operation;
-    if (is_p2p(operation.kind) && operation.peer == rank) continue;
-    statuses[i]->enclose([&] {
-      is_p2p(operation.kind) ? enqueue_p2p(comms, operation, statuses[i])
-                             : enqueue_collective(comms, operation, *statuses[i], hccl_lock);
-    });
+    if (is_p2p(operation.kind)) {
+      if (operation.peer != rank)
+        statuses[i]->enclose([&] { enqueue_p2p(comms, operation, statuses[i]); });
+      continue;
+    }
+    // An all-to-all does not know its call yet.
+    if (operation.kind != Kind::kAllToAll) comms.connect_collective(operation, hccl_lock);
+    statuses[i]->enclose([&] { enqueue_collective(comms, operation, *statuses[i], hccl_lock); });
   }
 }
 
 void connect_and_enqueue(HcclCommCache& comms, std::span<const Launch> unit,
                          const LaunchStatuses& statuses, int rank) {
-  // If each rank takes its peers in ascending order, no cycle of ranks waits for each other.
-  std::vector<const Operation*> order;
-  for (const Launch& launch : unit) order.push_back(&launch.operation);
-  std::ranges::stable_sort(
-      order, {}, [](const Operation* each) { return is_p2p(each->kind) ? each->peer : -1; });
-  const bool has_new_route = std::ranges::any_of(order, [&](const Operation* each) {
-    return !is_p2p(each->kind) && !comms.is_connected(*each);
-  });
-  for (const Operation* operation : order) comms.connect(*operation);
-  HcclLock hccl_lock = has_new_route ? comms.lock_hccl_for_new_route() : comms.lock_hccl();
-  enqueue_connected(comms, unit, statuses, rank, hccl_lock);
+  std::set<int> new_peers;
+  for (const auto& [operation, stream] : unit) {
+    if (is_p2p(operation.kind) && !comms.is_connected(operation)) new_peers.insert(operation.peer);
+  }
+  comms.connect_peers(new_peers);
+  HcclLock hccl_lock = comms.lock_hccl();
+  enqueue_unit(comms, unit, statuses, rank, hccl_lock);
 }
 
 }  // namespace npu::cann

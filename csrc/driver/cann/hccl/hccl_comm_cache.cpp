@@ -1,7 +1,5 @@
 #include "driver/cann/hccl/hccl_comm_cache.h"
 
-#include <thread>
-
 #include "driver/cann/hccl/determinism.h"
 #include "util/os.h"
 #include "util/settings.h"
@@ -14,8 +12,6 @@ using driver::Operation;
 
 constexpr size_t kScratchBytes = 512;
 constexpr auto kPollSlice = std::chrono::milliseconds(50);
-constexpr auto kLockAttempt = std::chrono::milliseconds(10);
-constexpr int kRemarkShift = 32;
 constexpr int kSecondRemarkShift = 16;
 constexpr uint32_t kVectorCores = 3;
 
@@ -73,7 +69,9 @@ HcclCommCache::HcclCommCache(Device& device, driver::GroupSpec spec,
       is_always_deterministic_(is_always_deterministic()),
       why_determinism_is_fixed_(why_determinism_is_fixed()),
       buffer_stream_(stream_of_buffer(device, config_.buffer_name)),
-      scratch_(device.allocate(kScratchBytes)) {
+      scratch_(device.allocate(kScratchBytes)),
+      meetings_(store_, spec_.name, spec_.rank),
+      all_to_all_(device, spec_) {
   if (scratch_ == nullptr)
     throw framework_error(Code::kMemory, "NPU out of memory. None is left for a process group.");
 }
@@ -121,29 +119,43 @@ bool HcclCommCache::is_connected(const Operation& operation) {
   return operation.peer == spec_.rank || peers_.contains(operation.peer);
 }
 
-void HcclCommCache::connect(const Operation& operation) {
-  if (is_connected(operation)) return;
-  if (is_p2p(operation.kind)) {
+void HcclCommCache::connect_peers(const std::set<int>& peers) {
+  meetings_.pair_up({peers.begin(), peers.end()}, [&](int peer) {
     // Both directions now, since the peer may be starting with the other one.
-    const auto [low, high] = std::minmax(spec_.rank, operation.peer);
+    const auto [low, high] = std::minmax(spec_.rank, peer);
     for (const Ends& ends : {Ends{low, high}, Ends{high, low}}) {
       make_comm(ends);
       try_make_comm(ends);
     }
     const std::lock_guard lock(mutex_);
-    peers_.insert(operation.peer);
-  } else {
-    if (handle() == nullptr) make_comm(kAll);
-    connect_route(operation);
-  }
+    peers_.insert(peer);
+  });
+}
+
+void HcclCommCache::connect_collective(const Operation& operation, HcclLock& hccl_lock) {
+  if (is_connected(operation)) return;
+  hccl_lock.unlock();
+  if (handle() == nullptr) make_comm(kAll);
+  connect_route(operation);
+  hccl_lock = lock_hccl_together(concat("route/", routes_.size()), std::ssize(spec_.global_ranks));
+}
+
+void HcclCommCache::vote_on_all_to_all(const Operation& operation, HcclLock& hccl_lock) {
+  if (all_to_all_.is_even(operation.dtype).has_value()) return;
+  hccl_lock.unlock();
+  const int size = std::ssize(spec_.global_ranks);
+  const int64_t votes = meetings_.last_barrier(concat("splits/", all_to_all_.vote_count()), size,
+                                               operation.is_declared_even);
+  all_to_all_.note_vote(operation.dtype, votes == size);
+  hccl_lock = lock_hccl();
 }
 
 void HcclCommCache::connect_route(const Operation& operation) {
   const int size = std::ssize(spec_.global_ranks);
   // Not by the route itself, so that ranks that disagree reach HCCL, which refuses them at once.
   const int64_t remarks =
-      barrier(concat(name_of(operation.kind), "/", routes_.size()), size,
-              is_deterministic_ + (int64_t{would_give_up_early_} << kSecondRemarkShift));
+      meetings_.barrier(concat(name_of(operation.kind), "/", routes_.size()), size,
+                        is_deterministic_ + (int64_t{would_give_up_early_} << kSecondRemarkShift));
   gives_up_early_ = remarks >> kSecondRemarkShift != 0;
   if (const int count = remarks & ((1 << kSecondRemarkShift) - 1); count != 0 && count != size) {
     throw dist_error(Code::kUnavailable, "torch.use_deterministic_algorithms(True) is set on ",
@@ -154,60 +166,18 @@ void HcclCommCache::connect_route(const Operation& operation) {
   routes_.insert({route_of(operation), is_deterministic_});
 }
 
-void HcclCommCache::check_not_cancelled() const {
-  if (is_cancelled_) throw dist_error(Code::kUnavailable, "Group '", spec_.name, "' has ended.");
-}
-
-void HcclCommCache::poll(const std::function<bool()>& is_done) const {
-  for (driver::Timeout pause = std::chrono::microseconds(200);;
-       pause = std::min<driver::Timeout>(2 * pause, kPollSlice)) {
-    check_not_cancelled();
-    if (is_done()) return;
-    std::this_thread::sleep_for(pause);
-  }
-}
-
-// Returns the sum of the members' remarks.
-int64_t HcclCommCache::barrier(const std::string& key, int size, int64_t value) {
-  int64_t total = store_->add(key, 1 + (value << kRemarkShift));
-  poll([&] {
-    return static_cast<int32_t>(total) >= size ||
-           static_cast<int32_t>(total = store_->add(key, 0)) >= size;
-  });
-  return total >> kRemarkShift;
-}
-
 HcclLock HcclCommCache::lock_hccl() {
   HcclLock hccl_lock(device_.hccl_mutex(), std::defer_lock);
-  poll([&] { return hccl_lock.try_lock(); });
+  meetings_.poll([&] { return hccl_lock.try_lock(); });
   return hccl_lock;
 }
 
-// For a call that waits for the other members, who must all be on their way here. If a peer's lock
-// were held in such a call of another group, each would wait for the other. So all take it, or
-// none.
 HcclLock HcclCommCache::lock_hccl_together(const std::string& key, int size) {
-  for (int attempt = 0;; ++attempt) {
-    const std::string vote = concat(key, "/lock/", attempt);
-    HcclLock hccl_lock(device_.hccl_mutex(), std::defer_lock);
-    const driver::Timeout limit = driver::steady_now() + kLockAttempt;
-    poll([&] { return hccl_lock.try_lock() || driver::steady_now() >= limit; });
-    if (barrier(vote, size, hccl_lock.owns_lock()) == size) return hccl_lock;
-    hccl_lock = {};
-    // The same pause on all members, and another one than the competing group's.
-    const size_t most_milliseconds = 16 << std::min(attempt, 6);
-    const size_t pause = std::hash<std::string>()(store_->name() + vote) % most_milliseconds;
-    const driver::Timeout next = driver::steady_now() + std::chrono::milliseconds(pause);
-    poll([&] { return driver::steady_now() >= next; });
-  }
-}
-
-HcclLock HcclCommCache::lock_hccl_for_new_route() {
-  return lock_hccl_together(concat("route/", routes_.size()), std::ssize(spec_.global_ranks));
+  return meetings_.lock_together(device_.hccl_mutex(), key, size);
 }
 
 void HcclCommCache::drain(Stream& stream) const {
-  while (!stream.synchronize(kPollSlice)) check_not_cancelled();
+  while (!stream.synchronize(kPollSlice)) meetings_.check_not_cancelled();
 }
 
 void HcclCommCache::make_comm(Ends ends) {
@@ -230,7 +200,8 @@ void HcclCommCache::make_comm(Ends ends) {
   if (!is_pair) store_->add(node, 1);
   store_->add(place, 1);
   const std::shared_ptr<HcclComm> world = world_comm(device_.index());
-  const bool splits = barrier(key, size, world != nullptr) == size && (is_pair || !spec_.is_world);
+  const bool splits =
+      meetings_.barrier(key, size, world != nullptr) == size && (is_pair || !spec_.is_world);
   if (store_->add(place, 0) > 1) {
     throw dist_error(Code::kUnavailable, "Rank ", everyone[spec_.rank], " shares device ",
                      device_.physical_id(), " with another rank of group '", spec_.name,
@@ -255,15 +226,18 @@ void HcclCommCache::make_comm(Ends ends) {
       HcclGetRootInfo(&root);
       store_->post(key + "/root", {root.bytes, sizeof(root.bytes)});
     } else {
-      poll([&] {
+      meetings_.poll([&] {
         return store_->read(key + "/root").copy(root.bytes, sizeof(root.bytes)) ==
                sizeof(root.bytes);
       });
     }
     const auto hccl_lock = lock_hccl_together(key, size);
     comm = std::make_shared<HcclComm>(device_, root, rank, size, config);
-    if (rank == 0) store_->post(key + "/root", "");
+    if (rank == 0) store_->remove(key + "/root");
   }
+  // All members have read these by now.
+  if (!is_pair) store_->remove(node);
+  store_->remove(place);
   const std::lock_guard lock(mutex_);
   comms_[ends] = std::move(comm);
   if (is_pair && has_handshakes_)
@@ -292,7 +266,7 @@ Endpoint HcclCommCache::endpoint_for(const Operation& operation) {
   if (!is_p2p(operation.kind) && !why_determinism_is_fixed_)
     switch_determinism(device_, is_deterministic_);
   const std::lock_guard lock(mutex_);
-  check_not_cancelled();
+  meetings_.check_not_cancelled();
   const Handle comm = comms_.at(ends_of(operation))->handle();
   if (is_p2p(operation.kind)) return {comm, operation.kind == Kind::kRecv, 2, scratch_};
   return {comm, spec_.rank, static_cast<int>(spec_.global_ranks.size()), scratch_};
@@ -318,7 +292,8 @@ std::vector<std::shared_ptr<HcclComm>> HcclCommCache::all() {
 
 std::optional<Error> HcclCommCache::error() {
   const std::unique_lock hccl_lock(device_.hccl_mutex(), std::try_to_lock);
-  if (!hccl_lock || is_cancelled_ || !HcclGetCommAsyncError.exists()) return std::nullopt;
+  if (!hccl_lock || meetings_.is_cancelled() || !HcclGetCommAsyncError.exists())
+    return std::nullopt;
   device_.bind();
   for (const auto& comm : all()) {
     int32_t result = 0;

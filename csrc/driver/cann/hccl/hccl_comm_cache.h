@@ -1,20 +1,16 @@
 // A group's HCCL communicators: one for its collectives, and one for each sender and receiver,
 // because a communicator runs one operation at a time. Each is made when it is first needed.
-//
-// HCCL gives up connecting after a limit of its own, and cannot be interrupted meanwhile. So before
-// any call that connects, the members wait for each other on the store.
 #pragma once
 
 #include <set>
 
+#include "driver/cann/hccl/all_to_all_choice.h"
 #include "driver/cann/hccl/calls.h"
 #include "driver/cann/hccl/handshake.h"
 #include "driver/cann/hccl/hccl_comm.h"
+#include "driver/cann/hccl/meetings.h"
 
 namespace npu::cann {
-
-// The device's HCCL mutex.
-using HcclLock = std::unique_lock<std::timed_mutex>;
 
 class HcclCommCache {
  public:
@@ -30,11 +26,14 @@ class HcclCommCache {
   void follow_determinism();
 
   bool is_connected(const driver::Operation& operation);
-  // Blocks, on one thread at a time. Throws once it is cancelled.
-  void connect(const driver::Operation& operation);
+  // These three block, on one thread at a time, and throw once it is cancelled.
+  void connect_peers(const std::set<int>& peers);
+  // If it must wait, it lets go of the lock meanwhile. The collective must be the next call.
+  void connect_collective(const driver::Operation& operation, HcclLock& hccl_lock);
+  // If this is the first all-to-all of its dtype.
+  void vote_on_all_to_all(const driver::Operation& operation, HcclLock& hccl_lock);
+  AllToAllChoice& all_to_all() { return all_to_all_; }
   HcclLock lock_hccl();
-  // For the first call of a collective that `connect` has just connected, on all members.
-  HcclLock lock_hccl_for_new_route();
   // Blocks until the stream is idle. Throws once it is cancelled.
   void drain(Stream& stream) const;
   // Under the HCCL lock. It also puts HCCL in the mode that the operation was connected in.
@@ -52,7 +51,7 @@ class HcclCommCache {
   // Of a send and its receive.
   std::optional<Error> mismatch();
 
-  void cancel() { is_cancelled_ = true; }
+  void cancel() { meetings_.cancel(); }
   // Frees a call that is stuck connecting, and leaves the communicators that are in another use.
   void try_destroy();
   void destroy();
@@ -63,13 +62,10 @@ class HcclCommCache {
 
   Ends ends_of(const driver::Operation& operation) const;
   std::vector<std::shared_ptr<HcclComm>> all();
-  int64_t barrier(const std::string& key, int size, int64_t value = 0);
   HcclLock lock_hccl_together(const std::string& key, int size);
   void connect_route(const driver::Operation& operation);
   void make_comm(Ends ends);
   void try_make_comm(Ends ends);
-  void check_not_cancelled() const;
-  void poll(const std::function<bool()>& is_done) const;
 
   Device& device_;
   const driver::GroupSpec spec_;
@@ -81,7 +77,8 @@ class HcclCommCache {
   const char* const why_determinism_is_fixed_;
   const std::shared_ptr<Stream> buffer_stream_;
   void* const scratch_;
-  std::atomic<bool> is_cancelled_{false};
+  Meetings meetings_;
+  AllToAllChoice all_to_all_;
   std::atomic<bool> is_deterministic_{false};
   std::atomic<bool> has_warned_{false};
   std::atomic<bool> gives_up_early_{false};
