@@ -31,10 +31,8 @@ def _llama(**options):
 
 def _mixtral(**options):
     # With the router's logits, the loss includes the one that balances the experts.
-    experts = {"num_local_experts": 4, "num_experts_per_tok": 2, "output_router_logits": True}
-    config = transformers.MixtralConfig(
-        num_key_value_heads=2, **experts, **_LAYERS, **_TOKENS, **options
-    )
+    options = {"num_local_experts": 4, "output_router_logits": True, **options}
+    config = transformers.MixtralConfig(num_key_value_heads=2, **_LAYERS, **_TOKENS, **options)
     return transformers.MixtralForCausalLM(config)
 
 
