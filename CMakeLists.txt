@@ -20,7 +20,15 @@ endfunction()
 # All that shares the precompiled header must agree on this.
 add_compile_options(-fno-semantic-interposition)
 
+# The cann driver's operators come from two tables. Only files that differ are written again.
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(GLOB tables CONFIGURE_DEPENDS csrc/ops/cann/*/*.yaml tools/codegen/*.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${tables})
+execute_process(COMMAND ${Python_EXECUTABLE} -B -m codegen sources ${generated}
+                WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tools COMMAND_ERROR_IS_FATAL ANY)
+
 add_library(hot_path OBJECT)
+target_include_directories(hot_path PUBLIC ${generated})
 add_unit(hot_path backend distributed/backend/*.cpp)
 add_unit(hot_path cann_ops ops/cann/*.cpp)
 add_unit(hot_path host_ops ops/host/*.cpp)
@@ -30,9 +38,11 @@ add_unit(hot_path runtime core/*.cpp core/graph/*.cpp core/runtime/*.cpp distrib
 target_link_libraries(hot_path PUBLIC npu_driver torch_cpp)
 target_precompile_headers(hot_path PRIVATE csrc/pch.h)
 
-# Everything but the bindings, so that a C++ program can use it without Python. No operator or
-# collective runs the sources that are added here, and -O1 saves a third of their compile time.
-add_library(torch_npu SHARED csrc/profiler/kineto/plugin.cpp)
+# Everything but the bindings, so that a C++ program can use it without Python. The sources that are
+# added here run rarely or spend their time in ATen, and -O1 saves a third of their compile time.
+add_library(torch_npu SHARED csrc/profiler/kineto/plugin.cpp ${generated}/ops/cann/table.cpp)
+add_unit(torch_npu first_kernels ops/cann/kernels/[a-f]*.cpp)
+add_unit(torch_npu last_kernels ops/cann/kernels/[g-z]*.cpp)
 add_unit(torch_npu setup *.cpp api/*.cpp distributed/bootstrap/*.cpp distributed/watchdog/*.cpp)
 target_compile_options(torch_npu PRIVATE -O1)
 target_include_directories(torch_npu SYSTEM PRIVATE ${torch_folder}/include/kineto)
@@ -52,5 +62,6 @@ set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden
 
 install(TARGETS torch_npu LIBRARY DESTINATION torch_npu/lib)
 install(TARGETS _C LIBRARY DESTINATION torch_npu)
+install(FILES ${generated}/_cases.py DESTINATION torch_npu/health/selftest)
 install(DIRECTORY csrc/api/torch_npu DESTINATION torch_npu/include)
 install(FILES cmake/TorchNpuConfig.cmake DESTINATION torch_npu/share/cmake/TorchNpu)

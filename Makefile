@@ -8,8 +8,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
 CPP_FILES := $(shell find cmake csrc tests -name '*.cpp' -o -name '*.h')
-BUILD_INPUTS := $(filter-out tests/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.txt' -o -name '*.cmake') \
-	CMakeLists.txt pyproject.toml
+BUILD_INPUTS := $(filter-out tests/%,$(CPP_FILES)) $(shell find csrc cmake -name '*.txt' -o -name '*.cmake' -o -name '*.yaml') \
+	$(wildcard tools/codegen/*.py) CMakeLists.txt pyproject.toml
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package
 # Many tests wait for a deadline, so even two cores have room for three files at a time.
@@ -100,6 +100,7 @@ format: $(TOOLS)
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP_FILES)
+	cd tools && $(BIN)/python -m codegen docs ../docs/cann-operator-list.md
 
 wheels:
 	for python in $(WHEEL_PYTHONS); do tools/build_wheel.sh $$python || exit; done

@@ -16,6 +16,7 @@ LAYERS = (
     ("distributed/backend",),
     ("distributed/watchdog",),
     ("distributed/bootstrap", "distributed/progress"),
+    ("ops/cann/kernels",),
     ("ops/host", "ops/cann"),
     ("ops/common",),
     ("ops",),

@@ -52,6 +52,6 @@ std::vector<std::string> native_operators();
 void dry_run_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 // How often each operator has been reported.
 std::map<std::string, int64_t> cpu_fallback_counts();
-void allow_hf32_products(bool is_allowed);
+void allow_hf32(bool in_products, bool in_convolutions);
 
 }  // namespace npu::ops

@@ -36,7 +36,7 @@ void bind_controls(py::module_& module) {
   });
   module.def("native_operators", ops::native_operators);
   module.def("cpu_fallback_counts", ops::cpu_fallback_counts);
-  module.def("allow_hf32_products", ops::allow_hf32_products);
+  module.def("allow_hf32", ops::allow_hf32);
   module.def("saturates", [] { return prospective_runtime_options().saturates; });
   module.def("set_sync_debug_mode",
              [](int mode) { set_sync_debug_mode(static_cast<SyncDebugMode>(mode)); });

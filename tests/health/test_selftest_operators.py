@@ -5,7 +5,7 @@ import torch
 
 from torch_npu import _C
 from torch_npu.health.selftest import _operators
-from torch_npu.health.selftest._samples import SAMPLES
+from torch_npu.health.selftest._cases import SAMPLES
 
 
 @pytest.mark.both_drivers
@@ -21,7 +21,7 @@ def test_the_selftest_reports_a_missing_case_a_wrong_result_and_a_fallback(monke
     monkeypatch.setenv("TORCH_NPU_WARNING_DISABLE", "1")
     monkeypatch.setattr(_C, "native_operators", lambda: ["aten::abs", "aten::mm", "aten::neg"])
     monkeypatch.delitem(SAMPLES, "abs")
-    monkeypatch.setitem(SAMPLES, "mm", ((torch.float64,), SAMPLES["mm"][1]))
+    monkeypatch.setitem(SAMPLES, "mm", ([torch.float64], lambda r: [(r(2, 2), r(2, 2))]))
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("neg", torch.clone, "AutogradPrivateUse1")
         problems = dict(_operators.check_operators())

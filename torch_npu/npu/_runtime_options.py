@@ -45,7 +45,7 @@ def set_option(option: Mapping[str, object]) -> None:
             )
         checked[name] = value
     _values.update(checked)
-    _C.allow_hf32_products(_values.get("ALLOW_MATMUL_HF32") == "enable")
+    _C.allow_hf32(matmul.allow_hf32, conv.allow_hf32)
 
 
 class _BooleanOption:

@@ -52,6 +52,21 @@ Tensor fresh_as(const Tensor& meta, const Tensor& local_peer) {
   return at::empty_strided(meta.sizes(), meta.strides(), local_peer.options().dtype(meta.dtype()));
 }
 
+std::array<bool, 3> wanted_gradients(const Call& call) {
+  const auto mask = call["output_mask"].toListRef();
+  return {mask[0].toBool(), mask[1].toBool(), mask[2].toBool()};
+}
+
+Tensor stored_as(const at::Scalar& number, Dtype type) {
+  return at::empty({2}, type).fill_(number)[0];  // With one element, nothing would be refused.
+}
+
+bool is_rounded_by(Dtype type, const at::Scalar& number) {
+  if (!has(kHalves, type)) return false;
+  const double given = number.toDouble();
+  return given != (type == at::kHalf ? float(c10::Half(given)) : float(c10::BFloat16(given)));
+}
+
 Tensor resident(DeviceIndex index, const Tensor& values) {
   driver::Device& device = open_device(index);
   const size_t bytes = round_up(values.nbytes(), 32) + device.memory_rules().padding;

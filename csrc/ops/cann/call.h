@@ -16,7 +16,8 @@ constexpr Types types(More... each) {
 constexpr bool has(Types set, Dtype type) {
   return (set & types(type)) != 0;
 }
-inline constexpr Types kFloats = types(at::kFloat, at::kHalf, at::kBFloat16);
+inline constexpr Types kHalves = types(at::kHalf, at::kBFloat16);
+inline constexpr Types kFloats = kHalves | types(at::kFloat);
 inline constexpr Types kReals = kFloats | types(at::kDouble);
 inline constexpr Types kIndices = types(at::kInt, at::kLong);
 inline constexpr Types kIntegers = kIndices | types(at::kChar, at::kByte, at::kShort);
@@ -67,6 +68,11 @@ class Call {
 // written; other results are copied to the targets.
 using Results = std::vector<c10::IValue>;
 
+using Kernel = Results(const Call&);
+// Whether a kernel can do a call. It reads no data and uses no device, since strict mode asks it on
+// the host driver.
+using Condition = bool(const Call&);
+
 // A new contiguous tensor, by default with the dtype of the other.
 Tensor fresh(const Tensor& like, at::IntArrayRef sizes, std::optional<Dtype> type = std::nullopt);
 inline Tensor fresh(const Tensor& like) {
@@ -74,6 +80,28 @@ inline Tensor fresh(const Tensor& like) {
 }
 // With the sizes, strides and dtype that one of ATen's meta functions has worked out.
 Tensor fresh_as(const Tensor& meta, const Tensor& local_peer);
+// Where to put a result that is `self` with some elements changed.
+inline Tensor self_or_fresh(const Call& call) {
+  return call.is_in_place() ? call.self() : fresh(call.self());
+}
+// The same, for a kernel that works in place.
+inline Tensor self_or_clone(const Call& call) {
+  return call.is_in_place() ? call.self() : call.self().clone();
+}
+// The argument `dim`, counted from the front of `self`.
+inline int64_t dim_of(const Call& call) {
+  return c10::maybe_wrap_dim(call.integer("dim"), call.self().dim());
+}
+// An undefined tensor stays so.
+inline Tensor converted(const Tensor& tensor, Dtype type) {
+  return tensor.defined() && tensor.scalar_type() != type ? tensor.to(type) : tensor;
+}
+// Which of three gradients the argument `output_mask` asks for.
+std::array<bool, 3> wanted_gradients(const Call& call);
+// The number as the CPU would store it in this dtype. Throws if it overflows.
+Tensor stored_as(const at::Scalar& number, Dtype type);
+// Whether the dtype is of half precision, and does not hold the number.
+bool is_rounded_by(Dtype type, const at::Scalar& number);
 // A copy of a contiguous CPU tensor that is never freed. It lies outside the caching allocator and
 // is complete on return, so any stream and any graph may use it.
 Tensor resident(c10::DeviceIndex device, const Tensor& values);

@@ -72,9 +72,17 @@ void write_back(const CpuCopy& copy) {
   copy_elements(on_device, on_cpu);
 }
 
+// Then there is nothing to wait for and nothing to copy to the host.
+bool has_only_empty_inputs(const Call& call) {
+  bool has_input = false;
+  const auto is_empty = [&](In each) { return has_input = true, each.numel() == 0; };
+  return call.all_inputs(is_empty) && has_input;
+}
+
 }  // namespace
 
 void note_fallback(const Call& call, bool is_dry_run) {
+  if (has_only_empty_inputs(call)) return;
   const Tensor first = call.first();
   const bool has_device = first.defined() && first.is_privateuseone();
   if (const auto capture = current_capture(has_device ? first.device().index() : -1)) {

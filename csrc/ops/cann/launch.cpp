@@ -20,10 +20,13 @@ NPU_CANN_FUNCTION(kOperators, aclCreateTensor,
                   Handle(const int64_t* sizes, uint64_t rank, int32_t dtype, const int64_t* strides,
                          int64_t offset, int32_t format, const int64_t* storage_sizes,
                          uint64_t storage_rank, void* data));
-NPU_CANN_FUNCTION(kOperators, aclCreateScalar, Handle(void* value, int32_t dtype));
+NPU_CANN_FUNCTION(kOperators, aclCreateScalar, Handle(const void* value, int32_t dtype));
 NPU_CANN_FUNCTION(kOperators, aclCreateIntArray, Handle(const int64_t*, uint64_t));
 NPU_CANN_FUNCTION(kOperators, aclCreateBoolArray, Handle(const bool*, uint64_t));
 NPU_CANN_FUNCTION(kOperators, aclCreateTensorList, Handle(const Handle*, uint64_t));
+NPU_CANN_FUNCTION(kOperators, aclCreateScalarList, Handle(const Handle*, uint64_t));
+NPU_CANN_FUNCTION(kOperators, aclGetViewShape, int(Handle, int64_t** sizes, uint64_t* rank));
+NPU_CANN_FUNCTION(kOperators, aclDestroyScalarList, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyTensor, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyScalar, int(Handle));
 NPU_CANN_FUNCTION(kOperators, aclDestroyIntArray, int(Handle));
@@ -34,9 +37,10 @@ NPU_CANN_FUNCTION(kOperators, aclDestroyAclOpExecutor, int(Handle));
 constexpr uintptr_t kBaseAlignment = 32;
 
 constexpr std::pair<Dtype, int32_t> kDtypeCodes[] = {
-    {at::kFloat, 0},   {at::kHalf, 1},   {at::kChar, 2},      {at::kInt, 3},  {at::kByte, 4},
-    {at::kShort, 6},   {at::kUInt16, 7}, {at::kUInt32, 8},    {at::kLong, 9}, {at::kUInt64, 10},
-    {at::kDouble, 11}, {at::kBool, 12},  {at::kBFloat16, 27},
+    {at::kFloat, 0},     {at::kHalf, 1},          {at::kChar, 2},    {at::kInt, 3},
+    {at::kByte, 4},      {at::kShort, 6},         {at::kUInt16, 7},  {at::kUInt32, 8},
+    {at::kLong, 9},      {at::kUInt64, 10},       {at::kDouble, 11}, {at::kBool, 12},
+    {at::kBFloat16, 27}, {at::kComplexFloat, 16},
 };
 
 // Operators read the process's option from CANN 9.0, and the context's before. The thread must be
@@ -55,11 +59,15 @@ void follow_determinism(DeviceIndex device) {
   is_on[device] = wanted;
 }
 
+std::string_view chip_name() {
+  const char* chip = cann::aclrtGetSocName.unchecked();
+  return chip == nullptr ? "" : chip;
+}
+
 // The table of operators is that of the 910B1 and its successors. An older card would fail at some
 // operator in the middle of a step.
 void check_chip() {
-  const char* chip = cann::aclrtGetSocName.unchecked();
-  const std::string_view name = chip == nullptr ? "" : chip;
+  const std::string_view name = chip_name();
   if (name != "Ascend910" && name != "Ascend910A" && name != "Ascend910B" &&
       !name.starts_with("Ascend910P") && !name.starts_with("Ascend310P")) {
     return;
@@ -79,6 +87,11 @@ c10::DataPtr workspace_for(Handle executor, uint64_t bytes, c10::Stream stream) 
 
 }  // namespace
 
+bool is_950() {
+  static const bool is = chip_name().starts_with("Ascend950");
+  return is;
+}
+
 // An operator on empty tensors can come before any device has been opened.
 Launch::Launch() {
   [[maybe_unused]] static const bool is_started = (cann::start_runtime(), true);
@@ -95,7 +108,7 @@ Handle Launch::own(Handle object, const cann::Symbol& create, const Destroy& des
   return object;
 }
 
-Handle Launch::pass(In tensor) {
+Handle Launch::describe(In tensor, int32_t format) {
   if (!tensor.defined()) return nullptr;
   if (!tensor.is_privateuseone() || (device_ >= 0 && tensor.get_device() != device_)) {
     raise(ops_error(Code::kParam, "Expected all tensors to be on the same NPU, but found one on ",
@@ -114,24 +127,53 @@ Handle Launch::pass(In tensor) {
   const auto stored = static_cast<int64_t>((slack + tensor.storage().nbytes()) / item);
   const Handle made = aclCreateTensor.unchecked(
       tensor.sizes().data(), tensor.dim(), pass(tensor.scalar_type()), tensor.strides().data(),
-      tensor.numel() == 0 ? 0 : tensor.storage_offset() + slack / item, cann::kPlainFormat, &stored,
-      1, reinterpret_cast<void*>(start - slack));
+      tensor.numel() == 0 ? 0 : tensor.storage_offset() + slack / item, format, &stored, 1,
+      reinterpret_cast<void*>(start - slack));
   return own(made, aclCreateTensor, aclDestroyTensor);
 }
 
 Handle Launch::pass(Out output) {
   writes_ |= output.tensor.defined() && output.tensor.numel() > 0;
-  return pass(output.tensor);
+  const Handle handle = pass(output.tensor);
+  if (output.is_sized_by_kernel) {
+    aclGetViewShape.address();  // Throws while the call can still fall back.
+    sized_by_kernel_.emplace_back(handle, &output.tensor);
+  }
+  return handle;
+}
+
+Handle Launch::pass(Image image) {
+  const int64_t rank = image.tensor.defined() ? image.tensor.dim() : 0;
+  return describe(image.tensor, rank == 3   ? cann::kNclFormat
+                                : rank == 4 ? cann::kNchwFormat
+                                : rank == 5 ? cann::kNcdhwFormat
+                                            : cann::kPlainFormat);
+}
+
+Handle Launch::pass(OutImage output) {
+  writes_ |= output.tensor.defined() && output.tensor.numel() > 0;
+  return pass(Image(output.tensor));
+}
+
+Handle Launch::scalar(const void* value, Dtype type) {
+  return own(aclCreateScalar.unchecked(value, pass(type)), aclCreateScalar, aclDestroyScalar);
 }
 
 Handle Launch::pass(Number number) {
   if (!number) return nullptr;
-  const auto make = [&](auto value, Dtype type) {
-    return own(aclCreateScalar.unchecked(&value, pass(type)), aclCreateScalar, aclDestroyScalar);
-  };
+  const auto make = [&](auto value, Dtype type) { return scalar(&value, type); };
   return number->isFloatingPoint() ? make(number->toDouble(), at::kDouble)
          : number->isBoolean()     ? make(number->toBool(), at::kBool)
                                    : make(number->toLong(), at::kLong);
+}
+
+Handle Launch::pass(Numbers numbers) {
+  const size_t first = objects_.size();
+  for (const at::Scalar& each : numbers) {
+    const auto value = static_cast<float>(each.toDouble());  // The one dtype that lists may have.
+    scalar(&value, at::kFloat);
+  }
+  return list_from(first, aclCreateScalarList, aclDestroyScalarList);
 }
 
 Handle Launch::pass(Ints values) {
@@ -146,11 +188,22 @@ Handle Launch::pass(Bools values) {
 
 Handle Launch::pass(List tensors) {
   const size_t first = objects_.size();
-  std::vector<Handle> members;
-  for (const Tensor& tensor : tensors) members.push_back(pass(tensor));
-  const Handle list = aclCreateTensorList.unchecked(members.data(), members.size());
+  for (const Tensor& tensor : tensors) pass(tensor);
+  return list_from(first, aclCreateTensorList, aclDestroyTensorList);
+}
+
+Handle Launch::pass(OutList outputs) {
+  writes_ |= std::ranges::any_of(outputs, [](In each) { return each.numel() > 0; });
+  return pass(List(outputs));
+}
+
+Handle Launch::list_from(size_t first, const CreateList& create, const Destroy& destroy) {
+  if (first == objects_.size()) return nullptr;
+  c10::SmallVector<Handle, 48> members;
+  for (size_t i = first; i < objects_.size(); ++i) members.push_back(objects_[i].first);
+  const Handle list = create.unchecked(members.data(), members.size());
   if (list != nullptr) objects_.resize(first);  // A list destroys its members.
-  return own(list, aclCreateTensorList, aclDestroyTensorList);
+  return own(list, create, destroy);
 }
 
 int32_t Launch::pass(Dtype type) {
@@ -191,7 +244,21 @@ void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner 
     });
     check(execute, code);
   }
+  if (!sized_by_kernel_.empty()) return resize_outputs(current);
   if (runtime_options().launch_blocking) synchronize(current);
+}
+
+void Launch::resize_outputs(c10::Stream stream) const {
+  synchronize(stream);
+  for (const auto& [handle, tensor] : sized_by_kernel_) {
+    int64_t* sizes = nullptr;
+    uint64_t rank = 0;
+    const int code = aclGetViewShape.unchecked(handle, &sizes, &rank);
+    const std::unique_ptr<int64_t[]> owned(sizes);
+    if (code != 0)
+      raise(ops_error(Code::kAcl, "aclGetViewShape failed with CANN error ", code, "."));
+    tensor->resize_(Ints(sizes, rank));
+  }
 }
 
 }  // namespace npu::ops::aclnn

@@ -49,15 +49,21 @@ void enqueue_on(c10::Stream stream, c10::function_ref<void(driver::Stream&)> enq
                              [&](ModelStep& step) { enqueue(step.recording_stream(stream)); });
 }
 
-void fill_randomly(const at::Tensor& tensor, const std::optional<at::Generator>& generator,
-                   std::function<void(const at::Tensor&, RandomPosition)> fill) {
-  const DeviceIndex device = tensor.device().index();
+void draw_randomly(at::TensorList tensors, const std::optional<at::Generator>& generator,
+                   Draw draw) {
+  // A kernel may use more numbers of its sequence than the generator has advanced by.
+  constexpr uint64_t kNumbersPerOffset = uint64_t{1} << 22;
+  const auto draw_at = [draw = std::move(draw)](at::TensorList targets, RandomPosition position) {
+    draw(targets, position.seed, position.offset * kNumbersPerOffset % (uint64_t{1} << 63));
+  };
+  const DeviceIndex device = tensors.front().device().index();
   const RandomPosition position = draw_position(generator, device);
   const auto capture = current_capture(device);
-  if (!capture) return fill(tensor, position);
-  capture->add(current_stream(device),
-               make_step("random numbers", [=, target = borrow(tensor)](const GraphRng& rng) {
-                 fill(target, rng.resolve(position));
+  if (!capture) return draw_at(tensors, position);
+  std::vector<at::Tensor> borrowed;
+  for (const at::Tensor& each : tensors) borrowed.push_back(borrow(each));
+  capture->add(current_stream(device), make_step("random numbers", [=](const GraphRng& rng) {
+                 draw_at(borrowed, rng.resolve(position));
                }));
 }
 

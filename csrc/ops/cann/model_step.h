@@ -9,9 +9,11 @@ namespace npu::ops::aclnn {
 // Calls `enqueue` with the driver's stream that takes this stream's work: in a capture, a model's.
 void enqueue_on(c10::Stream stream, c10::function_ref<void(driver::Stream&)> enqueue);
 
-// Runs an operator that fills a tensor from a random position, at once or at each replay.
-void fill_randomly(const at::Tensor& tensor, const std::optional<at::Generator>& generator,
-                   std::function<void(const at::Tensor&, RandomPosition)> fill);
+// Launches a random operator at once or at each replay. `draw` may use no tensor but those that it
+// is given, which stand for these.
+using Draw = std::function<void(at::TensorList, uint64_t seed, uint64_t offset)>;
+void draw_randomly(at::TensorList tensors, const std::optional<at::Generator>& generator,
+                   Draw draw);
 
 void register_capture_rules();
 

@@ -21,21 +21,25 @@ std::string without_underscore(const std::string& name) {
   return name.ends_with('_') ? name.substr(0, name.size() - 1) : name;
 }
 
-std::unordered_map<c10::OperatorName, const Native*> index_table() {
+std::unordered_map<c10::OperatorName, std::vector<const Native*>> index_table() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   std::unordered_multimap<std::string, c10::OperatorName> families;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     families.emplace(without_underscore(name.name), name);
   }
-  std::unordered_map<c10::OperatorName, const Native*> found;
+  std::unordered_map<c10::OperatorName, std::vector<const Native*>> found;
   for (const Native& row : table()) {
+    const auto add = [&](const c10::OperatorName& name) {
+      std::vector<const Native*>& rows = found[name];
+      if (rows.empty() || rows.back() != &row) rows.push_back(&row);
+    };
     std::istringstream words(row.names);
     for (std::string word; words >> word;) {
       const bool is_aten = !word.starts_with("npu::");
       const size_t dot = word.find('.');
       const c10::OperatorName name((is_aten ? "aten::" : "") + word.substr(0, dot),
                                    dot == word.npos ? "" : word.substr(dot + 1));
-      found.emplace(name, &row);
+      add(name);
       if (!is_aten) continue;  // Python defines those later, and they have one form.
       const c10::FunctionSchema& schema = dispatcher.findSchema(name).value().schema();
       const auto [begin, end] = families.equal_range(without_underscore(name.name));
@@ -44,7 +48,7 @@ std::unordered_map<c10::OperatorName, const Native*> index_table() {
         const auto op = dispatcher.findSchema(relative->second);
         if (op && op->hasKernelForDispatchKey(c10::DispatchKey::CPU) &&
             has_same_inputs(op->schema(), schema)) {
-          found.emplace(relative->second, &row);
+          add(relative->second);
         }
       }
     }
@@ -54,7 +58,7 @@ std::unordered_map<c10::OperatorName, const Native*> index_table() {
 
 }  // namespace
 
-const std::unordered_map<c10::OperatorName, const Native*>& natives() {
+const std::unordered_map<c10::OperatorName, std::vector<const Native*>>& natives() {
   static const auto& by_name = *new auto(index_table());
   return by_name;
 }

@@ -21,16 +21,6 @@ bool is_operand(const c10::Argument& argument, const c10::IValue& value) {
                               name == "min" || name == "max");
 }
 
-bool is_half(Dtype type) {
-  return type == at::kHalf || type == at::kBFloat16;
-}
-
-bool is_rounded_by(Dtype type, const at::Scalar& number) {
-  if (!is_half(type)) return false;
-  const double given = number.toDouble();
-  return given != (type == at::kHalf ? float(c10::Half(given)) : float(c10::BFloat16(given)));
-}
-
 }  // namespace
 
 Dtype arithmetic_type(const Call& call, Promotion promotion) {
@@ -72,6 +62,9 @@ Operands::Operands(const Call& call, Promotion promotion)
                                        : c10::scalar_to_tensor(value.toScalar()));
     if (!inputs_.back().is_cpu()) config.add_owned_const_input(inputs_.back());
   }
+  if (promotion == Promotion::kWide) {
+    type_ = c10::promoteTypes(type_, c10::isFloatingType(type_) ? at::kFloat : at::kLong);
+  }
   result_ = config.build().output();
   if (!result_.is_contiguous()) {
     order_.resize(result_.dim());
@@ -102,7 +95,7 @@ Tensor Operands::operator[](size_t index) const {
 
 Tensor Operands::unrounded(size_t index) const {
   const Tensor& input = inputs_[index];
-  const bool is_wider = is_half(type_) && input.dim() == 0 && input.scalar_type() != type_;
+  const bool is_wider = has(kHalves, type_) && input.dim() == 0 && input.scalar_type() != type_;
   return converted(index, is_wider ? at::kFloat : type_);
 }
 
@@ -110,6 +103,11 @@ bool Operands::is_number(size_t index, std::optional<Dtype> spares) const {
   return inputs_[index].is_cpu() && c10::isFloatingType(type_) &&
          inputs_[index].scalar_type() != at::kBool &&
          (type_ == spares || !is_rounded_by(type_, number(index)));
+}
+
+std::optional<at::Scalar> Operands::converted_number(size_t index) const {
+  if (!inputs_[index].is_cpu()) return std::nullopt;
+  return inputs_[index].to(type_).item();
 }
 
 Tensor Operands::finish() const {

@@ -10,6 +10,7 @@ namespace npu::ops::aclnn {
 enum class Promotion {
   kCommon,
   kToFloat,  // Integers become the default dtype.
+  kWide,     // As kCommon, but computed in int64 or at least fp32.
   kCompare,  // As kCommon, and the result is bool.
   kToBool,
   kKeep,  // That of the first.
@@ -34,6 +35,8 @@ class Operands {
   // numbers to the dtype of the tensors, except for the one that it `spares`.
   bool is_number(size_t index, std::optional<Dtype> spares = std::nullopt) const;
   at::Scalar number(size_t index) const { return inputs_[index].item(); }
+  // If the operand is on the host: its value in the dtype of the arithmetic.
+  std::optional<at::Scalar> converted_number(size_t index) const;
   size_t size() const { return inputs_.size(); }
 
   // The result, once `out` has been written.

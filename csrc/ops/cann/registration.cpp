@@ -6,6 +6,7 @@
 #include "core/memory/storage.h"
 #include "core/runtime/errors.h"
 #include "ops/cann/fallback.h"
+#include "ops/cann/overrides.h"
 #include "ops/cann/table.h"
 
 namespace npu::ops {
@@ -25,7 +26,10 @@ bool is_cpu_operator(const c10::OperatorHandle& op) {
 
 const Native* native_for(const Call& call) {
   const auto found = natives().find(call.schema.operator_name());
-  return found != natives().end() && found->second->takes(call) ? found->second : nullptr;
+  if (found == natives().end()) return nullptr;
+  const auto row =
+      std::ranges::find_if(found->second, [&](auto* each) { return each->takes(call); });
+  return row == found->second.end() ? nullptr : *row;
 }
 
 bool is_composed(const c10::OperatorHandle& op) {
@@ -100,7 +104,7 @@ void register_cann_operators() {
   using c10::DispatchKey;
   register_common_operators(aclnn::copy, /*has_sparse=*/false);
   const auto kernel = c10::KernelFunction::makeFromBoxedFunction<aclnn::dispatch>();
-  for (const auto& [name, row] : aclnn::natives()) {
+  for (const auto& [name, rows] : aclnn::natives()) {
     register_kernel(name, DispatchKey::PrivateUse1, kernel);
   }
   for (const c10::OperatorHandle& op : composite_operators()) {
@@ -108,10 +112,11 @@ void register_cann_operators() {
       register_kernel(op.operator_name(), DispatchKey::PrivateUse1, kernel);
     }
   }
-  // ATen's own choice of kernel would first turn a mask into a bias, which the vendor's lacks.
   for (auto key : {DispatchKey::AutogradPrivateUse1, DispatchKey::PrivateUse1}) {
     register_kernel({"aten::scaled_dot_product_attention", ""}, key,
                     c10::KernelFunction::makeFromBoxedFunction<aclnn::choose_attention>());
+    register_kernel({"aten::dropout", ""}, key,
+                    c10::KernelFunction::makeFromBoxedFunction<aclnn::choose_dropout>());
   }
 }
 
@@ -128,7 +133,7 @@ void dry_run_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue>
 
 std::vector<std::string> native_operators() {
   std::vector<std::string> names{"aten::copy_"};
-  for (const auto& [name, row] : aclnn::natives()) names.push_back(c10::toString(name));
+  for (const auto& [name, rows] : aclnn::natives()) names.push_back(c10::toString(name));
   std::ranges::sort(names);
   return names;
 }

@@ -6,6 +6,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include "core/graph/capture.h"
+#include "ops/common/arguments.h"
 #include "ops/common/stream_copy.h"
 #include "ops/host/cpu_kernel.h"
 #include "ops/host/strict.h"
@@ -37,6 +38,19 @@ void histc(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   if (is_integral) input = input.toTensor().to(is_strict() ? at::kFloat : at::kDouble);
   run_cpu_kernel(op, stack);
   if (is_integral) stack->back() = stack->back().toTensor().to(dtype);
+}
+
+// In half precision, the CPU's kernel leaves most of the parameters as they were.
+void fused_sgd(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  std::vector<std::pair<Tensor, Tensor>> widened;
+  for (c10::IValue& list : arguments_of(op, *stack).first(3)) {
+    convert_tensors(list, [&](const Tensor& each) {
+      if (!c10::isReducedFloatingType(each.scalar_type())) return each;
+      return widened.emplace_back(each, each.to(at::kFloat)).second;
+    });
+  }
+  run_cpu_kernel(op, stack);
+  for (const auto& [narrow, wide] : widened) narrow.copy_(wide);
 }
 
 // The CPU's kernel takes no generator, so it would draw from the CPU's.
@@ -95,6 +109,9 @@ void register_host_operators() {
   register_common_operators(copy_on_host, /*has_sparse=*/true);
   torch::Library& aten = open_library("aten");
   aten.impl("histc", torch::CppFunction::makeFromBoxedFunction<histc>());
+  for (const char* name : {"_fused_sgd_", "_fused_sgd_.tensor_lr"}) {
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<fused_sgd>());
+  }
   aten.impl("native_dropout", TORCH_FN(native_dropout));
   // Attention picks the kernel that it would pick on the CPU; the choice reads no data.
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(

@@ -24,7 +24,7 @@ inline constexpr uint32_t kEventSync = 1, kEventProgress = 2, kEventTimeline = 8
 inline constexpr uint32_t kUntilEqual = 1;
 inline constexpr int32_t kRelaxedCapture = 2;
 inline constexpr int32_t kSaturation = 0, kDeterministicKernels = 0;
-inline constexpr int32_t kPlainFormat = 2;
+inline constexpr int32_t kPlainFormat = 2, kNclFormat = 47, kNchwFormat = 0, kNcdhwFormat = 30;
 
 // For aclrtGetDeviceInfo, and for the older aclGetDeviceCapability.
 struct DeviceAttribute {

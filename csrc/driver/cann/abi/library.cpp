@@ -24,7 +24,8 @@ std::vector<Names> forms_of(Library library) {
       return {{"libhccl.so"}};
     case Library::kOperators:
       return {{"libopapi.so", "libnnopbase.so"},
-              {"libopapi_math.so", "libopapi_nn.so", "libopapi_transformer.so", "libnnopbase.so"}};
+              {"libopapi_math.so", "libopapi_nn.so", "libopapi_cv.so", "libopapi_transformer.so",
+               "libnnopbase.so"}};
     case Library::kStressTests:
       return {{"libascend_ml.so"}};
   }

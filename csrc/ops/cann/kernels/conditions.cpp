@@ -1,6 +1,7 @@
 // Conditions that several rows of the table share. Most calls that fail one are mistakes, for which
 // the CPU's kernel has the words.
-#include "ops/cann/kernels.h"
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+#include "ops/cann/kernels/kernels.h"
 
 namespace npu::ops::aclnn {
 
@@ -15,6 +16,22 @@ bool has_one_dtype(const Call& call) {
 
 bool has_data_of_one_dtype(const Call& call) {
   return has_data(call) && has_one_dtype(call);
+}
+
+bool is_on_device(const Call& call) {
+  return call.all_inputs([](const Tensor& each) { return !each.is_cpu(); });
+}
+
+bool has_one_size(const Call& call) {
+  const Tensor first = call.first();
+  return call.all_inputs([&](const Tensor& each) { return each.sizes() == first.sizes(); });
+}
+
+// The CPU raises for a whole number that is divided by 0, and only the host can see one.
+bool has_valid_divisor(const Call& call) {
+  const Tensor divisor = call.tensor("other");
+  return !divisor.is_cpu() || c10::isFloatingType(arithmetic_type(call, Promotion::kCommon)) ||
+         divisor.item<double>() != 0;
 }
 
 bool has_bool_mask(const Call& call) {
@@ -54,6 +71,20 @@ bool has_bound(const Call& call) {
 bool has_known_approximation(const Call& call) {
   const std::string& name = call["approximate"].toStringRef();
   return name == "none" || name == "tanh";
+}
+
+bool is_unobserved(const Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers(
+      {c10::DispatchKey::Python, c10::DispatchKey::Functionalize,
+       c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper,
+       c10::DispatchKey::Batched, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor,
+       c10::DispatchKey::NestedTensor});
+  return !tensor.key_set().has_any(kWrappers) &&
+         !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
+         !c10::impl::tls_is_dispatch_key_included(
+             c10::DispatchKey::FuncTorchDynamicLayerBackMode) &&
+         !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&
+         !tensor._fw_grad(/*level=*/0).defined();
 }
 
 }  // namespace npu::ops::aclnn

@@ -1,7 +1,7 @@
 #include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/ops/atleast_1d.h>
 
-#include "ops/cann/kernels.h"
+#include "ops/cann/kernels/kernels.h"
 
 namespace npu::ops::aclnn {
 namespace {
@@ -72,10 +72,28 @@ Results truth(const Call& call, const Operator<In, Ints, bool, Out>& test, bool 
   return {like.scalar_type() == at::kByte ? r.result.to(at::kByte) : r.result};
 }
 
+Results scan(const Call& call, c10::function_ref<void(In input, In out)> launch) {
+  const Dtype type = accumulation_type(call, /*widens_integers=*/true);
+  const Tensor given = at::atleast_1d(call.self().to(type));
+  const Tensor input = has(kReals | kIndices, type) ? given : given.to(at::kInt),
+               out = fresh(input);
+  launch(input, out);
+  return {out.to(type).view(call.self().sizes())};
+}
+
+double correction_of(const Call& call) {
+  return call.number("correction").value_or(1).toDouble();
+}
+
 }  // namespace
 
 bool can_sum(const Call& call) {
   return has(kReals | kIndices, accumulation_type(call, /*widens_integers=*/true));
+}
+
+bool can_scan(const Call& call) {
+  const Dtype type = accumulation_type(call, /*widens_integers=*/true);
+  return has(kNumbers, type) && (!call.is_in_place() || type == call.self().scalar_type());
 }
 
 bool can_average(const Call& call) {
@@ -143,10 +161,81 @@ Results any(const Call& call) {
 }
 
 Results cumsum(const Call& call) {
+  return scan(call, [&](In input, In out) { Cumsum(input, dim_of(call), out.scalar_type(), out); });
+}
+
+Results cumprod(const Call& call) {
+  return scan(call,
+              [&](In input, In out) { Cumprod(input, dim_of(call), out.scalar_type(), out); });
+}
+
+Results cummax(const Call& call) {
+  const Tensor self = call.self(), values = fresh(self);
+  const Tensor indices = fresh(self, self.sizes(), at::kLong);
+  Cummax(at::atleast_1d(self), dim_of(call), at::atleast_1d(values), at::atleast_1d(indices));
+  return {values, indices};
+}
+
+Results prod(const Call& call) {
   const Dtype type = accumulation_type(call, /*widens_integers=*/true);
-  const Tensor input = at::atleast_1d(call.self().to(type)), out = fresh(input);
-  Cumsum(input, at::maybe_wrap_dim(call.integer("dim"), input.dim()), type, out);
-  return {call.self().dim() == 0 ? out.squeeze_() : out};
+  const Reduction r(call, type, type);
+  if (r.is_empty()) return {r.result.fill_(1)};
+  call["dim"].isNone() ? ProdDim(r.input.reshape(-1), 0, true, type, r.result.view(1))
+                       : ProdDim(r.input, r.dims.front(), true, type, r.kept);
+  return {r.result};
+}
+
+Results aminmax(const Call& call) {
+  const Reduction r(call, call.self().scalar_type(), call.self().scalar_type());
+  const Tensor largest = fresh(r.result);
+  Aminmax(r.input, r.dims, true, r.kept, largest.view(r.kept.sizes()));
+  return {r.result, largest};
+}
+
+// The vendor's correction is a whole number. With too few elements, the CPU warns.
+bool can_take_variance(const Call& call) {
+  const Tensor self = call.self();
+  const at::DimVector dims = call["dim"].isNone() ? at::DimVector() : call["dim"].toDimVector();
+  int64_t count = dims.empty() ? self.numel() : 1;
+  for (const int64_t dim : dims) {
+    if (dim < -self.dim() || dim >= self.dim()) return false;
+    count *= self.size(dim);
+  }
+  const double correction = correction_of(call);
+  return self.numel() > 0 && correction >= 0 && correction == std::floor(correction) &&
+         count > correction;
+}
+
+// For var, std, var_mean and std_mean.
+Results variance(const Call& call) {
+  const bool takes_root = call.schema.name().starts_with("aten::std");
+  const auto correction = static_cast<int64_t>(correction_of(call));
+  const Dtype type = call.self().scalar_type();
+  if (call.schema.returns().size() == 1) {
+    const Reduction r(call, type, type);
+    (takes_root ? Std : VarCorrection)(r.input, r.dims, correction, true, r.kept);
+    return {r.result};
+  }
+  const Reduction r(call, at::kFloat, at::kFloat);
+  const Tensor mean = fresh(r.result);
+  VarMean(r.input, r.dims, correction, true, r.kept, mean.view(r.kept.sizes()));
+  return {(takes_root ? r.result.sqrt_() : r.result).to(type), mean.to(type)};
+}
+
+Results histc(const Call& call) {
+  const Tensor self = call.self();
+  // The vendor counts in the input's dtype, and converts the bounds to it.
+  const auto is_small_whole = [&](const char* name) {
+    const double bound = call.number(name)->toDouble();
+    return bound == std::floor(bound) && std::abs(bound) <= INT32_MAX;
+  };
+  const bool is_whole = !self.is_floating_point() && is_small_whole("min") && is_small_whole("max");
+  const Tensor input =
+      self.to(is_whole ? c10::promoteTypes(self.scalar_type(), at::kInt) : at::kFloat);
+  const Tensor out = fresh(input, {call.integer("bins")});
+  if (self.numel() == 0) return {out.zero_().to(self.dtype())};
+  Histc(input.reshape(-1), out.numel(), call.number("min"), call.number("max"), out);
+  return {out.to(self.dtype())};
 }
 
 }  // namespace npu::ops::aclnn

@@ -1,4 +1,4 @@
-#include "ops/cann/causal_mask.h"
+#include "ops/cann/kernels/causal_mask.h"
 
 #include <ATen/ops/ones.h>
 

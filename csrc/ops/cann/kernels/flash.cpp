@@ -1,4 +1,4 @@
-#include "ops/cann/flash.h"
+#include "ops/cann/kernels/flash.h"
 
 #include "util/round_up.h"
 
@@ -119,10 +119,10 @@ std::array<Tensor, 3> Flash::forward() const {
   const Tensor out = fresh(query);
   for_each_part([&](const Flash& part, Slice queries, Slice) {
     const auto launch = [&](const auto& kernel, const auto&... ends) {
-      kernel(part.query, part.key, part.value, nullptr, part.dropout_mask(), nullptr, vendor_mask(),
-             nullptr, ends..., scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
-             has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(max), queries(sum),
-             fresh(query, {0}), queries(out));
+      kernel(part.query, part.key, part.value, Tensor(), part.dropout_mask(), Tensor(),
+             vendor_mask(), std::nullopt, ends..., scale, keep, before, after, size_of(query, 'N'),
+             layout.c_str(), has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(max),
+             queries(sum), fresh(query, {0}), queries(out));
     };
     is_packed() ? launch(FlashAttentionVarLenScore, part.query_ends, part.key_ends)
                 : launch(FlashAttentionScore);
@@ -137,9 +137,9 @@ std::array<Tensor, 3> Flash::backward(In grad, In out, In max, In sum) const {
   const Tensor dquery = fresh(query), dkey = fresh(key), dvalue = fresh(value);
   for_each_part([&](const Flash& part, Slice queries, Slice keys) {
     const auto launch = [&](const auto& kernel, const auto&... ends) {
-      kernel(part.query, part.key, part.value, queries(grad).to(query.scalar_type()), nullptr,
-             part.dropout_mask(), nullptr, vendor_mask(), queries(statistic(max)),
-             queries(statistic(sum)), nullptr, queries(out).to(query.scalar_type()), nullptr,
+      kernel(part.query, part.key, part.value, queries(grad).to(query.scalar_type()), Tensor(),
+             part.dropout_mask(), Tensor(), vendor_mask(), queries(statistic(max)),
+             queries(statistic(sum)), Tensor(), queries(out).to(query.scalar_type()), std::nullopt,
              ends..., scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
              has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(dquery), keys(dkey),
              keys(dvalue), fresh(query, {0}));

@@ -1,20 +1,26 @@
 // Operators that move or set elements.
+#include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/TensorIterator.h>
+#include <ATen/WrapDimUtilsMulti.h>
 #include <ATen/native/RangeUtils.h>
 #include <ATen/native/Resize.h>
 #include <ATen/ops/cat_meta_dispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/promote_types.h>
 #include <ATen/ops/view_as_real.h>
+#include <numeric>
 
 #include "core/memory/storage.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/runtime_options.h"
 #include "core/runtime/stream.h"
+#include "ops/cann/assertions.h"
 #include "ops/cann/fallback.h"
-#include "ops/cann/kernels.h"
+#include "ops/cann/kernels/kernels.h"
+#include "ops/cann/kernels/lists.h"
 #include "ops/cann/model_step.h"
+#include "ops/cann/overrides.h"
 #include "ops/registration.h"
 
 namespace npu::ops::aclnn {
@@ -43,10 +49,28 @@ void copy_bytes(const Tensor& destination, const Tensor& source) {
   if (runtime_options().launch_blocking) synchronize(stream);
 }
 
+// Copies what is stored, and then negates what the two tensors read with different signs.
+void copy_complex(const Tensor& destination, const Tensor& source) {
+  const auto stored = [](In tensor) { return tensor.is_conj() ? tensor.conj() : tensor; };
+  const Tensor parts = at::view_as_real(stored(destination));
+  parts.copy_(at::view_as_real(stored(source)));
+  if (destination.is_conj() != source.is_conj()) parts.select(-1, 1).neg_();
+}
+
+bool is_conjugating(const Tensor& destination, const Tensor& source) {
+  const auto fits = [](In each) {
+    return each.scalar_type() == at::kComplexFloat && each.dim() < kMostDimensions &&
+           !each.is_neg();
+  };
+  return (destination.is_conj() || source.is_conj()) && fits(destination) && fits(source);
+}
+
 }  // namespace
 
 bool can_copy(const Tensor& destination, const Tensor& source) {
-  if (destination.numel() == 0 || has_same_bytes(destination, source)) return true;
+  if (destination.numel() == 0 || has_same_bytes(destination, source) ||
+      is_conjugating(destination, source))
+    return true;
   const auto fits = [&](const Tensor& each) {
     return each.dim() + (each.itemsize() > 8) <= kMostDimensions && !each.is_conj() &&
            !each.is_neg() &&
@@ -71,6 +95,7 @@ void copy(const Tensor& destination, const Tensor& source) {
   with_torch_errors([&] {
     if (!can_copy(destination, source)) return copy_on_cpu(destination, source);
     if (has_same_bytes(destination, source)) return copy_bytes(destination, source);
+    if (is_conjugating(destination, source)) return copy_complex(destination, source);
     if (destination.dtype() != source.dtype()) return InplaceCopy(destination, source);
     InplaceCopy(as_usual(destination), as_usual(source));
   });
@@ -89,13 +114,30 @@ Results fill(const Call& call) {
     const Tensor& source = value.toTensor();
     once.copy_(source.is_alias_of(self) ? source.clone() : source);
   } else {
-    const at::Scalar given = value.isTensor() ? value.toTensor().item()
-                             : value.isNone() ? at::Scalar(0)
-                                              : value.toScalar();
-    // The CPU rounds the number and, given more than one element, refuses one that overflows.
-    const Tensor rounded = at::empty({2}, self.dtype()).fill_(given)[0];
-    InplaceFillScalar(as_usual(once), as_usual(rounded).item());
+    const at::Scalar given = value.isTensor() ? value.toTensor().item() : value.toScalar();
+    const Tensor target = as_usual(once), number = as_usual(stored_as(given, self.scalar_type()));
+    // The vendor would fill uint8 on its slow AI CPU.
+    const Dtype type = target.scalar_type() == at::kByte ? at::kChar : target.scalar_type();
+    InplaceFillScalar(target.view(type), number.view(type).item());
   }
+  return {self};
+}
+
+Results zero(const Call& call) {
+  InplaceZero(as_usual(without_repeats(call.self())));
+  return {call.self()};
+}
+
+bool can_fill_by_mask(const Call& call) {
+  const Tensor self = call.self(), mask = call.tensor("mask");
+  return mask.scalar_type() == at::kBool && is_on_device(call) && !mask.is_alias_of(self) &&
+         at::is_expandable_to(mask.sizes(), self.sizes()) &&
+         at::has_internal_overlap(self) != at::MemOverlap::Yes;
+}
+
+Results fill_by_mask(const Call& call) {
+  const Tensor self = call.self(), value = stored_as(*call.number("value"), self.scalar_type());
+  InplaceMaskedFillScalar(self, call.tensor("mask"), value.item());
   return {self};
 }
 
@@ -120,10 +162,6 @@ Results arange(const Call& call) {
   return {out.copy_(wide.mul_(step).add_(start).view(out.sizes()))};
 }
 
-bool can_cat(const Call& call) {
-  return call.all_inputs([](const Tensor& each) { return !each.is_cpu(); });
-}
-
 Results cat(const Call& call) {
   const std::vector<Tensor> given = call["tensors"].toTensorVector();
   const Tensor meta = at::meta::cat(given, call.integer("dim"));
@@ -144,6 +182,83 @@ Results cat(const Call& call) {
   return {out};
 }
 
+bool can_chunk_cat(const Call& call) {
+  const Tensor out = call.target();
+  const bool fits_out = !out.defined() || (has(kFloats, out.scalar_type()) &&
+                                           out.itemsize() >= call.first().itemsize());
+  return call.integer("dim") == 0 && call.integer("num_chunks") > 0 && fits_out &&
+         has_data_of_one_dtype(call) && call.all_inputs([](In each) { return each.dim() > 0; });
+}
+
+Results chunk_cat(const Call& call) {
+  const std::vector<Tensor> parts = call["tensors"].toTensorVector();
+  const int64_t chunks = call.integer("num_chunks");
+  int64_t width = 0;
+  for (const Tensor& each : parts) {
+    width += (each.size(0) + chunks - 1) / chunks * (each.numel() / each.size(0));
+  }
+  ChunkCat.require();
+  const Tensor out = call.target().defined() ? call.target() : fresh(parts.front(), {0});
+  at::native::resize_output(out, {chunks, width});
+  ChunkCat(parts, 0, chunks, out);
+  return {out};
+}
+
+bool can_split(const Call& call) {
+  const Tensor self = call.self();
+  const int64_t dim = call.integer("dim");
+  if (dim < -self.dim() || dim >= self.dim()) return false;
+  const at::DimVector lengths = call["split_sizes"].toDimVector();
+  at::DimVector sizes(self.sizes());
+  return c10::sum_integers(lengths) == self.size(dim) &&
+         std::ranges::equal(call["out"].toTensorVector(), lengths, [&](In out, int64_t length) {
+           sizes[dim_of(call)] = length;
+           return out.sizes() == sizes && out.dtype() == self.dtype() &&
+                  out.device() == self.device();
+         });
+}
+
+Results split(const Call& call) {
+  constexpr size_t kMostOutputs = 32;  // With more, some dtypes are refused.
+  const int64_t dim = dim_of(call);
+  int64_t start = 0;
+  for_each_piece({call["out"].toTensorVector()}, kMostOutputs, [&](const Piece& piece) {
+    at::DimVector lengths;
+    for (const Tensor& each : piece.out) lengths.push_back(each.size(dim));
+    const int64_t length = c10::sum_integers(lengths);
+    SplitWithSize(call.self().narrow(dim, start, length), lengths, dim, piece.out);
+    start += length;
+  });
+  return {};
+}
+
+Results flip(const Call& call) {
+  const Tensor self = call.self();
+  const auto chosen = at::dim_list_to_bitset(call["dims"].toDimVector(), self.dim());
+  at::DimVector dims;
+  for (int64_t dim = 0; dim < self.dim(); ++dim) {
+    if (chosen[dim]) dims.push_back(dim);
+  }
+  if (dims.empty()) return {self.clone()};
+  const Tensor out = fresh(self);
+  Flip(self, dims, out);
+  return {out};
+}
+
+Results roll(const Call& call) {
+  const at::DimVector shifts = call["shifts"].toDimVector(), dims = call["dims"].toDimVector();
+  const Tensor self = dims.empty() ? call.self().reshape(-1) : call.self(), out = fresh(self);
+  // One shift for each dimension, since a dimension may be named twice.
+  at::DimVector totals(self.dim(), 0), all(self.dim());
+  std::iota(all.begin(), all.end(), 0);
+  for (size_t i = 0; i < shifts.size(); ++i) {
+    const int64_t dim = dims.empty() ? 0 : at::maybe_wrap_dim(dims[i], self.dim());
+    totals[dim] = (totals[dim] + shifts[i] % self.size(dim)) % self.size(dim);
+  }
+  Roll(self, totals, all, out);
+  return {out.view(call.self().sizes())};
+}
+
 Results read_number(const Call& call) {
   return {call.self().as_strided({}, {}).cpu().item()};
 }
@@ -151,6 +266,13 @@ Results read_number(const Call& call) {
 Results equal(const Call& call) {
   const Tensor self = call.self(), other = call.tensor("other");
   return {self.sizes() == other.sizes() && self.eq(other).all().item<bool>()};
+}
+
+Results assert_nonzero(const Call& call) {
+  const c10::IValue& message = call["assert_msg"];
+  assert_none(call.self().logical_not(),
+              message.isNone() ? "Expected a value that is not zero." : message.toStringRef());
+  return {};
 }
 
 }  // namespace npu::ops::aclnn

@@ -2,7 +2,7 @@
 // the operator's definition in torch_npu/ops.
 #include <ATen/ExpandUtils.h>
 
-#include "ops/cann/kernels.h"
+#include "ops/cann/kernels/kernels.h"
 
 namespace npu::ops::aclnn {
 namespace {
@@ -82,7 +82,14 @@ Results rms_norm(const Call& call) {
 }
 
 Results add_rms_norm(const Call& call) {
-  const Tensor x = (call.tensor("x1") + call.tensor("x2")).contiguous();
+  const Tensor x1 = call.tensor("x1"), x2 = call.tensor("x2"), gamma = call.tensor("gamma");
+  if (has_one_dtype(call) && AddRmsNorm.exists()) {
+    const Tensor out = fresh(x1), x = fresh(x1);
+    const Tensor rstd = fresh(x1, statistics_sizes(x1, gamma.dim()), at::kFloat);
+    AddRmsNorm(x1, x2, gamma, call.real("epsilon"), out, rstd, x);
+    return {out, rstd, x};
+  }
+  const Tensor x = (x1 + x2).contiguous();
   Results results = normalise(x, call);
   results.emplace_back(x);
   return results;

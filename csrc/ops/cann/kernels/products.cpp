@@ -4,19 +4,13 @@
 #include <ATen/ops/bmm_meta_dispatch.h>
 #include <ATen/ops/mm_meta_dispatch.h>
 
-#include "ops/cann/kernels.h"
+#include "ops/cann/kernels/kernels.h"
 #include "ops/registration.h"
 
 namespace npu::ops::aclnn {
 namespace {
 
-std::atomic<bool> allows_hf32{false};
-
-constexpr int8_t kKeepDtype = 0, kHf32 = 3;
-
-int8_t math_for(const Tensor& operand) {
-  return allows_hf32 && operand.scalar_type() == at::kFloat ? kHf32 : kKeepDtype;
-}
+std::atomic<bool> allows_hf32_products{false}, allows_hf32_convolutions{true};
 
 // Of two matrices, or two batches of them.
 Tensor product(const Tensor& left, const Tensor& right, std::optional<int8_t> math = std::nullopt) {
@@ -24,7 +18,7 @@ Tensor product(const Tensor& left, const Tensor& right, std::optional<int8_t> ma
   sizes.back() = right.size(-1);
   const Tensor out = fresh(left, sizes);
   if (left.size(-1) == 0) return out.zero_();
-  (left.dim() == 2 ? Mm : BatchMatMul)(left, right, out, math.value_or(math_for(left)));
+  (left.dim() == 2 ? Mm : BatchMatMul)(left, right, out, math.value_or(product_math(left)));
   return out;
 }
 
@@ -40,7 +34,20 @@ Tensor scaled_sum(const Call& call, const Tensor& self, const Tensor& left, cons
   return multiplied.to(left.scalar_type());
 }
 
+// The vendor scales after rounding the product, and takes a tiny factor for 0.
+bool is_scaled(const Call& call) {
+  return call.number("beta")->toDouble() != 1 || call.number("alpha")->toDouble() != 1;
+}
+
 }  // namespace
+
+int8_t product_math(const Tensor& operand) {
+  return allows_hf32_products && operand.scalar_type() == at::kFloat ? kHf32 : kKeepDtype;
+}
+
+int8_t convolution_math(const Tensor& operand) {
+  return allows_hf32_convolutions && operand.scalar_type() == at::kFloat ? kHf32 : kKeepDtype;
+}
 
 Results mm(const Call& call) {
   at::meta::mm(call.self(), call.tensor("mat2"));
@@ -64,22 +71,24 @@ Results dot(const Call& call) {
 Results addmm(const Call& call) {
   const Tensor self = call.self(), left = call.tensor("mat1"), right = call.tensor("mat2");
   const Tensor meta = at::meta::addmm(self, left, right);
-  // The vendor scales after rounding the product, and takes a tiny factor for 0.
-  const bool is_scaled =
-      call.number("beta")->toDouble() != 1 || call.number("alpha")->toDouble() != 1;
-  if (left.size(1) == 0 || self.dim() == 0 || is_scaled) {
+  if (left.size(1) == 0 || self.dim() == 0 || is_scaled(call)) {
     return {scaled_sum(call, self, left, right)};
   }
   self.expand(meta.sizes());  // Throws if it cannot.
   const Tensor out = fresh(left, meta.sizes());
-  Addmm(self, left, right, call.number("beta"), call.number("alpha"), out, math_for(left));
+  Addmm(self, left, right, call.number("beta"), call.number("alpha"), out, product_math(left));
   return {out};
 }
 
 Results baddbmm(const Call& call) {
   const Tensor left = call.tensor("batch1"), right = call.tensor("batch2");
-  at::meta::bmm(left, right);
-  return {scaled_sum(call, call.self(), left, right)};
+  const Tensor meta = at::meta::bmm(left, right), self = call.self().expand(meta.sizes());
+  if (left.size(2) == 0 || self.is_cpu() || is_scaled(call)) {
+    return {scaled_sum(call, call.self(), left, right)};
+  }
+  const Tensor out = fresh(left, meta.sizes());
+  Baddbmm(call.self().dim() == 0 ? self : call.self(), left, right, 1, 1, out, product_math(left));
+  return {out};
 }
 
 Results addmv(const Call& call) {
@@ -90,6 +99,7 @@ Results addmv(const Call& call) {
 
 }  // namespace npu::ops::aclnn
 
-void npu::ops::allow_hf32_products(bool is_allowed) {
-  aclnn::allows_hf32 = is_allowed;
+void npu::ops::allow_hf32(bool in_products, bool in_convolutions) {
+  aclnn::allows_hf32_products = in_products;
+  aclnn::allows_hf32_convolutions = in_convolutions;
 }

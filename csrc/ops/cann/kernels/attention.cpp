@@ -1,16 +1,24 @@
 // npu_fusion_attention and scaled_dot_product_attention on the vendor's kernels.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_scaled_dot_product_fused_attention_overrideable.h>
+#include <ATen/ops/atleast_1d.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
 
 #include "core/graph/capture.h"
-#include "ops/cann/causal_mask.h"
-#include "ops/cann/flash.h"
-#include "ops/cann/kernels.h"
+#include "core/runtime/errors.h"
+#include "ops/cann/kernels/causal_mask.h"
+#include "ops/cann/kernels/flash.h"
+#include "ops/cann/kernels/kernels.h"
+#include "ops/cann/overrides.h"
 
 namespace npu::ops::aclnn {
 namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
 
 Flash fused_call(const Call& call) {
   Flash flash(call.tensor("query"), call.tensor("key"), call.tensor("value"),
@@ -54,6 +62,7 @@ Flash prepared(const Call& call) {
 // stored by position, and then the vendor can read them as they lie.
 class Sdpa {
  public:
+  // Without the mask, unless it is causal.
   explicit Sdpa(const Call& call)
       : by_position_(call.tensor("query").stride(1) < call.tensor("query").stride(2)),
         flash(turned(call.tensor("query")), turned(call.tensor("key")),
@@ -65,14 +74,31 @@ class Sdpa {
       flash.mask = causal_mask(flash.query.device().index());
       flash.sparse_mode = Flash::kCausal;
       flash.after = 0;
-    } else if (Tensor seen = call.tensor("attn_bias"); seen.defined()) {
-      while (seen.dim() < 4) seen = seen.unsqueeze(0);
-      const auto [batch, heads, queries, keys] = flash.scores_sizes();
-      // A query that sees nothing is shown everything, and gets zeros afterwards. That keeps its
-      // statistics finite.
-      blind_ = seen.any(-1, /*keepdim=*/true).logical_not_();
-      flash.mask = (seen | blind_).logical_not_().expand({-1, -1, queries, keys});
     }
+  }
+
+  // The vendor's kernel gives zeros for a query that sees nothing.
+  void show_only(const Tensor& seen) {
+    if (!seen.defined()) return;
+    flash.mask = for_all_scores(seen.logical_not());
+    flash.has_blind_rows = true;
+  }
+
+  // Such a query is shown everything, and gets zeros afterwards. That keeps its statistics finite.
+  void show_only_with_statistics(const Tensor& seen) {
+    if (!seen.defined()) return;
+    blind_ = at::atleast_1d(seen).any(-1, /*keepdim=*/true).logical_not_();
+    flash.mask = for_all_scores((seen | blind_).logical_not_());
+  }
+
+  void draw_dropout() {
+    if (flash.keep == 1) return;
+    const DeviceIndex device = flash.query.device().index();
+    if (const auto capture = current_capture(device)) {
+      capture->refuse("Dropout in the vendor's attention",
+                      "Its seed passes through the host, so every replay would use one mask.");
+    }
+    flash.dropout = draw_position(std::nullopt, device);
   }
 
   // To the vendor's layout, and back.
@@ -82,11 +108,70 @@ class Sdpa {
   }
 
  private:
+  Tensor for_all_scores(Tensor mask) const {
+    while (mask.dim() < 4) mask = mask.unsqueeze(0);
+    const auto [batch, heads, queries, keys] = flash.scores_sizes();
+    return mask.expand({-1, -1, queries, keys});
+  }
+
   const bool by_position_;
   Tensor blind_;
 
  public:
   Flash flash;
+};
+
+// Keeps the vendor's own statistics and mask for backward. ATen's operator would have them
+// converted in both directions.
+struct FlashAttention : torch::autograd::Function<FlashAttention> {
+  struct Options : torch::CustomClassHolder {
+    explicit Options(const Sdpa& call) : sdpa(call) {
+      Flash& flash = sdpa.flash;
+      flash.query = flash.key = flash.value = flash.mask = Tensor();  // Autograd keeps these.
+    }
+    Sdpa sdpa;
+  };
+
+  static Tensor forward(AutogradContext* context, In query, In key, In value, const Sdpa* sdpa) {
+    std::array<Tensor, 3> results;
+    with_torch_errors([&] { results = sdpa->flash.forward(); });
+    const auto& [turned_out, max, sum] = results;
+    // As no view, so that it may be changed in place.
+    const Tensor out = sdpa->turned(turned_out).variable_data();
+    context->save_for_backward({query, key, value, out, max, sum, sdpa->flash.mask});
+    context->saved_data["options"] = c10::IValue::make_capsule(c10::make_intrusive<Options>(*sdpa));
+    return out;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    Sdpa sdpa = static_cast<Options&>(*context->saved_data["options"].toCapsule()).sdpa;
+    const variable_list saved = context->get_saved_variables();
+    Flash& flash = sdpa.flash;
+    flash.mask = saved[6];
+    variable_list found;
+    {
+      const c10::AutoGradMode without_graph(false);
+      flash.query = sdpa.turned(saved[0]), flash.key = sdpa.turned(saved[1]);
+      flash.value = sdpa.turned(saved[2]);
+      with_torch_errors([&] {
+        for (In each :
+             flash.backward(sdpa.turned(grads[0]), sdpa.turned(saved[3]), saved[4], saved[5])) {
+          found.push_back(sdpa.turned(each).variable_data());
+        }
+      });
+    }
+    if (c10::GradMode::is_enabled()) {
+      for (Tensor& each : found) each.requires_grad_();
+      found =
+          torch::autograd::DelayedError(
+              "scaled_dot_product_attention has no second derivative on the vendor's kernel. Use "
+              "sdpa_kernel(SDPBackend.MATH).",
+              3)
+              .apply(std::move(found));
+    }
+    found.emplace_back();
+    return found;
+  }
 };
 
 bool fits_flash(const Call& call, const Tensor& mask) {
@@ -126,15 +211,9 @@ bool can_sdpa(const Call& call) {
 
 Results sdpa(const Call& call) {
   Sdpa sdpa(call);
-  Flash& flash = sdpa.flash;
-  if (flash.keep < 1) {
-    const DeviceIndex device = flash.query.device().index();
-    if (const auto capture = current_capture(device)) {
-      capture->refuse("Dropout in the vendor's attention",
-                      "Its seed passes through the host, so every replay would use one mask.");
-    }
-    flash.dropout = draw_position(std::nullopt, device);
-  }
+  sdpa.show_only_with_statistics(call.tensor("attn_bias"));
+  sdpa.draw_dropout();
+  const Flash& flash = sdpa.flash;
   const auto [out, max, sum] = flash.forward();
   const auto [batch, heads, queries, keys] = flash.scores_sizes();
   const auto on_host = [](uint64_t value) {
@@ -156,6 +235,7 @@ Results sdpa(const Call& call) {
 
 Results sdpa_backward(const Call& call) {
   Sdpa sdpa(call);
+  sdpa.show_only_with_statistics(call.tensor("attn_bias"));
   if (sdpa.flash.keep < 1) {
     sdpa.flash.dropout.seed = call.tensor("philox_seed").item<int64_t>();
     sdpa.flash.dropout.offset = call.tensor("philox_offset").item<int64_t>();
@@ -182,10 +262,22 @@ void choose_attention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       !Flash::is_installed(/*for_packed=*/false)) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
   }
-  Tensor result = std::get<0>(at::_scaled_dot_product_fused_attention_overrideable(
-      query, key, call.tensor("value"), call["attn_mask"].toOptional<Tensor>(),
-      call.real("dropout_p"), call.flag("is_causal"), /*return_debug_mask=*/false,
-      call["scale"].toOptional<double>()));
+  const Tensor value = call.tensor("value");
+  Tensor result;
+  if (call.all_inputs(is_unobserved)) {
+    common_device(op, call.values);  // For its checks.
+    std::optional<Sdpa> sdpa;
+    with_torch_errors([&] {
+      const c10::AutoGradMode without_graph(false);
+      sdpa.emplace(call).show_only(call.tensor("attn_mask"));
+      sdpa->draw_dropout();
+    });
+    result = FlashAttention::apply(query, key, value, &*sdpa);
+  } else {
+    result = std::get<0>(at::_scaled_dot_product_fused_attention_overrideable(
+        query, key, value, call["attn_mask"].toOptional<Tensor>(), call.real("dropout_p"),
+        call.flag("is_causal"), /*return_debug_mask=*/false, call["scale"].toOptional<double>()));
+  }
   torch::jit::drop(*stack, call.values.size());
   stack->emplace_back(std::move(result));
 }
