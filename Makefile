@@ -42,7 +42,7 @@ test-cann: $(PACKAGE) prometheus etcd cann-double
 	TEST_DRIVER=cann $(PYTEST) $(PYTEST_ARGS)
 
 cann-double: $(TOOLS)
-	$(BIN)/cmake -S tests/cann_double -B build/cann_double -G Ninja
+	$(BIN)/cmake -S tests/cann_double -B build/cann_double -G Ninja -DPython_EXECUTABLE=$(BIN)/python
 	$(BIN)/cmake --build build/cann_double -j $(JOBS)
 
 test-long: $(PACKAGE) etcd
@@ -67,7 +67,8 @@ test-driver: cann-double
 
 # Without address randomisation, which older sanitizers cannot cope with on newer kernels.
 test-sanitizers: $(TOOLS)
-	$(BIN)/cmake -S tests/cann_double -B build/cann_double_thread -G Ninja -DCMAKE_CXX_FLAGS='-g -fsanitize=thread'
+	$(BIN)/cmake -S tests/cann_double -B build/cann_double_thread -G Ninja -DCMAKE_CXX_FLAGS='-g -fsanitize=thread' \
+		-DPython_EXECUTABLE=$(BIN)/python -DCANN_DOUBLE_MEANINGS=OFF
 	$(BIN)/cmake --build build/cann_double_thread -j $(JOBS) --target all double_tests
 	setarch -R build/cann_double_thread/double_tests
 	$(call driver_tests,thread,-DCMAKE_CXX_FLAGS='-g -fsanitize=thread',setarch -R)
