@@ -17,6 +17,14 @@ i64 power(i64 base, i64 exponent) {
   return exponent ? power(base * base, exponent / 2) * (exponent & 1 ? base : 1) : 1;
 }
 
+double round_down(double x) {
+  return std::floor(x);
+}
+
+i64 round_down(i64 x) {
+  return x;
+}
+
 // The 950 keeps in fp32 the scalars that its predecessors round.
 Rule narrows_if(bool condition) {
   return condition && !is_950() ? kNarrowScalars : kPlain;
@@ -156,7 +164,7 @@ OPERATOR(Addcdiv, (T x, T a, T b, S value, Out out), add_quotient(x, a, b, value
 OPERATOR(InplaceAddcdiv, (Out x, T a, T b, S value), add_quotient(x, a, b, value, x))
 OPERATOR(Clamp, (T x, OptionalS low, OptionalS high, Out out), clamp(x, low, high, out))
 OPERATOR(Abs, (T x, Out out), map(out, kUsual, {x}, EXACT(std::abs(v[0]))))
-OPERATOR(Floor, (T x, Out out), map(out, kReals, {x}, REAL(std::floor(v[0]))))
+OPERATOR(Floor, (T x, Out out), map(out, kNumbers, {x}, EXACT(round_down(v[0]))))
 OPERATOR(Exp, (T x, Out out), map(out, kReals | types(kBool), {x}, REAL(std::exp(v[0]))))
 OPERATOR(Log, (T x, Out out), map(out, kUsual, {x}, REAL(std::log(v[0]))))
 OPERATOR(Sin, (T x, Out out), map(out, kUsual, {x}, REAL(std::sin(v[0]))))

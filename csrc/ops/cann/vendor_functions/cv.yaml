@@ -22,7 +22,7 @@ UpsampleBilinear2d:
     Image! out
   dtypes: {self: floats}
   limits:
-    - self.rank() == 4 && self.count() && output_size.size() == 2
+    - self.rank() == 4 && output_size.size() == 2
     - scales_h >= 0 && scales_w >= 0
   meaning: at::upsample_bilinear2d(self, output_size, align_corners, if_positive(scales_h),
     if_positive(scales_w))
@@ -41,6 +41,6 @@ UpsampleBicubic2d:
     Image! out
   dtypes: {self: floats}
   limits:
-    - self.rank() == 4 && self.count() && output_size.size() == 2
+    - self.rank() == 4 && output_size.size() == 2
   meaning: at::upsample_bicubic2d(self, output_size, align_corners, if_positive(scales_h),
     if_positive(scales_w))

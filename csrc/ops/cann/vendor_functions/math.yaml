@@ -203,7 +203,6 @@ Sort:
   dtypes: {self: usual -fp64, indices: int64}
   limits:
     - has_axis(self, dim)
-    - self.type != kBF16 || size_along(self, dim) != 1
   meaning: at::sort(self, true, dim, descending)
 
 Multinomial:
@@ -296,7 +295,8 @@ AmpUpdateScale:
   since: 9.1.0
   dtypes: {current_scale: floats, growth_tracker updated_growth_tracker: int32}
   limits:
-    - is_shaped(current_scale, {1}) && is_shaped(growth_tracker, {1}) && is_shaped(found_inf, {1})
+    - current_scale.count() == 1 && growth_tracker.count() == 1 && found_inf.count() == 1
+    - current_scale.rank() <= 1 && growth_tracker.rank() <= 1 && found_inf.rank() <= 1
     - between(growth_interval, 1, INT32_MAX)
   meaning: update_scale(current_scale, current_scale_type, growth_tracker, found_inf, growth_factor,
     backoff_factor, growth_interval)

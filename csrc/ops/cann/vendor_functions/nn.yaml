@@ -5,7 +5,7 @@ ForeachAddcdivScalarV2:
   dtypes: {x1: floats, scalar: number_type(x1) fp64}
   longest_list: [16, 12]
   limits:
-    - same_shapes({x1, x2, x3, out}) && none_empty(x1)
+    - same_shapes({x1, x2, x3, out})
     - all_contiguous(x1) && all_contiguous(x2) && all_contiguous(x3) && all_contiguous(out)
   rounding: {scalar: number_type(x1)}
   meaning: at::_foreach_addcdiv(x1, x2, x3, scalar)
@@ -225,7 +225,7 @@ AvgPool2d:
     bool count_include_pad, int64 divisor_override, int8 math, Image! out
   dtypes: {self: floats}
   limits:
-    - between(self.rank(), 3, 4) && self.count()
+    - between(self.rank(), 3, 4)
     - is_math_type(math, self) && math != 3 && (math != 1 || self.type != kF32)
   meaning: at::avg_pool2d(for_cube(self, self_type, math), kernel_size, strides, paddings,
     ceil_mode, count_include_pad, unless_zero(divisor_override))
@@ -235,7 +235,7 @@ AvgPool2dBackward:
     bool ceil_mode, bool count_include_pad, int64 divisor_override, int8 math, Image! grad_input
   dtypes: {grad: floats}
   limits:
-    - between(self.rank(), 3, 4) && self.count()
+    - between(self.rank(), 3, 4)
     - is_math_type(math, self) && (math != 3 || self.type == kF32)
   meaning: at::avg_pool2d_backward(for_cube(grad, grad_type, math), self, kernel_size, stride,
     padding, ceil_mode, count_include_pad, unless_zero(divisor_override))
@@ -290,7 +290,7 @@ ForeachAddListV2:
   dtypes: {x1: numbers -int64 -fp64, alpha: number_type(x1) widest_type(x1)}
   longest_list: [24, 16]
   limits:
-    - same_shapes({x1, x2, out}) && none_empty(x1)
+    - same_shapes({x1, x2, out})
   rounding: {alpha: number_type(x1)}
   meaning: at::_foreach_add(x1, x2, alpha)
 
@@ -353,7 +353,7 @@ ForeachAddcmulScalarV2:
   dtypes: {x1: floats int32, scalar: number_type(x1) newer_number_type(x1) widest_type(x1)}
   longest_list: [16, 12]
   limits:
-    - same_shapes({x1, x2, x3, out}) && none_empty(x1)
+    - same_shapes({x1, x2, x3, out})
     - all_contiguous(x1) && all_contiguous(x2) && all_contiguous(x3) && all_contiguous(out)
   rounding: {scalar: newer_number_type(x1)}
   meaning: at::_foreach_addcmul(x1, x2, x3, scalar)
@@ -612,7 +612,7 @@ HardtanhBackward:
   parameters: Tensor grad, Tensor self, Scalar min, Scalar max, Tensor! out
   dtypes: {grad: floats}
   limits:
-    - grad.sizes == self.sizes && self.count()
+    - grad.sizes == self.sizes
   rounding: {min max: fp32}
   meaning: at::hardtanh_backward(grad, self, min, max)
 
@@ -632,7 +632,7 @@ BinaryCrossEntropy:
   parameters: Tensor self, Tensor target, Tensor? weight, int64 reduction, Tensor! out
   dtypes: {self: floats}
   limits:
-    - between(reduction, 0, 2) && all_shaped({target, weight}, self.sizes)
+    - between(reduction, 0, 2) && target.sizes == self.sizes
   meaning: as_loss(binary_loss(self, target, weight, reduction), reduction, out)
 
 BinaryCrossEntropyBackward:
