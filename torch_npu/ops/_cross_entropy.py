@@ -117,7 +117,7 @@ def _cross_entropy_backward(
         weight = probs.new_ones(probs.shape[1]) if weight is None else weight.to(probs.dtype)
         on_all = grad * (smoothing / probs.shape[1])
         result = probs.mul_(on_target + on_all[:, None] * weight.sum())
-        result.addr_(on_all, weight, alpha=-1)
+        result.addcmul_(on_all[:, None], weight, value=-1)
     else:
         result = probs.mul_(on_target)
     return result.scatter_add_(1, classes[:, None], -on_target).to(log_prob.dtype)

@@ -65,6 +65,7 @@ class Counters final : driver::Fault::Probe {
 }  // namespace
 
 void assert_none(const Tensor& failures, const std::string& message) {
+  if (failures.numel() == 0) return;
   static auto& by_device = *new std::array<Counters, kMaxDevices>;
   const c10::Stream stream = current_stream(failures.device().index());
   const Counter& counter = by_device[stream.device_index()].find(stream, message);

@@ -38,8 +38,12 @@ Tensor Call::first() const {
 }
 
 Tensor Call::target(size_t index) const {
+  // Batch norm's `out=` form writes its running statistics too.
+  const bool has_out = schema.arguments().back().is_out();
   for (size_t i = 0; i < values.size(); ++i) {
-    if (is_written(schema.arguments()[i]) && index-- == 0) return values[i].toTensor();
+    const c10::Argument& argument = schema.arguments()[i];
+    if ((has_out ? argument.is_out() : is_written(argument)) && index-- == 0)
+      return values[i].toTensor();
   }
   return {};
 }

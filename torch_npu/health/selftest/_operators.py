@@ -64,18 +64,17 @@ def _check_samples(op: Any, family: str) -> None:
     has_checked = False
     for dtype in dtypes:
         for sample in make(TensorMaker(dtype)) or ():
-            if not _fits(op._schema, sample):
+            if not _fits(op._schema, sample) or (outputs := _outputs(op, sample)) is None:
                 continue
             try:
-                expected = _run(op, sample, "cpu")
+                expected = _run(op, sample, "cpu", outputs)
             except RuntimeError:
                 if op._schema.arguments[0].is_write:
                     continue  # The result has another size or dtype than `self`.
                 raise
-            for each in [sample] if has_checked else [sample, *_with_gaps(op, sample, expected)]:
-                compare(
-                    _run(op, each, "npu"), expected, each, dtype, family not in _WITH_STATISTICS
-                )
+            for each in [sample] if has_checked else [sample, *_with_gaps(op, sample, outputs)]:
+                found = _run(op, each, "npu", outputs)
+                compare(found, expected, each, dtype, family not in _WITH_STATISTICS)
             has_checked = True
             if dtype in _RARE_DTYPES:
                 break
@@ -83,7 +82,7 @@ def _check_samples(op: Any, family: str) -> None:
         raise Mismatch("no sample fits it")
 
 
-def _with_gaps(op: Any, sample: Sample, expected: list[Any]) -> list[Sample]:
+def _with_gaps(op: Any, sample: Sample, outputs: dict[str, Any]) -> list[Sample]:
     """The same values in tensors that are not contiguous, unless the CPU cannot take those."""
 
     def spread(value: Any) -> Any:
@@ -93,7 +92,8 @@ def _with_gaps(op: Any, sample: Sample, expected: list[Any]) -> list[Sample]:
 
     spread_sample = tuple(map(spread, sample))
     try:
-        compare(_run(op, spread_sample, "cpu"), expected, sample, torch.float32)
+        found, expected = (_run(op, each, "cpu", outputs) for each in (spread_sample, sample))
+        compare(found, expected, sample, torch.float32)
     except (RuntimeError, Mismatch):
         return []
     return [spread_sample]
@@ -121,15 +121,31 @@ def _fits(schema: torch.FunctionSchema, sample: Sample) -> bool:
     return all(each.has_default_value() for each in parameters[len(sample) :])
 
 
-def _run(op: Any, sample: Sample, device: str) -> list[Any]:
+def _run(op: Any, sample: Sample, device: str, outputs: dict[str, Any]) -> list[Any]:
     """The results, and the arguments as the operator has left them."""
-    names = [each.name for each in op._schema.arguments if not each.is_out]
-    arguments = {name: moved(value, device) for name, value in zip(names, sample, strict=False)}
-    if outputs := [each for each in op._schema.arguments if each.is_out]:
-        plain = {name: moved(value, "cpu") for name, value in zip(names, sample, strict=False)}
-        # Some of the CPU's kernels do not resize their outputs, so these have the right size.
-        blanks = [torch.zeros_like(x).to(device) for x in tree_leaves(op.overloadpacket(**plain))]
-        is_list = isinstance(outputs[0].type, torch.ListType)
-        for output, blank in zip(outputs, [blanks] if is_list else blanks, strict=True):
-            arguments[output.name] = blank
+    arguments = {
+        name: moved(value, device) for name, value in (_named(op, sample) | outputs).items()
+    }
     return tree_leaves((op(**arguments), arguments))
+
+
+def _named(op: Any, sample: Sample) -> dict[str, Any]:
+    return dict(zip((each.name for each in op._schema.arguments), sample, strict=False))
+
+
+def _outputs(op: Any, sample: Sample) -> dict[str, Any] | None:
+    """What to pass as `out=`. None if the CPU's kernel gets that form wrong for this sample."""
+    outputs = [each for each in op._schema.arguments if each.is_out]
+    if not outputs:
+        return {}
+    plain = {name: moved(value, "cpu") for name, value in _named(op, sample).items()}
+    results = tree_leaves(op.overloadpacket(**plain))
+    if isinstance(outputs[0].type, torch.ListType):
+        return {outputs[0].name: [torch.zeros_like(each) for each in results]}
+    # Not all of the CPU's kernels resize their outputs.
+    for blank in lambda like: like.new_empty(0), torch.zeros_like:
+        blanks = {each.name: blank(like) for each, like in zip(outputs, results, strict=True)}
+        with contextlib.suppress(Mismatch):
+            compare(_run(op, sample, "cpu", blanks)[: len(results)], results, sample, torch.float32)
+            return blanks
+    return None

@@ -12,7 +12,7 @@ using driver::Operation;
 
 constexpr size_t kScratchBytes = 512;
 constexpr auto kPollSlice = std::chrono::milliseconds(50);
-constexpr int kSecondRemarkShift = 16;
+constexpr int kSecondVoteShift = 16;
 constexpr uint32_t kVectorCores = 3;
 
 // The communicator that was made from the rank table, by device.
@@ -70,7 +70,7 @@ HcclCommCache::HcclCommCache(Device& device, driver::GroupSpec spec,
       why_determinism_is_fixed_(why_determinism_is_fixed()),
       buffer_stream_(stream_of_buffer(device, config_.buffer_name)),
       scratch_(device.allocate(kScratchBytes)),
-      meetings_(store_, spec_.name, spec_.rank),
+      barriers_(store_, spec_.name, spec_.rank),
       all_to_all_(device, spec_) {
   if (scratch_ == nullptr)
     throw framework_error(Code::kMemory, "NPU out of memory. None is left for a process group.");
@@ -120,7 +120,7 @@ bool HcclCommCache::is_connected(const Operation& operation) {
 }
 
 void HcclCommCache::connect_peers(const std::set<int>& peers) {
-  meetings_.pair_up({peers.begin(), peers.end()}, [&](int peer) {
+  barriers_.pair_up({peers.begin(), peers.end()}, [&](int peer) {
     // Both directions now, since the peer may be starting with the other one.
     const auto [low, high] = std::minmax(spec_.rank, peer);
     for (const Ends& ends : {Ends{low, high}, Ends{high, low}}) {
@@ -144,7 +144,7 @@ void HcclCommCache::vote_on_all_to_all(const Operation& operation, HcclLock& hcc
   if (all_to_all_.is_even(operation.dtype).has_value()) return;
   hccl_lock.unlock();
   const int size = std::ssize(spec_.global_ranks);
-  const int64_t votes = meetings_.last_barrier(concat("splits/", all_to_all_.vote_count()), size,
+  const int64_t votes = barriers_.last_barrier(concat("splits/", all_to_all_.vote_count()), size,
                                                operation.is_declared_even);
   all_to_all_.note_vote(operation.dtype, votes == size);
   hccl_lock = lock_hccl();
@@ -153,11 +153,11 @@ void HcclCommCache::vote_on_all_to_all(const Operation& operation, HcclLock& hcc
 void HcclCommCache::connect_route(const Operation& operation) {
   const int size = std::ssize(spec_.global_ranks);
   // Not by the route itself, so that ranks that disagree reach HCCL, which refuses them at once.
-  const int64_t remarks =
-      meetings_.barrier(concat(name_of(operation.kind), "/", routes_.size()), size,
-                        is_deterministic_ + (int64_t{would_give_up_early_} << kSecondRemarkShift));
-  gives_up_early_ = remarks >> kSecondRemarkShift != 0;
-  if (const int count = remarks & ((1 << kSecondRemarkShift) - 1); count != 0 && count != size) {
+  const int64_t votes =
+      barriers_.barrier(concat(name_of(operation.kind), "/", routes_.size()), size,
+                        is_deterministic_ + (int64_t{would_give_up_early_} << kSecondVoteShift));
+  gives_up_early_ = votes >> kSecondVoteShift != 0;
+  if (const int count = votes & ((1 << kSecondVoteShift) - 1); count != 0 && count != size) {
     throw dist_error(Code::kUnavailable, "torch.use_deterministic_algorithms(True) is set on ",
                      count, " of the ", size, " ranks of group '", spec_.name,
                      "'. HCCL needs the same mode on all of them.");
@@ -168,16 +168,16 @@ void HcclCommCache::connect_route(const Operation& operation) {
 
 HcclLock HcclCommCache::lock_hccl() {
   HcclLock hccl_lock(device_.hccl_mutex(), std::defer_lock);
-  meetings_.poll([&] { return hccl_lock.try_lock(); });
+  barriers_.poll([&] { return hccl_lock.try_lock(); });
   return hccl_lock;
 }
 
 HcclLock HcclCommCache::lock_hccl_together(const std::string& key, int size) {
-  return meetings_.lock_together(device_.hccl_mutex(), key, size);
+  return barriers_.lock_together(device_.hccl_mutex(), key, size);
 }
 
 void HcclCommCache::drain(Stream& stream) const {
-  while (!stream.synchronize(kPollSlice)) meetings_.check_not_cancelled();
+  while (!stream.synchronize(kPollSlice)) barriers_.check_not_cancelled();
 }
 
 void HcclCommCache::make_comm(Ends ends) {
@@ -201,7 +201,7 @@ void HcclCommCache::make_comm(Ends ends) {
   store_->add(place, 1);
   const std::shared_ptr<HcclComm> world = world_comm(device_.index());
   const bool splits =
-      meetings_.barrier(key, size, world != nullptr) == size && (is_pair || !spec_.is_world);
+      barriers_.barrier(key, size, world != nullptr) == size && (is_pair || !spec_.is_world);
   if (store_->add(place, 0) > 1) {
     throw dist_error(Code::kUnavailable, "Rank ", everyone[spec_.rank], " shares device ",
                      device_.physical_id(), " with another rank of group '", spec_.name,
@@ -226,7 +226,7 @@ void HcclCommCache::make_comm(Ends ends) {
       HcclGetRootInfo(&root);
       store_->post(key + "/root", {root.bytes, sizeof(root.bytes)});
     } else {
-      meetings_.poll([&] {
+      barriers_.poll([&] {
         return store_->read(key + "/root").copy(root.bytes, sizeof(root.bytes)) ==
                sizeof(root.bytes);
       });
@@ -266,7 +266,7 @@ Endpoint HcclCommCache::endpoint_for(const Operation& operation) {
   if (!is_p2p(operation.kind) && !why_determinism_is_fixed_)
     switch_determinism(device_, is_deterministic_);
   const std::lock_guard lock(mutex_);
-  meetings_.check_not_cancelled();
+  barriers_.check_not_cancelled();
   const Handle comm = comms_.at(ends_of(operation))->handle();
   if (is_p2p(operation.kind)) return {comm, operation.kind == Kind::kRecv, 2, scratch_};
   return {comm, spec_.rank, static_cast<int>(spec_.global_ranks.size()), scratch_};
@@ -292,7 +292,7 @@ std::vector<std::shared_ptr<HcclComm>> HcclCommCache::all() {
 
 std::optional<Error> HcclCommCache::error() {
   const std::unique_lock hccl_lock(device_.hccl_mutex(), std::try_to_lock);
-  if (!hccl_lock || meetings_.is_cancelled() || !HcclGetCommAsyncError.exists())
+  if (!hccl_lock || barriers_.is_cancelled() || !HcclGetCommAsyncError.exists())
     return std::nullopt;
   device_.bind();
   for (const auto& comm : all()) {

@@ -8,7 +8,7 @@
 #include "driver/cann/hccl/calls.h"
 #include "driver/cann/hccl/handshake.h"
 #include "driver/cann/hccl/hccl_comm.h"
-#include "driver/cann/hccl/meetings.h"
+#include "driver/cann/hccl/store_barriers.h"
 
 namespace npu::cann {
 
@@ -51,7 +51,7 @@ class HcclCommCache {
   // Of a send and its receive.
   std::optional<Error> mismatch();
 
-  void cancel() { meetings_.cancel(); }
+  void cancel() { barriers_.cancel(); }
   // Frees a call that is stuck connecting, and leaves the communicators that are in another use.
   void try_destroy();
   void destroy();
@@ -77,7 +77,7 @@ class HcclCommCache {
   const char* const why_determinism_is_fixed_;
   const std::shared_ptr<Stream> buffer_stream_;
   void* const scratch_;
-  Meetings meetings_;
+  StoreBarriers barriers_;
   AllToAllChoice all_to_all_;
   std::atomic<bool> is_deterministic_{false};
   std::atomic<bool> has_warned_{false};

@@ -93,7 +93,7 @@ bool can_sum(const Call& call) {
 
 bool can_scan(const Call& call) {
   const Dtype type = accumulation_type(call, /*widens_integers=*/true);
-  return has(kNumbers, type) && (!call.is_in_place() || type == call.self().scalar_type());
+  return has(kUsual, type) && (!call.is_in_place() || type == call.self().scalar_type());
 }
 
 bool can_average(const Call& call) {

@@ -1,4 +1,4 @@
-#include "driver/cann/hccl/meetings.h"
+#include "driver/cann/hccl/store_barriers.h"
 
 #include <algorithm>
 #include <thread>
@@ -12,7 +12,7 @@ namespace {
 
 constexpr auto kLongestPollPause = std::chrono::milliseconds(50);
 constexpr auto kLockAttempt = std::chrono::milliseconds(10);
-constexpr int kRemarkShift = 32;
+constexpr int kVoteShift = 32;
 // Each end adds 1 to a pair's counter when it needs the other, and this while it offers to start.
 constexpr int64_t kOffer = 4;
 
@@ -25,11 +25,11 @@ std::tuple<int, int, int> turn_of(int one, int other) {
 
 }  // namespace
 
-void Meetings::check_not_cancelled() const {
+void StoreBarriers::check_not_cancelled() const {
   if (is_cancelled_) throw dist_error(Code::kUnavailable, "Group '", group_, "' has ended.");
 }
 
-void Meetings::poll(const std::function<bool()>& is_done) const {
+void StoreBarriers::poll(const std::function<bool()>& is_done) const {
   for (driver::Timeout pause = std::chrono::microseconds(200);;
        pause = std::min<driver::Timeout>(2 * pause, kLongestPollPause)) {
     check_not_cancelled();
@@ -38,24 +38,24 @@ void Meetings::poll(const std::function<bool()>& is_done) const {
   }
 }
 
-int64_t Meetings::barrier(const std::string& key, int size, int64_t remark) {
+int64_t StoreBarriers::barrier(const std::string& key, int size, int64_t vote) {
   used_keys_.push_back(key);
-  int64_t total = store_->add(key, 1 + (remark << kRemarkShift));
+  int64_t total = store_->add(key, 1 + (vote << kVoteShift));
   poll([&] {
     return static_cast<int32_t>(total) >= size ||
            static_cast<int32_t>(total = store_->add(key, 0)) >= size;
   });
-  return total >> kRemarkShift;
+  return total >> kVoteShift;
 }
 
-int64_t Meetings::last_barrier(const std::string& key, int size, int64_t remark) {
-  const int64_t remarks = barrier(key, size, remark);
+int64_t StoreBarriers::last_barrier(const std::string& key, int size, int64_t vote) {
+  const int64_t votes = barrier(key, size, vote);
   leave(key, size);
-  return remarks;
+  return votes;
 }
 
 // Each member counts a second time, so the last knows that nobody reads these keys any more.
-void Meetings::leave(const std::string& key, int size) {
+void StoreBarriers::leave(const std::string& key, int size) {
   const std::vector<std::string> keys = std::exchange(used_keys_, {});
   if (static_cast<int32_t>(store_->add(key, 1)) < 2 * size) return;
   for (const std::string& each : keys) store_->remove(each);
@@ -63,7 +63,7 @@ void Meetings::leave(const std::string& key, int size) {
 
 // If a peer's lock were held in such a call of another group, each would wait for the other. So all
 // take it, or none.
-HcclLock Meetings::lock_together(std::timed_mutex& mutex, const std::string& key, int size) {
+HcclLock StoreBarriers::lock_together(std::timed_mutex& mutex, const std::string& key, int size) {
   for (int attempt = 0;; ++attempt) {
     const std::string vote = concat(key, "/lock/", attempt);
     HcclLock hccl_lock(mutex, std::defer_lock);
@@ -82,7 +82,7 @@ HcclLock Meetings::lock_together(std::timed_mutex& mutex, const std::string& key
   }
 }
 
-void Meetings::pair_up(std::vector<int> peers, const std::function<void(int)>& connect) {
+void StoreBarriers::pair_up(std::vector<int> peers, const std::function<void(int)>& connect) {
   std::ranges::sort(peers, {}, [&](int peer) { return turn_of(rank_, peer); });
   for (const int peer : peers) store_->add(pair_key(peer), 1);
   while (!peers.empty()) {
@@ -93,14 +93,14 @@ void Meetings::pair_up(std::vector<int> peers, const std::function<void(int)>& c
   }
 }
 
-std::string Meetings::pair_key(int peer) const {
+std::string StoreBarriers::pair_key(int peer) const {
   return concat("pair/", std::min(rank_, peer), "/", std::max(rank_, peer));
 }
 
 // A rank's one offer goes to the first of its peers that has come, and two offers that meet bind
 // both ends. The first of all such pairs gets both, so no cycle of ranks waits for each other, and
 // an absent peer holds up no other pair.
-int Meetings::choose_peer(const std::vector<int>& peers) {
+int StoreBarriers::choose_peer(const std::vector<int>& peers) {
   int offered = -1;
   poll([&] {
     for (const int peer : peers) {

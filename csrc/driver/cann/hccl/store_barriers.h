@@ -15,15 +15,15 @@ namespace npu::cann {
 // The device's HCCL mutex.
 using HcclLock = std::unique_lock<std::timed_mutex>;
 
-class Meetings {
+class StoreBarriers {
  public:
-  Meetings(std::shared_ptr<driver::KeyValueStore> store, std::string group, int rank)
+  StoreBarriers(std::shared_ptr<driver::KeyValueStore> store, std::string group, int rank)
       : store_(std::move(store)), group_(std::move(group)), rank_(rank) {}
 
-  // Returns the sum of the members' remarks. The same members must go on to lock_together or
+  // Returns the sum of the members' votes. The same members must go on to lock_together or
   // last_barrier, which remove the key.
-  int64_t barrier(const std::string& key, int size, int64_t remark = 0);
-  int64_t last_barrier(const std::string& key, int size, int64_t remark);
+  int64_t barrier(const std::string& key, int size, int64_t vote = 0);
+  int64_t last_barrier(const std::string& key, int size, int64_t vote);
   // For a call that waits for the other members, who must all be on their way here.
   HcclLock lock_together(std::timed_mutex& mutex, const std::string& key, int size);
   // Calls `connect` for each peer, when that peer does so for this rank. It must lock_together.
