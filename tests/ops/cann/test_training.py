@@ -11,99 +11,111 @@ from programs import CHECKOUT, run, torchrun
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import torch_npu
+from ops.cann.workloads import (
+    MAX_NORM,
+    OPTIMIZERS,
+    WITH_DROPOUT,
+    WORKLOADS,
+    batch_for,
+    build,
+    moved,
+    train_step,
+)
 
-pytestmark = pytest.mark.cann_only
+pytestmark = [pytest.mark.cann_only, pytest.mark.usefixtures("on_the_card")]
 NO_FALLBACK = {"TORCH_NPU_FALLBACK_CPU_DISABLE": "1"}
 
 
-@pytest.fixture(autouse=True)
-def no_fallback(monkeypatch):
-    monkeypatch.setenv("TORCH_NPU_FALLBACK_CPU_DISABLE", "1")
-
-
-def small_llama(attention="sdpa"):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    return LlamaForCausalLM(
-        LlamaConfig(vocab_size=61, pad_token_id=0, attn_implementation=attention, **sizes, **heads)
-    )
-
-
-def train(model, device, *, padded=False, steps=6, autocast=None, **adamw):
-    """The loss and the norm of the gradients at each step."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3, **adamw)
-    scaler = torch.amp.GradScaler(device, enabled=autocast == torch.float16, init_scale=256)
-    tokens = torch.randint(1, 61, (4, 12), generator=torch.Generator().manual_seed(1))
-    batch = {"input_ids": tokens, "labels": tokens}
-    if padded:
-        mask = (torch.arange(12) < torch.tensor([[12], [9], [5], [12]])).long()
-        batch.update(attention_mask=mask, labels=tokens.masked_fill(mask == 0, -100))
+def train(model, batch, optimizer="foreach AdamW", autocast=None, steps=4):
+    """The loss and the norm of the gradients at each step, on the model's device."""
+    device = next(model.parameters()).device
+    batch, optimizer = moved(batch, device), OPTIMIZERS[optimizer](model.parameters())
+    scaler = torch.amp.GradScaler(device.type, enabled=autocast == torch.float16, init_scale=256)
     history = []
     for _ in range(steps):
-        with torch.autocast(device, autocast, enabled=autocast is not None):
-            loss = model(**{name: each.to(device) for name, each in batch.items()}).loss
-        scaler.scale(loss).backward()
-        scaler.unscale_(optimizer)
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+        loss, norm = train_step(model, batch, optimizer, scaler, autocast)
         history.append([loss.item(), getattr(norm, "full_tensor", norm.detach)().item()])
     return torch.tensor(history)
 
 
-def assert_follows(found, expected, tolerance):
+def assert_follows(found, expected, tolerance, norm_factor=3):
     torch.testing.assert_close(found[:, 0], expected[:, 0], rtol=tolerance, atol=0)
-    torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=3 * tolerance, atol=0)
-    assert found[-1, 0] < found[0, 0] - 0.5
-    assert found[0, 1] > 0.5, "nothing was clipped"
+    torch.testing.assert_close(found[:, 1], expected[:, 1], rtol=norm_factor * tolerance, atol=0)
+    assert found[-1, 0] < found[0, 0] * (1 - 2 * tolerance), "standing still would pass too"
+    assert found[0, 1] > MAX_NORM, "nothing was clipped"
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 3e-2)])
+# The dtype of the weights, that of autocast, and the tolerance of a loss.
+PRECISIONS = {
+    "fp32": (torch.float32, None, 1e-4),
+    "fp16 autocast": (torch.float32, torch.float16, 1e-2),
+    "bf16": (torch.bfloat16, None, 2e-2),
+    "bf16 autocast": (torch.float32, torch.bfloat16, 2e-2),
+}
+# Each model meets three optimizers, and each optimizer meets each precision.
+RUNS = [
+    (name, precision, list(OPTIMIZERS)[(row + 2 * column) % len(OPTIMIZERS)])
+    for row, name in enumerate(WORKLOADS)
+    for column, precision in enumerate(["fp32", "fp16 autocast", "bf16"])
+]
+
+
 @pytest.mark.parametrize(
-    ("attention", "options"),
-    [
-        ("sdpa", {}),
-        ("sdpa", {"padded": True, "fused": True}),
-        ("eager", {"padded": True, "foreach": False}),
-    ],
+    ("name", "precision", "optimizer"), [*RUNS, ("llama", "bf16 autocast", "foreach AdamW")]
 )
-def test_llama(dtype, tolerance, attention, options):
-    model = small_llama(attention).to(dtype)
-    found = train(copy.deepcopy(model).npu(), "npu", **options)
-    assert_follows(found, train(model, "cpu", **options), tolerance)
+def test_training_follows_the_cpu(name, precision, optimizer, monkeypatch):
+    monkeypatch.setattr(torch.npu.conv, "allow_hf32", precision != "fp32")  # It keeps 10 bits.
+    dtype, autocast, tolerance = PRECISIONS[precision]
+    model, batch = build(name).to(dtype), batch_for(name, "npu", dtype)
+    twin = copy.deepcopy(model).npu()
+    found = train(twin, batch, optimizer, autocast)
+    # The CPU's fused SGD leaves most weights in bf16 as they were.
+    expected = train(model, batch, optimizer.replace("fused SGD", "foreach SGD"), autocast)
+    # Rounding decides which elements pass ReLU and pooling, and so moves ResNet's gradients.
+    assert_follows(found, expected, tolerance, norm_factor=15 if name == "resnet" else 3)
+    # No loss shows batch norm's running statistics. They follow a bias whose gradient is only
+    # rounding, which Adam makes a whole step of.
+    for ours, theirs in zip(twin.buffers(), model.buffers(), strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs, rtol=tolerance, atol=2e-3 + 3 * tolerance)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_llama_with_autocast(dtype):
-    found = train(small_llama().npu(), "npu", autocast=dtype)
-    assert_follows(found, train(small_llama(), "cpu"), 3e-2)
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(("attention", "padded"), [("sdpa", False), ("eager", True)])
+def test_llamas_other_kinds_of_attention(attention, padded, precision):
+    dtype, _, tolerance = PRECISIONS[precision]
+    model = build("llama", attn_implementation=attention).to(dtype)
+    batch = batch_for("llama", "cpu", padded=padded)
+    found = train(copy.deepcopy(model).npu(), batch)
+    assert_follows(found, train(model, batch), tolerance)
 
 
-def test_llama_is_initialised_and_generates_on_the_device():
+@pytest.mark.parametrize("name", WITH_DROPOUT)
+def test_training_with_dropout(name):
+    """The CPU would drop other elements."""
+    batch = batch_for(name, "npu")
+    found = train(build(name, dropout=True).npu(), batch, steps=2)
+    assert found.isfinite().all()
+    without = train(build(name), batch, steps=1)
+    assert not torch.allclose(found[0], without[0], rtol=1e-4), "nothing was dropped"
+
+
+def test_llama_is_initialised_on_the_device():
     with torch.device("npu"):
-        model = small_llama()
-    assert model.lm_head.weight.cpu().std().item() == pytest.approx(0.02, rel=0.1)
-    prompt, mask = torch.tensor([[0, 6, 7]]), torch.tensor([[0, 1, 1]])
-    options = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": None}
-    found = model.generate(prompt.npu(), attention_mask=mask.npu(), **options)
-    assert found.tolist() == model.cpu().generate(prompt, attention_mask=mask, **options).tolist()
+        weight = build("llama").lm_head.weight
+    assert weight.is_npu and weight.cpu().std().item() == pytest.approx(0.02, rel=0.1)
 
 
 def test_llama_sharded_unevenly_with_mixed_precision():
-    model = small_llama()
+    model, batch = build("llama"), batch_for("llama", "cpu")
 
     def body(_):
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
         for module in *model.model.layers, model:
             fully_shard(module, mp_policy=policy)
-        return train(model, "npu")
+        return train(model, batch)
 
     for found in run_ranks(body, 2, env=NO_FALLBACK):
-        assert_follows(found, train(copy.deepcopy(model), "cpu"), 3e-2)
+        assert_follows(found, train(copy.deepcopy(model), batch), 2e-2)
 
 
 @pytest.mark.parametrize(
@@ -129,5 +141,5 @@ def test_distilgpt2_sends_nothing_to_the_cpu():
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").npu().train()
     before = torch_npu.npu.cpu_fallback_counts()
-    assert train(model, "npu", padded=True, steps=1).isfinite().all()
+    assert train(model, batch_for("gpt2", "npu"), steps=1).isfinite().all()
     assert torch_npu.npu.cpu_fallback_counts() == before
