@@ -1,7 +1,9 @@
 // What Huawei's torch_npu links to, and the drills never reach. One that returned success could
 // send it into an endless loop.
+#include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 
 #define LINK_ONLY(name)                                                \
   extern "C" void name() {                                             \
@@ -49,9 +51,17 @@ LINK_ONLY(rtFunctionRegister)
 LINK_ONLY(rtGetC2cCtrlAddr)
 LINK_ONLY(rtKernelLaunch)
 
-// It calls these as it starts, and they have nothing to act on here.
-extern "C" void aclAppLog() {}
+// Only a warning, with ASCEND_GLOBAL_LOG_LEVEL=2, tells for want of which function the package
+// turns to the ones above.
+extern "C" void aclAppLog(int, const char*, const char*, unsigned, const char* pattern, ...) {
+  if (!std::strstr(pattern, "Will call")) return;
+  va_list arguments;
+  va_start(arguments, pattern);
+  std::fprintf(stderr, "cann double lacks %s\n", va_arg(arguments, const char*));
+  va_end(arguments);
+}
 
+// It calls these as it starts, and they have nothing to act on here.
 extern "C" int MsprofRegisterCallback() {
   return 0;
 }

@@ -128,6 +128,7 @@ struct Lookup {
 };
 
 Kernel look_up(View x, std::vector<View> indices, View out) {
+  if (!out.count()) return [] {};  // Here an index of the shape [0] may be meant as one.
   Lookup lookup(x, indices);
   expect_types(types(x.type), {out});
   expect_shape(lookup.result(), {out});

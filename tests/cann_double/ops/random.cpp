@@ -86,6 +86,8 @@ OPERATOR(DropoutBackward, (T grad, T mask, double scale, Out out),
          apply_mask(grad, mask, scale, out))
 OPERATOR(DropoutGenMask, (Ints shape, double p, u64 seed, u64 offset, Out mask),
          make_mask(shape, p, {seed, offset}, mask))
+OPERATOR(DropoutGenMaskV2, (Ints shape, double p, u64 seed, u64 offset, Type, Out mask),
+         make_mask(shape, p, {seed, offset}, mask))
 OPERATOR(DropoutDoMask, (T x, T mask, double p, Out out), drop(x, mask, p, out))
 
 }  // namespace fake
