@@ -16,7 +16,7 @@ PACKAGE := $(VENV)/.package
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 QUICK := -m 'not slow and not long'
 
-.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside cann-double test-driver test-sanitizers test-threads test-aarch64 lint format wheels bench clean
+.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside test-witness cann-double test-driver test-sanitizers test-threads test-aarch64 lint format wheels bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
@@ -51,6 +51,10 @@ test-long: $(PACKAGE) etcd
 # The watchdog by itself, beside other releases of torch and Huawei's package. It downloads them.
 test-beside: $(PACKAGE) cann-double
 	$(BIN)/pytest -m long tests/watchdog/test_distribution.py $(PYTEST_ARGS)
+
+# Our cann driver and Huawei's package make the same calls on the double. It downloads that package.
+test-witness: $(PACKAGE) cann-double
+	$(BIN)/pytest -m long tests/vendor/test_witness.py $(PYTEST_ARGS)
 
 # Builds the driver's own tests in build/$(1) with the CMake options $(2), and runs them under $(3).
 define driver_tests
@@ -118,6 +122,7 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python -m benchmarks.npu.graph_replay
 	$(BIN)/python -m benchmarks.npu.compiled_chain
 	$(BIN)/python -m benchmarks.ops.fused_operators
+	$(BIN)/python -m benchmarks.ops.cann_launches
 	$(BIN)/python -m benchmarks.watchdog.drills
 	$(BIN)/python -m benchmarks.watchdog.soak
 	$(BIN)/python -m benchmarks.watchdog.cost
