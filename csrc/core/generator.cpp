@@ -13,8 +13,9 @@ constexpr uint64_t kOffsetStep = 4;
 
 class GeneratorImpl final : public c10::GeneratorImpl {
  public:
-  explicit GeneratorImpl(DeviceIndex index)
-      : c10::GeneratorImpl({kNpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  explicit GeneratorImpl(DeviceIndex index, uint64_t seed = c10::default_rng_seed_val)
+      : c10::GeneratorImpl({kNpu, index}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        position_{seed, 0} {}
 
   uint64_t current_seed() const override { return position_.seed; }
   void set_current_seed(uint64_t seed) override {
@@ -78,7 +79,7 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     return copy;
   }
 
-  RandomPosition position_{c10::default_rng_seed_val, 0};
+  RandomPosition position_;
 };
 
 RandomPosition take_position(const std::optional<at::Generator>& given, DeviceIndex index,
@@ -108,7 +109,9 @@ const at::Generator& default_generator(DeviceIndex index) {
   static const auto& generators = *[] {
     auto* all = new std::vector<at::Generator>;
     for (DeviceIndex each = 0; each < kMaxDevices; ++each) {
-      all->emplace_back(create_generator(each)).seed();
+      // Not by seed(), since the first use may come in a capture.
+      all->push_back(
+          at::make_generator<GeneratorImpl>(each, c10::detail::getNonDeterministicRandom()));
     }
     return all;
   }();

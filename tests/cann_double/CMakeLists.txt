@@ -19,8 +19,8 @@ add_compile_options(-fwrapv -fvisibility-inlines-hidden)
 # Stream threads run code of these libraries until the process ends.
 add_link_options(LINKER:-z,nodelete LINKER:--no-undefined)
 
-# Each part is one translation unit, and only loops over elements are optimised: both keep the
-# build short.
+# Each part is one translation unit, and only loops over elements and the path of every launch are
+# optimised: both keep the build short.
 function(part name level)
   add_library(${name} OBJECT ${ARGN})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
@@ -49,7 +49,7 @@ foreach(family ${families})
 endforeach()
 list(TRANSFORM families PREPEND recent_ OUTPUT_VARIABLE recent)
 
-part(core -O0 core/call.cpp core/device.cpp core/memory.cpp aclnn/limits.cpp aclnn/log.cpp
+part(core -O1 core/call.cpp core/device.cpp core/memory.cpp aclnn/limits.cpp aclnn/log.cpp
      aclnn/operator.cpp aclnn/row.cpp)
 part(numbers -O2 core/numbers.cpp aclnn/map.cpp aclnn/view.cpp)
 part(runtime -O0 acl/device.cpp acl/event.cpp acl/ipc.cpp acl/memory.cpp acl/recovery.cpp
@@ -58,7 +58,7 @@ part(dump -O0 acl/dump.cpp)
 part(link_only -O0 acl/link_only.cpp)
 part(stress -O0 acl/stress.cpp)
 part(collectives -O0 hccl/communicator.cpp hccl/data.cpp hccl/mesh.cpp hccl/setup.cpp)
-part(objects -O0 aclnn/objects.cpp)
+part(objects -O1 aclnn/objects.cpp)
 part(math_kernels -O1 ops/copies.cpp ops/elementwise.cpp ops/random.cpp ops/reductions.cpp)
 part(nn_kernels -O1 ops/activations.cpp ops/indexing.cpp ops/matmul.cpp ops/norms.cpp
      ops/training.cpp)

@@ -10,6 +10,7 @@
 
 #include "core/runtime/stream.h"
 #include "driver/cann/runtime/installation.h"
+#include "ops/cann/known_values.h"
 #include "ops/cann/model_step.h"
 
 namespace npu::ops::aclnn {
@@ -69,8 +70,8 @@ void assert_none(const Tensor& failures, const std::string& message) {
   static auto& by_device = *new std::array<Counters, kMaxDevices>;
   const c10::Stream stream = current_stream(failures.device().index());
   const Counter& counter = by_device[stream.device_index()].find(stream, message);
-  const Tensor has_failed = fresh(failures, {1});
-  Any(failures.reshape(-1), {0}, true, has_failed);
+  const Tensor has_failed = failures.numel() == 1 ? failures.view(1) : fresh(failures, {1});
+  if (failures.numel() > 1) Any(failures.reshape(-1), {0}, true, has_failed);
   Add(counter.on_device, has_failed, at::Scalar(1), counter.on_device);
   enqueue_on(stream, [&](driver::Stream& target) {
     target.copy(counter.on_host, counter.on_device.const_data_ptr(), sizeof(int32_t),
@@ -80,7 +81,7 @@ void assert_none(const Tensor& failures, const std::string& message) {
 
 Tensor checked_indices(const Call& call, const Tensor& indices, int64_t begin, int64_t end,
                        std::optional<int64_t> ignored) {
-  if (indices.numel() == 0) return indices;
+  if (indices.numel() == 0 || is_known_within(indices, begin, end)) return indices;
   if (indices.scalar_type() == at::kInt) end = std::min(end, int64_t{INT32_MAX} + 1);
   const Tensor given = at::atleast_1d(without_repeats(indices));
   Tensor safe = fresh(given);

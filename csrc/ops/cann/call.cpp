@@ -1,14 +1,17 @@
 #include "ops/cann/call.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/from_blob.h>
 
+#include "core/memory/allocator.h"
 #include "core/runtime/device.h"
 #include "core/runtime/errors.h"
 #include "util/round_up.h"
 
 namespace npu::ops::aclnn {
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 
 const c10::IValue& Call::operator[](std::string_view name) const {
   static const c10::IValue none;
@@ -48,12 +51,20 @@ Tensor Call::target(size_t index) const {
   return {};
 }
 
+// Nearly every launch needs one of these two, so they spare the dispatcher.
 Tensor fresh(const Tensor& like, at::IntArrayRef sizes, std::optional<Dtype> type) {
-  return at::empty(sizes, like.options().dtype(type.value_or(like.scalar_type())));
+  if (like.is_cpu())
+    return at::empty(sizes, type.value_or(like.scalar_type()));  // Launch refuses it.
+  const c10::DeviceGuard guard(like.device());
+  return at::detail::empty_generic(sizes, &allocator(), kKeys, type.value_or(like.scalar_type()),
+                                   {});
 }
 
 Tensor fresh_as(const Tensor& meta, const Tensor& local_peer) {
-  return at::empty_strided(meta.sizes(), meta.strides(), local_peer.options().dtype(meta.dtype()));
+  if (local_peer.is_cpu()) return fresh(local_peer, meta.sizes(), meta.scalar_type());
+  const c10::DeviceGuard guard(local_peer.device());
+  return at::detail::empty_strided_generic(meta.sizes(), meta.strides(), &allocator(), kKeys,
+                                           meta.scalar_type());
 }
 
 std::array<bool, 3> wanted_gradients(const Call& call) {

@@ -216,6 +216,12 @@ int32_t Launch::pass(Dtype type) {
 void Launch::run(const cann::Symbol& plan, const cann::Symbol& execute, Planner planner) const {
   if (!writes_) return;
   const c10::Stream current = current_stream(device_);
+  if (!sized_by_kernel_.empty()) {
+    if (const auto capture = current_capture(device_)) {
+      capture->refuse("An operator whose result has a size that depends on data");
+    }
+    note_synchronization();
+  }
   auto& stream = static_cast<cann::Stream&>(driver_stream(current));
   cann::Device& device = stream.device();
   const auto check = [&](const cann::Symbol& symbol, int code) {

@@ -21,6 +21,25 @@ bool is_operand(const c10::Argument& argument, const c10::IValue& value) {
                               name == "min" || name == "max");
 }
 
+// With the sizes and the layout that PyTorch would give it.
+Tensor result_for(at::TensorList inputs, const Tensor& target, Dtype type) {
+  const Tensor& first = inputs.front();
+  const auto is_like_first = [&](In each) {
+    return each.is_cpu() || (each.is_contiguous() && each.sizes() == first.sizes());
+  };
+  // The usual case needs no iterator. Several layouts are contiguous if a size is 1 or 0.
+  if (!target.defined() && !first.is_cpu() && std::ranges::all_of(inputs, is_like_first) &&
+      std::ranges::all_of(first.sizes(), [](int64_t size) { return size > 1; })) {
+    return fresh(first, first.sizes(), type);
+  }
+  at::TensorIteratorConfig config;
+  config.check_all_same_dtype(false).declare_static_dtype(type).add_owned_output(target);
+  for (const Tensor& each : inputs) {
+    if (!each.is_cpu()) config.add_const_input(each);
+  }
+  return config.build().output();
+}
+
 }  // namespace
 
 Dtype arithmetic_type(const Call& call, Promotion promotion) {
@@ -45,9 +64,6 @@ Operands::Operands(const Call& call, Promotion promotion)
   const Dtype result_type = promotion == Promotion::kCompare ? at::kBool : type_;
   const Tensor target = call.target();
   if (target.defined()) check_cast(result_type, target);
-  at::TensorIteratorConfig config;
-  config.check_all_same_dtype(false);
-  config.declare_static_dtype(result_type).add_owned_output(target);
   for (size_t i = 0; i < call.values.size(); ++i) {
     const c10::IValue& value = call.values[i];
     if (!is_operand(call.schema.arguments()[i], value)) {
@@ -60,12 +76,11 @@ Operands::Operands(const Call& call, Promotion promotion)
     if (is_mask(call.schema.arguments()[i])) mask_ = inputs_.size();
     inputs_.push_back(value.isTensor() ? value.toTensor()
                                        : c10::scalar_to_tensor(value.toScalar()));
-    if (!inputs_.back().is_cpu()) config.add_owned_const_input(inputs_.back());
   }
   if (promotion == Promotion::kWide) {
     type_ = c10::promoteTypes(type_, c10::isFloatingType(type_) ? at::kFloat : at::kLong);
   }
-  result_ = config.build().output();
+  result_ = result_for(inputs_, target, result_type);
   if (!result_.is_contiguous()) {
     order_.resize(result_.dim());
     std::iota(order_.begin(), order_.end(), 0);
@@ -85,7 +100,7 @@ Tensor Operands::arranged(const Tensor& tensor) const {
 }
 
 Tensor Operands::converted(size_t index, Dtype type) const {
-  const Tensor input = inputs_[index].to(type);
+  const Tensor input = aclnn::converted(inputs_[index], type);
   return input.is_cpu() ? fresh(out, {}, input.scalar_type()).fill_(input.item()) : arranged(input);
 }
 
@@ -107,7 +122,7 @@ bool Operands::is_number(size_t index, std::optional<Dtype> spares) const {
 
 std::optional<at::Scalar> Operands::converted_number(size_t index) const {
   if (!inputs_[index].is_cpu()) return std::nullopt;
-  return inputs_[index].to(type_).item();
+  return aclnn::converted(inputs_[index], type_).item();
 }
 
 Tensor Operands::finish() const {

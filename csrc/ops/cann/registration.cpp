@@ -6,6 +6,7 @@
 #include "core/memory/storage.h"
 #include "core/runtime/errors.h"
 #include "ops/cann/fallback.h"
+#include "ops/cann/known_values.h"
 #include "ops/cann/overrides.h"
 #include "ops/cann/table.h"
 
@@ -70,7 +71,9 @@ void dispatch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     for_each_tensor(call.values[i], [&](const Tensor& each) {
       if (!each.is_privateuseone() || !each.has_storage()) return;
       check_has_memory(*each.unsafeGetTensorImpl());
-      if (is_written(call.schema.arguments()[i])) prepare_for_writing(each.storage());
+      if (!is_written(call.schema.arguments()[i])) return;
+      prepare_for_writing(each.storage());
+      forget_values(each);
     });
   }
   with_torch_errors([&] {

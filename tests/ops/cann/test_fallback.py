@@ -23,14 +23,15 @@ def in_a_process(body, **env):
 
 def mixed_work():
     x = torch.rand(4, 4, device="npu", requires_grad=True)
-    y = x.erfinv() + x.erfinv() + x.sort().values
-    y = F.conv1d(y[None], x[..., None])[0] + x.double().tanh().float()
+    y = x.erfinv() + x.erfinv() + x.sort().values + x.detach().median()
+    y = F.conv1d(y[None], x[..., None], stride=64)[0] + x.double().tanh().float()
     y = F.scaled_dot_product_attention(*[y.view(1, 1, 4, 4)] * 3, is_causal=True)
     y = torch_npu.npu_fusion_attention(y, y, y, 1, "BNSD")[0]
     F.layer_norm(F.dropout(y.repeat(1, 2, 1, 1)), [4]).sum().backward()
     torch._foreach_tan_([x.grad, x.grad.clone()])
     torch._foreach_mul_([x.grad], 2)
     x.grad.to(torch.complex64)
+    x[:0].erfinv()  # It copies nothing.
 
 
 @both
@@ -44,7 +45,7 @@ def test_each_operator_warns_once_and_is_counted():
     messages, counts = in_a_process(body)
     assert counts == {
         "aten::erfinv": 4,  # Its gradient calls it again.
-        "aten::sort": 1,
+        "aten::median": 1,
         "aten::convolution": 1,
         "aten::convolution_backward": 1,
         "aten::tanh": 1,
@@ -90,11 +91,12 @@ def through_a_view(x):
 
 def into_outputs(x):
     outputs = x.new_empty(0), x.new_empty(0, dtype=torch.int64)
-    assert torch.sort(x, out=outputs).values is outputs[0]
+    assert torch.kthvalue(x, 2, out=outputs).values is outputs[0]
     return outputs
 
 
 def with_statistics(x):
+    x = x.double()
     mean, variance = x.new_zeros(4), x.new_ones(4)
     return F.batch_norm(x, mean, variance, training=True), mean, variance
 
@@ -107,12 +109,12 @@ def with_statistics(x):
         through_a_view,
         into_outputs,
         with_statistics,
-        lambda x: x[x > 0],
+        lambda x: x.unique(dim=0),
         lambda x: x.double() @ x.double().T,
         lambda x: torch.complex(x, x).conj() @ torch.complex(x, -x).T,
         lambda x: torch.complex(x, x).conj().imag.T.contiguous(),
         lambda x: x.view(3, 2, 2, *[1] * 7).transpose(0, 1).contiguous() + 1,
-        lambda x: torch.linspace(0, 1, 5, device=x.device),
+        lambda x: torch.logspace(0, 1, 5, device=x.device),
         lambda x: torch.tril_indices(3, 3, device=x.device),
     ],
 )
@@ -128,7 +130,7 @@ def test_the_fallback_behaves_as_the_cpu(compute):
 def test_the_fallback_draws_from_the_devices_generator():
     state = torch.get_rng_state()
     torch.npu.manual_seed(3)
-    first, second = (torch.randperm(50, device="npu").tolist() for _ in range(2))
-    own = torch.Generator("npu").manual_seed(3)
-    assert torch.randperm(50, device="npu", generator=own).tolist() == first != second
+    draw = torch.empty(50, device="npu").geometric_
+    first, second = (draw(0.1).tolist() for _ in range(2))
+    assert draw(0.1, generator=torch.Generator("npu").manual_seed(3)).tolist() == first != second
     assert torch.equal(torch.get_rng_state(), state)

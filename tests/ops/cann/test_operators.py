@@ -267,9 +267,7 @@ def test_fused_operators_launch_the_vendors_kernels(tmp_path):
     ],
     ids=["sdpa", "npu_fusion_attention"],
 )
-@pytest.mark.filterwarnings("ignore:The operator aten..random_")
-def test_attention_drops_the_same_weights_in_both_directions(attend, monkeypatch):
-    monkeypatch.delenv("TORCH_NPU_FALLBACK_CPU_DISABLE")  # One of them draws its seed on the CPU.
+def test_attention_drops_the_same_weights_in_both_directions(attend):
     query = torch.zeros(2, 2, 32, 32, device="npu")
     value = torch.eye(32).expand_as(query).npu().requires_grad_()
     weights = attend(query, value)

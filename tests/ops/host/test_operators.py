@@ -184,3 +184,14 @@ def test_fused_adam_takes_an_integer_step_and_leaves_it():
     options = {"beta1": 0.9, "beta2": 0.99, "weight_decay": 0, "eps": 0}
     torch._fused_adamw_([weight], *state, lr=0.5, amsgrad=False, maximize=False, **options)
     assert (weight.tolist(), step.item()) == (pytest.approx([0.5, 0.5]), 1)
+
+
+@pytest.mark.both_drivers
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fused_sgd_in_half_precision_moves_every_element(dtype):
+    parameter = torch.ones(100, dtype=dtype, device="npu", requires_grad=True)
+    optimizer = torch.optim.SGD([parameter], lr=0.25, momentum=0.5, fused=True)
+    for _ in range(2):
+        parameter.grad = torch.ones_like(parameter)
+        optimizer.step()
+    assert parameter.tolist() == [0.375] * 100

@@ -142,9 +142,12 @@ def _outputs(op: Any, sample: Sample) -> dict[str, Any] | None:
     results = tree_leaves(op.overloadpacket(**plain))
     if isinstance(outputs[0].type, torch.ListType):
         return {outputs[0].name: [torch.zeros_like(each) for each in results]}
-    # Not all of the CPU's kernels resize their outputs.
-    for blank in lambda like: like.new_empty(0), torch.zeros_like:
-        blanks = {each.name: blank(like) for each, like in zip(outputs, results, strict=True)}
+    # Not all of the CPU's kernels resize their outputs, and some warn as they resize a number.
+    for is_sized in (False, True) if results[0].dim() > 0 else (False,):
+        blanks = {
+            each.name: torch.zeros_like(like) if is_sized else like.new_empty(0)
+            for each, like in zip(outputs, results, strict=True)
+        }
         with contextlib.suppress(Mismatch):
             compare(_run(op, sample, "cpu", blanks)[: len(results)], results, sample, torch.float32)
             return blanks

@@ -84,14 +84,18 @@ void copy(const Tensor& destination, const Tensor& source) {
       c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   check_has_memory(*destination.unsafeGetTensorImpl());
   check_has_memory(*source.unsafeGetTensorImpl());
-  // For its checks of sizes and overlap.
-  at::TensorIteratorConfig()
-      .add_output(destination)
-      .add_const_input(source)
-      .resize_outputs(false)
-      .check_all_same_dtype(false)
-      .build();
+  if (destination.sizes() != source.sizes() || !destination.is_non_overlapping_and_dense() ||
+      destination.is_alias_of(source)) {
+    // For its checks of sizes and overlap.
+    at::TensorIteratorConfig()
+        .add_output(destination)
+        .add_const_input(source)
+        .resize_outputs(false)
+        .check_all_same_dtype(false)
+        .build();
+  }
   if (destination.numel() == 0) return;
+  forget_values(destination);
   with_torch_errors([&] {
     if (!can_copy(destination, source)) return copy_on_cpu(destination, source);
     if (has_same_bytes(destination, source)) return copy_bytes(destination, source);
@@ -150,11 +154,14 @@ Results arange(const Call& call) {
                            : at::native::compute_arange_size<double>(start, end, step);
   if (out.numel() != size) at::native::resize_output(out, {size});
   if (size == 0) return {out};
-  const Tensor steps = fresh(out, {size}, at::kLong);
+  const bool is_direct = out.scalar_type() == at::kLong && out.dim() == 1;
+  const Tensor steps = is_direct ? out : fresh(out, {size}, at::kLong);
   if (!out.is_floating_point()) {
-    const int64_t first = start.toLong(), stride = step.toLong();
-    Arange(at::Scalar(first), at::Scalar(first + size * stride), at::Scalar(stride), steps);
-    return {out.copy_(steps.view(out.sizes()))};
+    const int64_t first = start.toLong(), stride = step.toLong(),
+                  last = first + (size - 1) * stride;
+    Arange(first, last + stride, stride, steps);
+    if (!is_direct) return {out.copy_(steps.view(out.sizes()))};
+    return {remember_values(out, {std::min(first, last), std::max(first, last)})};
   }
   // Counting in integers leaves no doubt about the length, and adds up no rounding errors.
   Arange(at::Scalar(0), at::Scalar(size), at::Scalar(1), steps);

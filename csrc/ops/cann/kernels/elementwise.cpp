@@ -21,19 +21,41 @@ Tensor truncated_quotient(const Tensor& dividend, const Tensor& divisor, Ints si
   return floor + (floor.lt(0) & (floor * divisor).ne(dividend));
 }
 
+// The vendor takes an int64 number as it is. Other integers may pass through fp32.
+std::optional<at::Scalar> second_as_number(const Operands& x) {
+  if (x.is_number(1)) return x.number(1);
+  return x.out.scalar_type() == at::kLong ? x.converted_number(1) : std::nullopt;
+}
+
+// For positions that are shifted or divided by a small number, which keeps their order.
+void follow_known_values(const Operands& x, const at::Scalar& number,
+                         c10::function_ref<int64_t(int64_t value, int64_t number)> result) {
+  if (x.call.target().defined() || !has(kIndices, x.out.scalar_type())) return;
+  const auto values = known_values(x.call.self());
+  const auto is_small = [](int64_t each) { return each >= 0 && each <= INT32_MAX; };
+  if (!values || !is_small(values->lowest) || !is_small(values->highest) ||
+      !is_small(number.toLong()))
+    return;
+  remember_values(
+      x.out, {result(values->lowest, number.toLong()), result(values->highest, number.toLong())});
+}
+
 }  // namespace
 
 // The second operand goes to the vendor as a number where it is one that stays whole.
 void add(const Operands& x) {
   Number alpha = x.call.number("alpha");
-  x.is_number(1) ? Adds(x.unrounded(0), x.number(1), alpha, x.out)
-                 : Add(x.unrounded(0), x.unrounded(1), alpha, x.out);
+  const auto number = second_as_number(x);
+  if (!number) return Add(x.unrounded(0), x.unrounded(1), alpha, x.out);
+  Adds(x.unrounded(0), number, alpha, x.out);
+  if (alpha->toDouble() == 1) follow_known_values(x, *number, std::plus<int64_t>());
 }
 
 void subtract(const Operands& x) {
   Number alpha = x.call.number("alpha");
-  x.is_number(1) ? Subs(x.unrounded(0), x.number(1), alpha, x.out)
-                 : Sub(x.unrounded(0), x.unrounded(1), alpha, x.out);
+  const auto number = second_as_number(x);
+  number ? Subs(x.unrounded(0), number, alpha, x.out)
+         : Sub(x.unrounded(0), x.unrounded(1), alpha, x.out);
 }
 
 void multiply(const Operands& x) {
@@ -47,7 +69,10 @@ void divide(const Operands& x) {
 }
 
 void floor_divide(const Operands& x) {
-  x.is_number(1) ? FloorDivides(x[0], x.number(1), x.out) : FloorDivide(x[0], x[1], x.out);
+  const auto number = second_as_number(x);
+  if (!number) return FloorDivide(x[0], x[1], x.out);
+  FloorDivides(x[0], number, x.out);
+  follow_known_values(x, *number, std::divides<int64_t>());  // A divisor of 0 does not get here.
 }
 
 void divide_with_rounding(const Operands& x) {

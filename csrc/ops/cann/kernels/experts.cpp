@@ -35,6 +35,10 @@ struct GroupedProduct {
   Tensor checked_ends(const Call& call) const {
     const int64_t total = left.size(is_by_rows() ? 0 : 1);
     const Tensor ends = kind == kCounts ? groups.cumsum(0) : groups.to(at::kLong);
+    if (const auto known = known_values(kind == kCounts ? ends : groups);
+        known && known->is_ascending && known->lowest >= 0 && known->highest <= total) {
+      return ends;
+    }
     const Tensor bounds = at::cat({fresh(ends, {1}).zero_(), ends, fresh(ends, {1}).fill_(total)});
     const Tensor is_wrong = bounds.slice(0, 1).lt(bounds.slice(0, 0, -1)).any();
     assert_none(

@@ -65,7 +65,7 @@ struct Selection {
                         given[dim].sizes());
       sizes = at::infer_size_dimvector(sizes, given[dim].sizes());
     }
-    for (const int64_t dim : order) indices.push_back(given[dim].expand(sizes).reshape(-1));
+    for (const int64_t dim : order) indices.push_back(at::atleast_1d(given[dim].expand(sizes)));
     // PyTorch leaves the new dimensions in place if the indexed ones are adjacent.
     const bool are_adjacent = order.back() - order.front() + 1 == std::ssize(order);
     const int64_t place = are_adjacent ? order.front() : 0;
@@ -73,9 +73,9 @@ struct Selection {
       front.push_back(i);
       shown_at.push_back(place + i);
     }
-    flat_sizes.push_back(c10::multiply_integers(sizes));
+    vendor_sizes = indices.front().sizes();
     for (const int64_t dim : rest) {
-      flat_sizes.push_back(self.size(dim));
+      vendor_sizes.push_back(self.size(dim));
       sizes.push_back(self.size(dim));
     }
     full_sizes = shown_sizes = sizes;
@@ -86,9 +86,9 @@ struct Selection {
   }
 
   Tensor source;
-  std::vector<Tensor> indices;  // Of one dimension each.
-  at::DimVector flat_sizes;     // Of what those select.
-  at::DimVector full_sizes;     // The same with the indices' own dimensions.
+  std::vector<Tensor> indices;  // Of at least one dimension.
+  at::DimVector vendor_sizes;   // Of what those select.
+  at::DimVector full_sizes;     // The same with the given indices' own dimensions.
   at::DimVector front;          // Those dimensions,
   at::DimVector shown_at;       // and where PyTorch has them.
   at::DimVector shown_sizes;
@@ -267,7 +267,7 @@ bool can_index(const Call& call) {
 Results index(const Call& call) {
   const Selection selection(call);
   const Tensor out = fresh(selection.source, selection.full_sizes);
-  Index(selection.source, selection.indices, out.view(selection.flat_sizes));
+  Index(selection.source, selection.indices, out.view(selection.vendor_sizes));
   return {out.movedim(selection.front, selection.shown_at).contiguous()};
 }
 
@@ -292,7 +292,7 @@ Results index_put(const Call& call) {
   if (values.is_cpu()) values = fresh(self, {}).fill_(values);
   values = values.expand(selection.shown_sizes).movedim(selection.shown_at, selection.front);
   if (values.numel() > 0) {
-    IndexPutImpl(selection.source, selection.indices, values.reshape(selection.flat_sizes),
+    IndexPutImpl(selection.source, selection.indices, values.reshape(selection.vendor_sizes),
                  call.flag("accumulate"), /*unsafe=*/false);
   }
   return {self};

@@ -5,6 +5,7 @@
 // falls back if that is missing.
 #pragma once
 
+#include "ops/cann/known_values.h"
 #include "ops/cann/pointwise.h"
 
 namespace npu::ops::aclnn {

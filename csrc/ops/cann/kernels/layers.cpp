@@ -142,12 +142,15 @@ Results batch_norm(const Call& call) {
   const bool is_training = call.flag("training");
   BatchNorm(as_image(input), wide("weight"), wide("bias"), running_mean, running_var, is_training,
             call.real("momentum"), call.real("eps"), as_image(out), mean, spread);
-  if (!is_training) return {out, fresh(mean, {0}), fresh(mean, {0})};
+  const Tensor given = call.tensor("save_mean");  // In the `out=` form.
+  const auto as_saved = [&](In each) { return given.defined() ? each.to(given.dtype()) : each; };
+  if (!is_training) return {out, as_saved(fresh(mean, {0})), as_saved(fresh(mean, {0}))};
   if (running_mean.defined()) {
     call.tensor("running_mean").copy_(running_mean);
     call.tensor("running_var").copy_(running_var);
   }
-  return {out, mean, is_950() ? spread : spread.add_(call.real("eps")).rsqrt_()};
+  const Tensor inverse = is_950() ? spread : spread.add_(call.real("eps")).rsqrt_();
+  return {out, as_saved(mean), as_saved(inverse)};
 }
 
 Results batch_norm_backward(const Call& call) {

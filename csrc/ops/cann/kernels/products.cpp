@@ -50,8 +50,11 @@ int8_t convolution_math(const Tensor& operand) {
 }
 
 Results mm(const Call& call) {
-  at::meta::mm(call.self(), call.tensor("mat2"));
-  return {product(call.self(), call.tensor("mat2"))};
+  const Tensor left = call.self(), right = call.tensor("mat2");
+  // The meta function has the words for a mistake.
+  if (left.dim() != 2 || right.dim() != 2 || left.size(1) != right.size(0))
+    at::meta::mm(left, right);
+  return {product(left, right)};
 }
 
 Results bmm(const Call& call) {

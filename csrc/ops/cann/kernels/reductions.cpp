@@ -15,7 +15,7 @@ struct Reduction {
                        : dim.isInt() ? std::vector{dim.toInt()}
                                      : dim.toIntVector();
     const auto chosen = at::dim_list_to_bitset(named, self.dim());
-    input = at::atleast_1d(self.to(input_type));
+    input = converted(self.dim() == 0 ? self.view(1) : self, input_type);
     at::DimVector kept_sizes(input.sizes()), sizes;
     for (int64_t d = 0; d < input.dim(); ++d) {
       const bool is_reduced = named.empty() || chosen[d];
@@ -23,7 +23,7 @@ struct Reduction {
       if (d < self.dim() && (!is_reduced || call.flag("keepdim"))) sizes.push_back(kept_sizes[d]);
     }
     result = fresh(self, sizes, result_type);
-    kept = result.view(kept_sizes);
+    kept = sizes == kept_sizes ? result : result.view(kept_sizes);
   }
 
   bool is_empty() const { return input.numel() == 0; }
@@ -72,13 +72,13 @@ Results truth(const Call& call, const Operator<In, Ints, bool, Out>& test, bool 
   return {like.scalar_type() == at::kByte ? r.result.to(at::kByte) : r.result};
 }
 
-Results scan(const Call& call, c10::function_ref<void(In input, In out)> launch) {
+Tensor scan(const Call& call, c10::function_ref<void(In input, In out)> launch) {
   const Dtype type = accumulation_type(call, /*widens_integers=*/true);
   const Tensor given = at::atleast_1d(call.self().to(type));
   const Tensor input = has(kReals | kIndices, type) ? given : given.to(at::kInt),
                out = fresh(input);
   launch(input, out);
-  return {out.to(type).view(call.self().sizes())};
+  return out.to(type).view(call.self().sizes());
 }
 
 double correction_of(const Call& call) {
@@ -115,7 +115,9 @@ bool names_dimensions(const Call& call) {
 
 Results sum(const Call& call) {
   const Dtype type = accumulation_type(call, /*widens_integers=*/true);
-  const Reduction r(call, type, type);
+  // The vendor converts as it sums.
+  const bool counts = call.self().scalar_type() == at::kBool;
+  const Reduction r(call, counts ? at::kBool : type, type);
   r.is_empty() ? void(r.result.zero_()) : ReduceSum(r.input, r.dims, true, type, r.kept);
   return {r.result};
 }
@@ -161,12 +163,19 @@ Results any(const Call& call) {
 }
 
 Results cumsum(const Call& call) {
-  return scan(call, [&](In input, In out) { Cumsum(input, dim_of(call), out.scalar_type(), out); });
+  const auto counts = known_values(call.self());
+  const Tensor sums =
+      scan(call, [&](In input, In out) { Cumsum(input, dim_of(call), out.scalar_type(), out); });
+  if (counts && counts->lowest >= 0 && counts->largest_total.value_or(INT64_MAX) <= INT32_MAX &&
+      sums.dim() == 1) {
+    remember_values(sums, {0, *counts->largest_total, std::nullopt, /*is_ascending=*/true});
+  }
+  return {sums};
 }
 
 Results cumprod(const Call& call) {
-  return scan(call,
-              [&](In input, In out) { Cumprod(input, dim_of(call), out.scalar_type(), out); });
+  return {
+      scan(call, [&](In input, In out) { Cumprod(input, dim_of(call), out.scalar_type(), out); })};
 }
 
 Results cummax(const Call& call) {
@@ -235,7 +244,7 @@ Results histc(const Call& call) {
   const Tensor out = fresh(input, {call.integer("bins")});
   if (self.numel() == 0) return {out.zero_().to(self.dtype())};
   Histc(input.reshape(-1), out.numel(), call.number("min"), call.number("max"), out);
-  return {out.to(self.dtype())};
+  return {remember_values(out.to(self.dtype()), {0, self.numel(), self.numel()})};
 }
 
 }  // namespace npu::ops::aclnn

@@ -27,6 +27,10 @@ Tensor positions_in(const Tensor& sorted, const Tensor& values, bool as_int32, b
   return out;
 }
 
+const Tensor& as_positions(const Call& call, const Tensor& indices) {
+  return remember_values(indices, {0, at::atleast_1d(call.self()).size(dim_of(call)) - 1});
+}
+
 Tensor as_tensor(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor() : at::native::wrapped_scalar_tensor(value.toScalar());
 }
@@ -40,7 +44,7 @@ Results sort(const Call& call) {
   if (sortable(self).size(dim_of(call)) == 1) return {values.copy_(self), indices.zero_()};
   Sort(sortable(self), call.flag("stable"), dim_of(call), call.flag("descending"), sortable(values),
        at::atleast_1d(indices));
-  return {values, indices};
+  return {values, as_positions(call, indices)};
 }
 
 Results topk(const Call& call) {
@@ -52,7 +56,7 @@ Results topk(const Call& call) {
   Topk(at::atleast_1d(self), self.dim() == 0 ? 1 : call.integer("k"), dim_of(call),
        call.flag("largest"),
        /*sorted=*/true, at::atleast_1d(values), at::atleast_1d(indices));
-  return {values, indices};
+  return {values, as_positions(call, indices)};
 }
 
 bool can_search(const Call& call) {
