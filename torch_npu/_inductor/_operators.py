@@ -44,9 +44,9 @@ def mark_as_fallback(node: Node) -> None:
     target = node.target
     if not isinstance(target, OpOverload):
         return
-    if target is inductor_prims._unsafe_index_put_:
-        # Inductor makes this of upsampling's gradient, and can only generate a kernel for it.
-        node.target = target = torch.ops.aten.index_put_.default
+    if target is torch.ops.aten._unsafe_index_put.default:
+        # Upsampling's gradient has it. Its in-place form exists only as a generated kernel.
+        node.target = target = torch.ops.aten.index_put.default
     if target not in lowering.lowerings and target in select_decomp_table():
         lowering.make_fallback(target, warn=False, override_decomp=True)
     values = tree_leaves(node.meta.get("val"))

@@ -69,7 +69,7 @@ def test_other_values_that_the_vendor_would_take_on_trust(capfd):
             ("probabilities between 0 and 1", lambda: (x * 3).bernoulli()),
             ("between 0 and 1", lambda: F.binary_cross_entropy(x * 3, x)),
             ("fewer elements than its mask", lambda: x.masked_scatter(x > 0, x[0])),
-            ("add up to output_size", lambda: counts.repeat_interleave(counts, output_size=9)),
+            ("add up to output_size", lambda: torch.repeat_interleave(counts, output_size=9)),
             ("negative size", lambda: grouped(x, counts)),
             ("cover more than there is", lambda: grouped(x, counts + 3)),
             ("cover more than there is", lambda: grouped(x[:1], counts.histc(2, 1, 2).cumsum(0))),

@@ -148,7 +148,7 @@ def _outputs(op: Any, sample: Sample) -> dict[str, Any] | None:
             each.name: torch.zeros_like(like) if is_sized else like.new_empty(0)
             for each, like in zip(outputs, results, strict=True)
         }
-        with contextlib.suppress(Mismatch):
+        with contextlib.suppress(RuntimeError, Mismatch):
             compare(_run(op, sample, "cpu", blanks)[: len(results)], results, sample, torch.float32)
             return blanks
     return None
