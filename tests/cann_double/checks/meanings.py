@@ -218,7 +218,6 @@ def lists():
         ("DivScalarV2", torch._foreach_div(x, 2), 2.0),
         ("DivScalarList", torch._foreach_div(x, [2, 3]), [2.0, 3.0]),
         ("AddcmulScalarV2", torch._foreach_addcmul(x, y, z, 2), y, z, 2.0),
-        ("AddcdivScalarList", torch._foreach_addcdiv(x, y, z, [2, 3]), y, z, tensor([2.0, 3])),
         ("AddcdivScalarV2", torch._foreach_addcdiv(x, y, z, 2), y, z, 2.0),
         ("LerpScalar", torch._foreach_lerp(x, y, 0.25), y, 0.25),
         ("Sqrt", torch._foreach_sqrt(x)),
@@ -255,10 +254,8 @@ def experts():
     start, end = [None] * 6, [None] * 3
     check("GroupedMatmulV4", [x], [w], *start, counts, *end, 3, 0, 1, 0, [Gives(y)], None, None)
     sums = [Gives(torch.stack([x[:2].t() @ g[:2], w[1] * 0, x[2:].t() @ g[2:]]))]
-    groups = *start, counts.cumsum(0), *end, 3, 2, 0, 0, None
-    check("GroupedMatmulV5", [x.t()], [g], *groups, sums, None, None)
-    sums = torch.stack([part.sum(0) for part in g.split([2, 0, 3])])
-    check("GroupedBiasAddGradV2", g, counts, 1, Gives(sums))
+    groups = *start, counts.cumsum(0), *end, 3, 2, 0, 0
+    check("GroupedMatmulV4", [x.t()], [g], *groups, sums, None, None)
 
     x, g, probs, rows = randn(3, 4), randn(3, 4), torch.rand(3, 2), randn(6, 4)
     choices, sources = tensor([[0, 2], [1, 2], [0, 1]]), tensor([0, 2, 1, 2, 0, 1])
@@ -267,24 +264,10 @@ def experts():
     def combine(rows, probs):
         return (rows[places].view(3, 2, 4) * probs.unsqueeze(2)).sum(1)
 
-    summed = Gives(combine(rows, torch.ones(3, 2)))
     check("MoeTokenPermute", x, choices, 0, False, Gives(x[sources]), Gives(places))
-    check("MoeTokenPermuteGrad", rows, places, 2, False, summed)
     check("MoeTokenUnpermute", rows, places, probs, False, None, Gives(combine(rows, probs)))
     grads = gradients(combine, g, rows, probs)
     check("MoeTokenUnpermuteGrad", rows, g, places, probs, False, None, *grads)
-
-    dense = torch.zeros(3, 3).scatter(1, choices, probs)
-    routes, in_order = dense > 0, dense.t()[dense.t() > 0]
-    for padded, indices in (False, places), (True, sources.int()):
-        outputs = gives((x[sources], in_order, indices))
-        check("MoeTokenPermuteWithRoutingMap", x, routes, dense, 6, padded, *outputs)
-        inputs = rows, in_order, indices, routes, 3, 3, padded
-        check("MoeTokenPermuteWithRoutingMapGrad", *inputs, Gives(summed.expected), Gives(dense))
-        order = gives((places, sources.int().sort()[0])) if padded else [untouched(places)] * 2
-        outputs = Gives(combine(rows, probs)), *order, Gives(in_order)
-        inputs = rows, indices, routes, dense, padded, [3, 4]
-        check("MoeTokenUnpermuteWithRoutingMap", *inputs, *outputs)
 
 
 if __name__ == "__main__":

@@ -38,16 +38,6 @@ inline Tensors multiply_groups(const Tensor& x, const Tensors& weights, const Te
   return {out};
 }
 
-inline Tensor sum_groups(const Tensor& grad, const Tensor& list, i64 type) {
-  if (!list.defined()) return grad.sum(1);
-  Integers bounds = group_bounds(list, type, grad.size(0));
-  REQUIRE(bounds.back() == grad.size(0), kVectorCoreFault, "the groups do not cover all rows");
-  Tensors sums;
-  for (i64 i = 0; i < list.numel(); ++i)
-    sums.push_back(grad.slice(0, bounds[i], bounds[i + 1]).sum(0));
-  return at::stack(sums);
-}
-
 inline Tensor stable_order(const Tensor& keys) {
   return at::argsort(keys, true, -1, false);
 }
@@ -65,10 +55,6 @@ inline Tensor rows_at(const Tensor& rows, const Tensor& places) {
       .index_select(0, within(places, INT32_MAX).clamp_max(rows.size(0)));
 }
 
-inline Tensor sum_choices(const Tensor& rows, const Tensor& places, i64 choices) {
-  return rows_at(rows, places).unflatten(0, {places.numel() / choices, choices}).sum(1);
-}
-
 inline Tensor unpermute(const Tensor& rows, const Tensor& places, const Tensor& probs) {
   if (!probs.defined()) return rows_at(rows, places);
   return (rows_at(rows, places).unflatten(0, probs.sizes()) * probs.unsqueeze(2)).sum(1);
@@ -84,57 +70,6 @@ inline Results unpermute_backward(const Tensor& rows, const Tensor& grad, const 
   Tensor padded = at::zeros({rows.size(0) + 1, rows.size(1)}, at::kDouble);
   padded.index_copy_(0, places.clamp_max(rows.size(0)), each);
   return {padded.slice(0, 0, -1), probs_grad};
-}
-
-// With padding, each expert has as many rows. This gives the place of each row's probability in the
-// flattened matrix of tokens by experts.
-inline Tensor padded_places(const Tensor& tokens, i64 experts) {
-  Tensor by_expert = tokens.view({experts, -1});
-  return (by_expert * experts + at::arange(experts, at::kLong).unsqueeze(1)).flatten();
-}
-
-inline Results permute_by_map(const Tensor& tokens, const Tensor& map, const Tensor& probs,
-                              i64 count, bool is_padded) {
-  Tensor by_expert = map.t() != 0, sources, sorted_probs;
-  if (is_padded) {
-    sources = stable_order(~by_expert).slice(1, 0, count / map.size(1)).flatten();
-    if (probs.defined()) sorted_probs = probs.take(padded_places(sources, map.size(1)));
-    return {tokens.index_select(0, sources), sorted_probs, sources};
-  }
-  REQUIRE((by_expert.sum(0) == count / map.size(0)).all().item<bool>(), kVectorCoreFault,
-          "not every token has %ld choices", count / map.size(0));
-  sources = by_expert.nonzero().select(1, 1);
-  if (probs.defined()) sorted_probs = probs.t().masked_select(by_expert);
-  return {tokens.index_select(0, sources), sorted_probs, stable_order(sources)};
-}
-
-inline Tensor add_to_tokens(const Tensor& rows, const Tensor& indices, i64 tokens, bool is_padded) {
-  if (!is_padded) return sum_choices(rows, within(indices, rows.size(0)), indices.numel() / tokens);
-  return at::zeros({tokens, rows.size(1)}, at::kDouble).index_add(0, within(indices, tokens), rows);
-}
-
-inline Results permute_by_map_backward(const Tensor& grad, const Tensor& probs_grad,
-                                       const Tensor& indices, const Tensor& map, i64 experts,
-                                       i64 tokens, bool is_padded) {
-  Tensor tokens_grad = add_to_tokens(grad, indices, tokens, is_padded);
-  if (!probs_grad.defined()) return {tokens_grad, unwritten};
-  Tensor zeros = at::zeros({tokens, experts}, at::kDouble);
-  if (is_padded) zeros.view(-1).index_copy_(0, padded_places(indices, experts), probs_grad);
-  return {tokens_grad, is_padded ? zeros : zeros.t().masked_scatter(map.t() != 0, probs_grad).t()};
-}
-
-// The order and the sorted tokens are written only with padding.
-inline Results unpermute_by_map(const Tensor& rows, const Tensor& indices, const Tensor& map,
-                                const Tensor& probs, bool is_padded, i64 tokens) {
-  Tensor weights;
-  if (probs.defined()) {
-    weights = is_padded ? probs.take(padded_places(indices, probs.size(1)))
-                        : probs.t().masked_select(map.t() != 0);
-  }
-  Tensor sums = add_to_tokens(probs.defined() ? rows * weights.unsqueeze(1) : rows, indices, tokens,
-                              is_padded);
-  if (!is_padded) return {sums, unwritten, unwritten, weights};
-  return {sums, stable_order(indices), indices.take(stable_order(indices)), weights};
 }
 
 }  // namespace fake::meanings

@@ -313,14 +313,6 @@ SplitWithSize:
     - out.size() <= 32 || (self.type != kF64 && self.type != kC64)
   meaning: at::split_with_sizes(self, split_size, dim)
 
-GroupedBiasAddGradV2:
-  parameters: Tensor grad_y, Tensor? group_idx, int64 group_idx_type, Tensor! out
-  dtypes: {grad_y: floats, group_idx: indexes}
-  limits:
-    - grad_y.rank() == 3 - bool(group_idx) && between(group_idx_type, 0, 1)
-    - not group_idx || (group_idx.rank() == 1 && group_idx.count() <= 2048)
-  meaning: sum_groups(grad_y, group_idx, group_idx_type)
-
 SearchSorted:
   parameters: Tensor sorted_sequence, Tensor self, bool out_int32, bool right, Tensor? sorter,
     Tensor! out

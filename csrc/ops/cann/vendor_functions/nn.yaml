@@ -358,14 +358,6 @@ ForeachAddcmulScalarV2:
   rounding: {scalar: newer_number_type(x1)}
   meaning: at::_foreach_addcmul(x1, x2, x3, scalar)
 
-ForeachAddcdivScalarList:
-  parameters: Tensor[] x1, Tensor[] x2, Tensor[] x3, Tensor scalars, Tensor[]! out
-  dtypes: {x1: floats}
-  longest_list: [16, 12]
-  limits:
-    - same_shapes({x1, x2, x3, out}) && scalars.count() == std::ssize(x1)
-  meaning: at::_foreach_addcdiv(x1, x2, x3, scalars.flatten())
-
 ForeachLerpScalar:
   parameters: Tensor[] x1, Tensor[] x2, Scalar weight, Tensor[]! out
   dtypes: {x1: floats, weight: fp32 fp64}
@@ -455,16 +447,6 @@ FusedSgd:
     - not nesterov || (momentum > 0 && dampening < 1e-6)
   meaning: step_sgd(params, grads, momentum_buffer_list, grad_scale, {weight_decay, momentum, lr,
     dampening, nesterov, maximize, is_first_step})
-
-ScatterReduce:
-  parameters: Tensor self, int64 dim, Tensor index, Tensor src, int64 reduce, bool include_self,
-    Tensor! out
-  since: 9.2.0
-  dtypes: {self: fp32 950:usual, index: indexes}
-  limits:
-    - between(reduce, 0, 5) && (is_950() || (reduce == 1 && include_self))
-    - index.rank() == self.rank() && src.rank() == self.rank()
-  meaning: scatter_by_code(self, dim, index, src, reduce, include_self)
 
 RepeatInterleaveTensor:
   parameters: Tensor repeats, int64 output_size, Tensor! out

@@ -38,9 +38,9 @@ GroupedMatmulV4:
     Tensor? group_list, Tensor[]? activation_input, Tensor[]? activation_quant_scale,
     Tensor[]? activation_quant_offset, int64 split_item, int64 group_type, int64 group_list_type,
     int64 act_type, Tensor[]! out, Tensor[]!? activation_feature, Tensor[]!? dyn_quant_scale
-  dtypes: &grouped_dtypes {x: floats, bias: number_type(x), group_list: int64}
+  dtypes: {x: floats, bias: number_type(x), group_list: int64}
   # The vendor also has quantised forms, activations, and lists of inputs and of outputs.
-  limits: &grouped_limits
+  limits:
     - x.size() == 1 && x[0].rank() == 2 && out.size() == 1 && between(split_item, 2, 3)
     - scale.empty() && offset.empty() && antiquant_scale.empty() && antiquant_offset.empty()
     - per_token_scale.empty() && activation_input.empty() && act_type == 0
@@ -53,19 +53,8 @@ GroupedMatmulV4:
     - group_type == 0 || (x[0].sizes[0] < 65536 && not is_transposed(weight[0]) && bias.empty())
     - group_type == 0 || (weight.size() == 1 && group_list.count() == count_matrices(out))
     - weight[0].sizes[-1 - is_transposed(weight[0])] < 65536
-  meaning: &grouped_meaning Results{multiply_groups(x[0], weight, bias, group_list, group_type,
+  meaning: Results{multiply_groups(x[0], weight, bias, group_list, group_type,
     group_list_type, out[0]), Tensors{}, Tensors{}}
-
-GroupedMatmulV5:
-  parameters: Tensor[] x, Tensor[] weight, Tensor[]? bias, Tensor[]? scale, Tensor[]? offset,
-    Tensor[]? antiquant_scale, Tensor[]? antiquant_offset, Tensor[]? per_token_scale,
-    Tensor? group_list, Tensor[]? activation_input, Tensor[]? activation_quant_scale,
-    Tensor[]? activation_quant_offset, int64 split_item, int64 group_type, int64 group_list_type,
-    int64 act_type, int64[]? tuning_config, Tensor[]! out, Tensor[]!? activation_feature,
-    Tensor[]!? dyn_quant_scale
-  dtypes: *grouped_dtypes
-  limits: *grouped_limits
-  meaning: *grouped_meaning
 
 MoeTokenPermute:
   parameters: Tensor tokens, Tensor indices, int64 num_out_tokens, bool padded_mode,
@@ -76,15 +65,6 @@ MoeTokenPermute:
     - indices.sizes[0] == tokens.sizes[0] && indices.count() < (1 << 24) - 1
     - indices.rank() == 1 || indices.sizes[1] <= 512
   meaning: permute_tokens_by(tokens, indices, num_out_tokens)
-
-MoeTokenPermuteGrad:
-  parameters: Tensor permuted_output_grad, Tensor sorted_indices, int64 num_topk, bool padded_mode,
-    Tensor! out
-  dtypes: {permuted_output_grad: floats, sorted_indices: int32}
-  limits:
-    - not padded_mode && permuted_output_grad.rank() == 2 && sorted_indices.rank() == 1
-    - between(num_topk, 1, 512)
-  meaning: sum_choices(permuted_output_grad, sorted_indices, num_topk)
 
 MoeTokenUnpermute:
   parameters: Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs, bool padded_mode,
@@ -104,47 +84,3 @@ MoeTokenUnpermuteGrad:
     - not padded_mode && permute_tokens.rank() == 2 && sorted_indices.rank() == 1
     - not probs || (probs.rank() == 2 && probs.sizes[1] <= 512 && probs_grad.type == probs.type)
   meaning: unpermute_backward(permute_tokens, unpermuted_tokens_grad, sorted_indices, probs)
-
-MoeTokenPermuteWithRoutingMap:
-  parameters: Tensor tokens, Tensor routing_map, Tensor? probs, int64 num_out_tokens,
-    bool drop_and_pad, Tensor! permute_tokens, Tensor!? permute_probs, Tensor! sorted_indices
-  dtypes:
-    tokens probs: floats
-    routing_map: bool int8
-    permute_probs: probs
-    sorted_indices: int32
-  limits:
-    - tokens.rank() == 2 && routing_map.rank() == 2 && routing_map.count()
-    - routing_map.sizes[0] == tokens.sizes[0] && is_shaped(probs, routing_map.sizes)
-    - between(num_out_tokens, 0, routing_map.count())
-    - drop_and_pad || num_out_tokens / tokens.sizes[0] < 512
-  meaning: permute_by_map(tokens, routing_map, probs, num_out_tokens, drop_and_pad)
-
-MoeTokenPermuteWithRoutingMapGrad:
-  parameters: Tensor permuted_token_output_grad, Tensor? permuted_probs_output_grad,
-    Tensor sorted_indices, Tensor? routing_map, int64 num_experts, int64 tokens_num,
-    bool drop_and_pad, Tensor! tokens_grad, Tensor!? probs_grad
-  dtypes: {permuted_token_output_grad: floats, sorted_indices: int32, routing_map: bool int8}
-  limits:
-    - permuted_token_output_grad.rank() == 2 && sorted_indices.rank() == 1
-    - num_experts > 0 && tokens_num > 0 && is_shaped(routing_map, {tokens_num, num_experts})
-    - drop_and_pad || between(sorted_indices.count() / tokens_num, 1, 512)
-    - drop_and_pad || routing_map || not permuted_probs_output_grad
-  meaning: permute_by_map_backward(permuted_token_output_grad, permuted_probs_output_grad,
-    sorted_indices, routing_map, num_experts, tokens_num, drop_and_pad)
-
-MoeTokenUnpermuteWithRoutingMap:
-  parameters: Tensor permuted_tokens, Tensor sorted_indices, Tensor? routing_map, Tensor? probs,
-    bool padded_mode, int64[]? restore_shape, Tensor! unpermuted_tokens, Tensor! out_index,
-    Tensor! permute_token_id, Tensor!? permute_probs
-  dtypes:
-    permuted_tokens: floats
-    sorted_indices out_index permute_token_id: int32
-    routing_map: bool uint8
-  limits:
-    - permuted_tokens.rank() == 2 && sorted_indices.rank() == 1 && restore_shape.size() == 2
-    - restore_shape[0] > 0 && (not probs || permute_probs)
-    - padded_mode || between(sorted_indices.count() / restore_shape[0], 1, 511)
-    - padded_mode || routing_map || not probs
-  meaning: unpermute_by_map(permuted_tokens, sorted_indices, routing_map, probs, padded_mode,
-    restore_shape[0])
