@@ -10,7 +10,7 @@ import random
 import sys
 
 import torch
-from ops.host.opinfo_sweep import UNINITIALISED, inputs_of
+from ops.opinfo.comparison import UNINITIALISED, inputs_of
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 

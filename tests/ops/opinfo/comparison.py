@@ -1,21 +1,18 @@
-"""Compares PyTorch's operator database on the device with the CPU, and prints the result as JSON.
+"""Compares a sample of PyTorch's operator database on the device with the CPU, in each form."""
 
-The database changes global state when it is imported, so this is a program:
-python tests/ops/host/opinfo_sweep.py SAMPLES DTYPE...
-"""
-
-import collections
-import itertools
-import json
-import random
-import sys
+import contextlib
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+import torch_npu
+
 UNINITIALISED = ("empty", "new_empty", "resize")
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+HALVES = (torch.float16, torch.bfloat16)
+# As on CUDA, their second and third results stay in fp32 where the CPU rounds them.
+FP32_STATISTICS = ("native_layer_norm", "native_batch_norm", "_native_batch_norm_legit")
 
 
 class DrawWatcher(TorchDispatchMode):
@@ -108,7 +105,24 @@ def forms_of(op, sample):
         yield with_out
 
 
-def compare(op, sample, form, tolerance):
+def widened(value):
+    if not torch.is_tensor(value) or value.dtype not in HALVES:
+        return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+    return value.detach().float().requires_grad_(value.requires_grad)
+
+
+def is_as_exact(ours, theirs, exact):
+    """Where terms cancel, kernels that round at other points differ by more than any tolerance.
+
+    So the error may be three times the CPU's, or two roundings of the largest element.
+    """
+    if not exact.isfinite().all():
+        return False
+    error, cpu_error = ((each.detach().cpu() - exact).abs().max() for each in (ours, theirs))
+    return error <= max(3 * cpu_error, 2 * torch.finfo(ours.dtype).eps * exact.abs().max())
+
+
+def compare(op, sample, form, dtype):
     """False if the CPU itself cannot run it."""
     try:
         with DrawWatcher() as watcher:
@@ -117,41 +131,32 @@ def compare(op, sample, form, tolerance):
     except Exception:
         return False
     has_tensors = any(map(torch.is_tensor, tree_leaves((sample.input, sample.args))))
-    for ours, theirs in zip(form(op, sample, "npu"), expected, strict=True):
+    # Not every factory's samples name a device.
+    with contextlib.nullcontext() if has_tensors else torch.device("npu"):
+        found = form(op, sample, "npu")
+    # The host driver runs the CPU's own kernels.
+    rounds_otherwise = dtype in HALVES and torch_npu.driver_name() == "cann"
+    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+        is_exact = False
         if isinstance(ours, torch.Tensor):
-            assert ours.is_npu or op.name in ("cpu", "to") or not has_tensors
-            assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        if not watcher.has_drawn and not op.name.startswith(UNINITIALISED):
-            torch.testing.assert_close(
-                ours, theirs, check_device=False, equal_nan=True, rtol=tolerance, atol=tolerance
-            )
-    return True
-
-
-def sweep(samples, dtype):
-    from torch.testing._internal.common_methods_invocations import op_db
-
-    counts, compared, failures = collections.Counter(), set(), {}
-    for op in op_db:
-        if dtype not in op.supported_dtypes("cpu"):
+            assert ours.is_npu or op.name in ("cpu", "to"), f"result {index} is on {ours.device}"
+            is_statistic = index in ((1, 2, 4, 5) if form is with_out else (1, 2))
+            if rounds_otherwise and op.name in FP32_STATISTICS and is_statistic:
+                ours = ours.to(theirs.dtype)
+            kinds = [(each.shape, each.dtype) for each in (ours, theirs)]
+            assert kinds[0] == kinds[1], f"result {index} is {kinds[0]}, not {kinds[1]}"
+            is_exact = not ours.is_floating_point() and not ours.is_complex()
+        if watcher.has_drawn or op.name.startswith(UNINITIALISED):
             continue
-        print(op.full_name, file=sys.stderr, flush=True)  # Names the operator that crashes.
-        torch.manual_seed(0)
-        has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-        found = op.sample_inputs("cpu", dtype, requires_grad=has_gradient)
-        found = list(itertools.islice(found, 20 * samples))
-        for sample in random.Random(0).sample(found, min(samples, len(found))):
-            for form in forms_of(op, sample):
-                try:
-                    if not compare(op, sample, form, TOLERANCES[dtype]):
-                        continue
-                except Exception as error:
-                    failures[op.full_name] = f"{form.__name__}: {sample.summary()}: {error!r}"
-                counts[form.__name__] += 1
-                compared.add(op.full_name)
-    return {"entries": len(compared), "comparisons": counts, "failures": failures}
-
-
-if __name__ == "__main__":
-    results = {name: sweep(int(sys.argv[1]), getattr(torch, name)) for name in sys.argv[2:]}
-    print(json.dumps(results, indent=1))
+        limit = 0 if is_exact else TOLERANCES.get(dtype, TOLERANCES[torch.float32])
+        try:
+            torch.testing.assert_close(
+                ours, theirs, check_device=False, equal_nan=True, rtol=limit, atol=limit
+            )
+        except AssertionError as error:
+            if rounds_otherwise and torch.is_tensor(ours) and ours.is_floating_point():
+                exact = form(op, sample.transform(widened), "cpu")[index]
+                if is_as_exact(ours, theirs, exact):
+                    continue
+            raise AssertionError(f"result {index}: {error}") from None
+    return True
