@@ -6,6 +6,7 @@
 
 #include "core/runtime/errors.h"
 #include "distributed/backend/dtypes.h"
+#include "ops/common/known_values.h"
 
 namespace npu::hccl {
 namespace {
@@ -46,6 +47,7 @@ void check_tensor(Kind kind, const Tensor& tensor, const Tensor& first) {
   if (tensor.numel() > 0 && (end > tensor.storage().nbytes() || !tensor.storage().data())) {
     refuse(kind, Code::kPointer, "A tensor's storage has been freed or shrunk.");
   }
+  ops::forget_values(tensor);  // It may be written to.
 }
 
 // What the driver is given for a tensor of the request.

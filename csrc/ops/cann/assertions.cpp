@@ -10,8 +10,8 @@
 
 #include "core/runtime/stream.h"
 #include "driver/cann/runtime/installation.h"
-#include "ops/cann/known_values.h"
 #include "ops/cann/model_step.h"
+#include "ops/common/known_values.h"
 
 namespace npu::ops::aclnn {
 namespace {

@@ -72,8 +72,16 @@ std::array<bool, 3> wanted_gradients(const Call& call) {
   return {mask[0].toBool(), mask[1].toBool(), mask[2].toBool()};
 }
 
-Tensor stored_as(const at::Scalar& number, Dtype type) {
-  return at::empty({2}, type).fill_(number)[0];  // With one element, nothing would be refused.
+Tensor stored_as(const at::Scalar& number, Dtype type, int64_t count) {
+  return at::empty({count == 1 ? 1 : 2}, type).fill_(number)[0];
+}
+
+bool holds(Dtype type, const at::Scalar& number) {
+  if (!has(kIntegers, type) || type == at::kLong || !number.isIntegral(/*includeBool=*/false))
+    return true;
+  const int64_t values = int64_t{1} << (8 * c10::elementSize(type));
+  const int64_t lowest = type == at::kByte ? 0 : -values / 2;
+  return number.toLong() >= lowest && number.toLong() < lowest + values;
 }
 
 bool is_rounded_by(Dtype type, const at::Scalar& number) {
@@ -83,6 +91,7 @@ bool is_rounded_by(Dtype type, const at::Scalar& number) {
 }
 
 Tensor resident(DeviceIndex index, const Tensor& values) {
+  const c10::InferenceMode outlives_inference(false);
   driver::Device& device = open_device(index);
   const size_t bytes = round_up(values.nbytes(), 32) + device.memory_rules().padding;
   void* memory = device.allocate(bytes);

@@ -98,8 +98,11 @@ inline Tensor converted(const Tensor& tensor, Dtype type) {
 }
 // Which of three gradients the argument `output_mask` asks for.
 std::array<bool, 3> wanted_gradients(const Call& call);
-// The number as the CPU would store it in this dtype. Throws if it overflows.
-Tensor stored_as(const at::Scalar& number, Dtype type);
+// The number as the CPU would store it in so many elements. It throws on overflow, unless that is
+// one.
+Tensor stored_as(const at::Scalar& number, Dtype type, int64_t count = 0);
+// False for an integer beyond the range of an integer dtype.
+bool holds(Dtype type, const at::Scalar& number);
 // Whether the dtype is of half precision, and does not hold the number.
 bool is_rounded_by(Dtype type, const at::Scalar& number);
 // A copy of a contiguous CPU tensor that is never freed. It lies outside the caching allocator and

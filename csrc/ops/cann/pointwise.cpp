@@ -78,6 +78,10 @@ Operands::Operands(const Call& call, Promotion promotion)
                                        : c10::scalar_to_tensor(value.toScalar()));
   }
   if (promotion == Promotion::kWide) {
+    // Only a quotient of floats takes its number as it is.
+    if (!c10::isFloatingType(type_) || call.schema.name().find("div") == std::string::npos) {
+      for (Tensor& each : inputs_) each = aclnn::converted(each, type_);
+    }
     type_ = c10::promoteTypes(type_, c10::isFloatingType(type_) ? at::kFloat : at::kLong);
   }
   result_ = result_for(inputs_, target, result_type);

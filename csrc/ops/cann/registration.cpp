@@ -6,9 +6,9 @@
 #include "core/memory/storage.h"
 #include "core/runtime/errors.h"
 #include "ops/cann/fallback.h"
-#include "ops/cann/known_values.h"
 #include "ops/cann/overrides.h"
 #include "ops/cann/table.h"
+#include "ops/common/known_values.h"
 
 namespace npu::ops {
 namespace aclnn {

@@ -9,6 +9,7 @@
 #include "core/memory/safety.h"
 #include "core/memory/storage.h"
 #include "core/runtime/runtime_options.h"
+#include "ops/common/known_values.h"
 #include "ops/registration.h"
 #include "profiler/trace.h"
 
@@ -98,6 +99,7 @@ Tensor copy_from(const Tensor& source, const Tensor& destination, bool non_block
     mark_safe(destination);
   }
   prepare_for_writing(destination.storage());
+  forget_values(destination);
   copy_across(destination, source, non_blocking);
   return destination;
 }

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from multiproc.harness import run_ranks
 from npu.memory.allocations import in_fresh_process
 
 import torch_npu
@@ -100,6 +101,14 @@ def test_they_are_checked_once_they_may_have_changed():
         indices.data.add_(1)
         return indices
 
+    def from_the_host(indices):
+        indices.data.copy_(torch.arange(1, 4))
+        return indices
+
+    def as_bytes(indices):
+        indices.untyped_storage().fill_(1)
+        return indices
+
     def in_inference(_):
         with torch.inference_mode():
             return torch.arange(3, device="npu").copy_(torch.arange(1, 4))
@@ -116,6 +125,8 @@ def test_they_are_checked_once_they_may_have_changed():
             lambda indices: indices.view(torch.int32) - 1,
             lambda indices: torch.arange(4, out=indices.resize_(0)),
             through_data,
+            from_the_host,
+            as_bytes,
             in_inference,
         ):
             with pytest.raises(RuntimeError, match="out of range"):
@@ -123,6 +134,17 @@ def test_they_are_checked_once_they_may_have_changed():
             torch_npu.npu.restart_device(0)
 
     in_fresh_process(body)
+
+
+def test_they_are_checked_after_a_collective():
+    def body(_):
+        indices = torch.arange(3, device="npu")
+        torch.distributed.all_reduce(indices)
+        with pytest.raises(RuntimeError, match="out of range"):
+            torch.ones(3).npu().index_select(0, indices).cpu()
+        torch_npu.npu.restart_device(torch.npu.current_device())
+
+    run_ranks(body, 2)
 
 
 def test_the_check_does_not_wait_for_the_stream():

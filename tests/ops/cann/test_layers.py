@@ -47,10 +47,40 @@ def test_the_numbers_are_the_same_whoever_watches(layer):
 
 
 def test_dropout_keeps_a_bit_for_each_element():
-    x, kept = torch.ones(1024, device="npu", requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each.nbytes), id):
-        dropout(x)
-    assert kept == [128]
+    x = torch.ones(2**16, device="npu", requires_grad=True)
+    before = torch.npu.memory_allocated()
+    out = dropout(x)
+    assert torch.npu.memory_allocated() - before - out.nbytes < x.numel() // 4
+
+
+@pytest.mark.parametrize("layer", [attend, dropout])
+def test_a_checkpoint_may_be_watched_in_one_direction(layer):
+    x = torch.randn(2, 2, 5, 8).npu().requires_grad_()
+    expected = result_and_gradient(layer, x)
+
+    def watched(x):
+        with FlopCounterMode(display=False):
+            return checkpoint(layer, x, use_reentrant=False)
+
+    assert_close(result_and_gradient(watched, x), expected)
+
+
+def test_attention_trains_after_a_first_call_in_inference_mode():
+    def body():
+        x = torch.randn(1, 2, 4, 8).npu()
+        with torch.inference_mode():
+            attend(x)
+        attend(x.requires_grad_()).sum().backward()
+
+    in_fresh_process(body)
+
+
+def test_attentions_gradient_is_the_same_when_it_is_watched():
+    x, seen = torch.randn(1, 2, 4, 8).npu().requires_grad_(), torch.ones(4, 4).tril(-1).bool().npu()
+    out = F.scaled_dot_product_attention(x, x, x, seen, dropout_p=0.25)
+    expected = torch.autograd.grad(out, x, x, retain_graph=True)
+    with FlopCounterMode(display=False):
+        assert_close(torch.autograd.grad(out, x, x), expected)
 
 
 def test_dropout_has_every_kind_of_derivative():
@@ -68,7 +98,7 @@ def test_attention_refuses_a_second_derivative(mode):
     x = torch.randn(1, 2, 4, 8, device="npu", requires_grad=True)
     with mode, pytest.raises(RuntimeError, match="derivative"):
         (grad,) = torch.autograd.grad(attend(x).sum(), x, create_graph=True)
-        grad.sum().backward()
+        torch.autograd.grad(grad.sum() + x.sum(), x)
 
 
 @pytest.mark.parametrize("chip", ["Ascend910B1", "Ascend950PR"])

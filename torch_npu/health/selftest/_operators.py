@@ -101,24 +101,22 @@ def _with_gaps(op: Any, sample: Sample, outputs: dict[str, Any]) -> list[Sample]
 
 def _fits(schema: torch.FunctionSchema, sample: Sample) -> bool:
     parameters = [each for each in schema.arguments if not each.is_out]
-    if len(sample) > len(parameters):
-        return False
-    for parameter, value in zip(parameters, sample, strict=False):
-        kind = str(parameter.type).removeprefix("Optional[")
-        is_tensor = isinstance(value, Tensor | OnHost)
-        wanted = kind.startswith("Tensor"), kind.startswith("List")
-        if value is None:
-            if not isinstance(parameter.type, torch.OptionalType):
-                return False
-        elif wanted != (is_tensor, isinstance(value, list)):
-            return False
-        elif (
-            isinstance(value, list)
-            and value
-            and ("Tensor" in kind) == isinstance(value[0], int | float)
-        ):
-            return False
-    return all(each.has_default_value() for each in parameters[len(sample) :])
+    return (
+        len(sample) <= len(parameters)
+        and all(map(_is_of_type, sample, (each.type for each in parameters)))
+        and all(each.has_default_value() for each in parameters[len(sample) :])
+    )
+
+
+def _is_of_type(value: Any, kind: Any) -> bool:
+    """It tells apart only tensors, lists, None and the rest."""
+    if isinstance(kind, torch.OptionalType):
+        return value is None or _is_of_type(value, kind.getElementType())
+    if isinstance(kind, torch.ListType):
+        member = kind.getElementType()
+        return isinstance(value, list) and all(_is_of_type(each, member) for each in value)
+    is_tensor = isinstance(value, Tensor | OnHost)
+    return not isinstance(value, list | None) and is_tensor == isinstance(kind, torch.TensorType)
 
 
 def _run(op: Any, sample: Sample, device: str, outputs: dict[str, Any]) -> list[Any]:

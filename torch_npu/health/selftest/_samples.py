@@ -174,6 +174,8 @@ def whole_divisions(r: TensorMaker) -> list[Sample]:
     signs = torch.tensor([1, -1, 1, -1, 1]).to(r.dtype) if r.dtype.is_signed else 1
     samples: list[Sample] = [(x * 7, r.positive(4, 1) * signs) for x in r.layouts()]
     samples += [(r(5) * 7, OnHost(torch.tensor(3))), (r(2, 0), r.positive())]
+    if not r.dtype.is_floating_point:
+        samples.append((r(5) * 7, OnHost(torch.tensor(300))))  # In a byte, that is 44.
     return samples if r.dtype.is_floating_point else [*samples, (r.extremes(), r.positive(4) + 2)]
 
 

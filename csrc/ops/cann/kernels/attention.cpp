@@ -1,11 +1,12 @@
 // npu_fusion_attention and scaled_dot_product_attention on the vendor's kernels.
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/_scaled_dot_product_fused_attention_overrideable.h>
+#include <ATen/ops/_scaled_dot_product_fused_attention_overrideable_backward.h>
 #include <ATen/ops/atleast_1d.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 #include <torch/csrc/autograd/custom_function.h>
-#include <torch/csrc/autograd/functions/basic_ops.h>
+#include <cfloat>
 
 #include "core/graph/capture.h"
 #include "core/runtime/errors.h"
@@ -63,24 +64,26 @@ Flash prepared(const Call& call) {
 class Sdpa {
  public:
   // Without the mask, unless it is causal.
-  explicit Sdpa(const Call& call)
-      : by_position_(call.tensor("query").stride(1) < call.tensor("query").stride(2)),
-        flash(turned(call.tensor("query")), turned(call.tensor("key")),
-              turned(call.tensor("value")), by_position_ ? "BSND" : "BNSD",
-              call.tensor("query").size(-1)) {
-    flash.scale = call["scale"].toOptional<double>().value_or(1 / std::sqrt(flash.head_size));
-    flash.keep = 1 - call.real("dropout_p");
-    if (call.flag("is_causal")) {
+  Sdpa(In query, In key, In value, std::optional<double> scale, double dropout, bool is_causal)
+      : by_position_(query.stride(1) < query.stride(2)),
+        flash(turned(query), turned(key), turned(value), by_position_ ? "BSND" : "BNSD",
+              query.size(-1)) {
+    flash.scale = scale.value_or(1 / std::sqrt(flash.head_size));
+    flash.keep = 1 - dropout;
+    if (is_causal) {
       flash.mask = causal_mask(flash.query.device().index());
       flash.sparse_mode = Flash::kCausal;
       flash.after = 0;
     }
   }
+  explicit Sdpa(const Call& call)
+      : Sdpa(call.tensor("query"), call.tensor("key"), call.tensor("value"),
+             call["scale"].toOptional<double>(), call.real("dropout_p"), call.flag("is_causal")) {}
 
   // The vendor's kernel gives zeros for a query that sees nothing.
-  void show_only(const Tensor& seen) {
-    if (!seen.defined()) return;
-    flash.mask = for_all_scores(seen.logical_not());
+  void hide(const Tensor& hidden) {
+    if (!hidden.defined()) return;
+    flash.mask = for_all_scores(hidden);
     flash.has_blind_rows = true;
   }
 
@@ -121,54 +124,63 @@ class Sdpa {
   Flash flash;
 };
 
+Tensor on_host(uint64_t value) {
+  return at::scalar_tensor(static_cast<int64_t>(value), at::kLong);
+}
+
+Tensor logsumexp_of(In max, In sum) {
+  return sum.select(-1, 0).log().add_(max.select(-1, 0));
+}
+
 // Keeps the vendor's own statistics and mask for backward. ATen's operator would have them
 // converted in both directions.
 struct FlashAttention : torch::autograd::Function<FlashAttention> {
-  struct Options : torch::CustomClassHolder {
-    explicit Options(const Sdpa& call) : sdpa(call) {
-      Flash& flash = sdpa.flash;
-      flash.query = flash.key = flash.value = flash.mask = Tensor();  // Autograd keeps these.
-    }
-    Sdpa sdpa;
-  };
-
-  static Tensor forward(AutogradContext* context, In query, In key, In value, const Sdpa* sdpa) {
-    std::array<Tensor, 3> results;
-    with_torch_errors([&] { results = sdpa->flash.forward(); });
-    const auto& [turned_out, max, sum] = results;
+  static Tensor forward(AutogradContext* context, In query, In key, In value, const Call* call) {
+    const Tensor seen = call->tensor("attn_mask");
+    const Tensor hidden = seen.defined() ? without_repeats(seen).logical_not() : Tensor();
+    Sdpa sdpa(*call);
+    sdpa.hide(hidden);
+    sdpa.draw_dropout();
+    const auto [turned_out, max, sum] = sdpa.flash.forward();
     // As no view, so that it may be changed in place.
-    const Tensor out = sdpa->turned(turned_out).variable_data();
-    context->save_for_backward({query, key, value, out, max, sum, sdpa->flash.mask});
-    context->saved_data["options"] = c10::IValue::make_capsule(c10::make_intrusive<Options>(*sdpa));
+    const Tensor out = sdpa.turned(turned_out).variable_data();
+    context->save_for_backward({query, key, value, out, max, sum, hidden});
+    context->saved_data = {{"scale", sdpa.flash.scale},
+                           {"dropout", call->real("dropout_p")},
+                           {"is_causal", call->flag("is_causal")},
+                           {"seed", static_cast<int64_t>(sdpa.flash.dropout.seed)},
+                           {"offset", static_cast<int64_t>(sdpa.flash.dropout.offset)}};
     return out;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    Sdpa sdpa = static_cast<Options&>(*context->saved_data["options"].toCapsule()).sdpa;
     const variable_list saved = context->get_saved_variables();
-    Flash& flash = sdpa.flash;
-    flash.mask = saved[6];
+    In grad = grads[0], query = saved[0], key = saved[1], value = saved[2], out = saved[3];
+    In max = saved[4], sum = saved[5], hidden = saved[6];
+    auto& options = context->saved_data;
+    const double scale = options["scale"].toDouble(), dropout = options["dropout"].toDouble();
+    const bool is_causal = options["is_causal"].toBool();
+    const RandomPosition position{static_cast<uint64_t>(options["seed"].toInt()),
+                                  static_cast<uint64_t>(options["offset"].toInt())};
+    if (c10::GradMode::is_enabled() || !is_unobserved(grad)) {
+      // ATen's operator knows about transforms, and that it has no derivative.
+      Tensor logsumexp = logsumexp_of(max, sum);
+      if (hidden.defined()) logsumexp.masked_fill_(at::atleast_1d(hidden).all(-1), FLT_MAX);
+      const auto found = at::_scaled_dot_product_fused_attention_overrideable_backward(
+          grad, query, key, value, hidden.defined() ? hidden.logical_not() : Tensor(),
+          {true, true, true, false}, out, logsumexp, Tensor(), Tensor(), query.size(2), key.size(2),
+          dropout, is_causal, on_host(position.seed), on_host(position.offset), scale);
+      return {std::get<0>(found), std::get<1>(found), std::get<2>(found), Tensor()};
+    }
     variable_list found;
-    {
-      const c10::AutoGradMode without_graph(false);
-      flash.query = sdpa.turned(saved[0]), flash.key = sdpa.turned(saved[1]);
-      flash.value = sdpa.turned(saved[2]);
-      with_torch_errors([&] {
-        for (In each :
-             flash.backward(sdpa.turned(grads[0]), sdpa.turned(saved[3]), saved[4], saved[5])) {
-          found.push_back(sdpa.turned(each).variable_data());
-        }
-      });
-    }
-    if (c10::GradMode::is_enabled()) {
-      for (Tensor& each : found) each.requires_grad_();
-      found =
-          torch::autograd::DelayedError(
-              "scaled_dot_product_attention has no second derivative on the vendor's kernel. Use "
-              "sdpa_kernel(SDPBackend.MATH).",
-              3)
-              .apply(std::move(found));
-    }
+    with_torch_errors([&] {
+      Sdpa sdpa(query, key, value, scale, dropout, is_causal);
+      sdpa.hide(hidden);
+      sdpa.flash.dropout = position;
+      for (In each : sdpa.flash.backward(sdpa.turned(grad), sdpa.turned(out), max, sum)) {
+        found.push_back(sdpa.turned(each));
+      }
+    });
     found.emplace_back();
     return found;
   }
@@ -216,14 +228,10 @@ Results sdpa(const Call& call) {
   const Flash& flash = sdpa.flash;
   const auto [out, max, sum] = flash.forward();
   const auto [batch, heads, queries, keys] = flash.scores_sizes();
-  const auto on_host = [](uint64_t value) {
-    return at::scalar_tensor(static_cast<int64_t>(value), at::kLong);
-  };
   const Tensor result = sdpa.turned(out);
   result.copy_(sdpa.without_blind_rows(result));
-  const Tensor logsumexp = sum.select(-1, 0).log().add_(max.select(-1, 0));
   return {result,
-          logsumexp,
+          logsumexp_of(max, sum),
           Tensor(),
           Tensor(),
           queries,
@@ -266,13 +274,7 @@ void choose_attention(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Tensor result;
   if (call.all_inputs(is_unobserved)) {
     common_device(op, call.values);  // For its checks.
-    std::optional<Sdpa> sdpa;
-    with_torch_errors([&] {
-      const c10::AutoGradMode without_graph(false);
-      sdpa.emplace(call).show_only(call.tensor("attn_mask"));
-      sdpa->draw_dropout();
-    });
-    result = FlashAttention::apply(query, key, value, &*sdpa);
+    with_torch_errors([&] { result = FlashAttention::apply(query, key, value, &call); });
   } else {
     result = std::get<0>(at::_scaled_dot_product_fused_attention_overrideable(
         query, key, value, call["attn_mask"].toOptional<Tensor>(), call.real("dropout_p"),

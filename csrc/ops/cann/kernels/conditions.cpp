@@ -1,5 +1,6 @@
 // Conditions that several rows of the table share. Most calls that fail one are mistakes, for which
 // the CPU's kernel has the words.
+#include <ATen/SavedTensorHooks.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include "ops/cann/kernels/kernels.h"
 
@@ -30,8 +31,8 @@ bool has_one_size(const Call& call) {
 // The CPU raises for a whole number that is divided by 0, and only the host can see one.
 bool has_valid_divisor(const Call& call) {
   const Tensor divisor = call.tensor("other");
-  return !divisor.is_cpu() || c10::isFloatingType(arithmetic_type(call, Promotion::kCommon)) ||
-         divisor.item<double>() != 0;
+  const Dtype type = arithmetic_type(call, Promotion::kCommon);
+  return !divisor.is_cpu() || c10::isFloatingType(type) || divisor.to(type).item<int64_t>() != 0;
 }
 
 bool has_bool_mask(const Call& call) {
@@ -44,6 +45,7 @@ bool fits_factor(const Call& call) {
   const at::Scalar factor = *call.number(call["alpha"].isNone() ? "value" : "alpha");
   const Dtype type = arithmetic_type(call, Promotion::kCommon);
   if (type == at::kBool) return !factor.isFloatingPoint() && factor.toLong() == 1;
+  if (!holds(type, factor)) return false;
   // The vendor carries it in fp32 for int32, and takes for 1 whatever is 1 in fp32.
   const double given = factor.toDouble(), rounded = static_cast<float>(given);
   if (rounded != given && (type == at::kInt || (type == at::kDouble && rounded == 1))) return false;
@@ -57,15 +59,19 @@ bool can_subtract(const Call& call) {
 
 bool can_raise(const Call& call) {
   const c10::IValue& exponent = call["exponent"];
-  return c10::isFloatingType(arithmetic_type(call, Promotion::kCommon)) ||
-         (exponent.isInt() && exponent.toInt() >= 0);
+  const Dtype type = arithmetic_type(call, Promotion::kCommon);
+  return c10::isFloatingType(type) ||
+         (exponent.isInt() && exponent.toInt() >= 0 && holds(type, exponent.toInt()));
 }
 
 bool has_bound(const Call& call) {
   const auto is_given = [](const c10::IValue& bound) {
     return bound.isTensor() ? bound.toTensor().defined() : !bound.isNone();
   };
-  return is_given(call["min"]) || is_given(call["max"]);
+  const auto fits = [&](const c10::IValue& bound) {
+    return !bound.isInt() || holds(arithmetic_type(call, Promotion::kCommon), bound.toInt());
+  };
+  return (is_given(call["min"]) || is_given(call["max"])) && fits(call["min"]) && fits(call["max"]);
 }
 
 bool has_known_approximation(const Call& call) {
@@ -81,6 +87,7 @@ bool is_unobserved(const Tensor& tensor) {
        c10::DispatchKey::NestedTensor});
   return !tensor.key_set().has_any(kWrappers) &&
          !c10::impl::TorchDispatchModeTLS::any_modes_set() &&
+         !at::SavedTensorDefaultHooks::get_hooks() &&
          !c10::impl::tls_is_dispatch_key_included(
              c10::DispatchKey::FuncTorchDynamicLayerBackMode) &&
          !c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) &&

@@ -7,7 +7,6 @@
 #include <ATen/native/Resize.h>
 #include <ATen/ops/cat_meta_dispatch.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/promote_types.h>
 #include <ATen/ops/view_as_real.h>
 #include <numeric>
 
@@ -95,7 +94,6 @@ void copy(const Tensor& destination, const Tensor& source) {
         .build();
   }
   if (destination.numel() == 0) return;
-  forget_values(destination);
   with_torch_errors([&] {
     if (!can_copy(destination, source)) return copy_on_cpu(destination, source);
     if (has_same_bytes(destination, source)) return copy_bytes(destination, source);
@@ -118,8 +116,10 @@ Results fill(const Call& call) {
     const Tensor& source = value.toTensor();
     once.copy_(source.is_alias_of(self) ? source.clone() : source);
   } else {
-    const at::Scalar given = value.isTensor() ? value.toTensor().item() : value.toScalar();
-    const Tensor target = as_usual(once), number = as_usual(stored_as(given, self.scalar_type()));
+    const at::Scalar given =
+        value.isTensor() ? value.toTensor().to(self.dtype()).item() : value.toScalar();
+    const Tensor target = as_usual(once),
+                 number = as_usual(stored_as(given, self.scalar_type(), self.numel()));
     // The vendor would fill uint8 on its slow AI CPU.
     const Dtype type = target.scalar_type() == at::kByte ? at::kChar : target.scalar_type();
     InplaceFillScalar(target.view(type), number.view(type).item());
@@ -165,7 +165,8 @@ Results arange(const Call& call) {
   }
   // Counting in integers leaves no doubt about the length, and adds up no rounding errors.
   Arange(at::Scalar(0), at::Scalar(size), at::Scalar(1), steps);
-  const Tensor wide = steps.to(at::promote_types(out.scalar_type(), at::kFloat));
+  const Tensor wide =
+      steps.to(c10::promoteTypes(out.scalar_type(), size > 1 << 24 ? at::kDouble : at::kFloat));
   return {out.copy_(wide.mul_(step).add_(start).view(out.sizes()))};
 }
 
@@ -236,6 +237,7 @@ Results split(const Call& call) {
     SplitWithSize(call.self().narrow(dim, start, length), lengths, dim, piece.out);
     start += length;
   });
+  count_writes(call["out"].toTensorVector());
   return {};
 }
 

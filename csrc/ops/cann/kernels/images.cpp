@@ -5,6 +5,7 @@
 
 #include <cfloat>
 
+#include "ops/cann/assertions.h"
 #include "ops/cann/kernels/rows.h"
 
 namespace npu::ops::aclnn {
@@ -132,7 +133,7 @@ Results max_pool(const Call& call) {
                        w.rounds_up, fresh(ordered, meta.sizes()), indices);
   const Tensor places = indices.to(at::kLong);
   Gather(self.flatten(-2), self.dim() - 2, places.flatten(-2), out.flatten(-2));
-  return {out, places};
+  return {out, remember_values(places, {0, self.size(-2) * self.size(-1) - 1})};
 }
 
 Results max_pool_backward(const Call& call) {
@@ -142,9 +143,10 @@ Results max_pool_backward(const Call& call) {
   at::meta::max_pool2d_with_indices_backward(grad, self, w.size, w.stride, w.padding, w.dilation,
                                              w.rounds_up, indices);
   const Tensor out = fresh(self, self.sizes(), at::kFloat);
-  MaxPool2dWithIndicesBackward(grad.to(at::kFloat), self.to(at::kFloat), indices.to(at::kInt),
-                               both(w.size), both(w.stride, w.size), both(w.padding), {1, 1},
-                               w.rounds_up, out);
+  MaxPool2dWithIndicesBackward(
+      grad.to(at::kFloat), self.to(at::kFloat),
+      checked_indices(call, indices, 0, self.size(-2) * self.size(-1)).to(at::kInt), both(w.size),
+      both(w.stride, w.size), both(w.padding), {1, 1}, w.rounds_up, out);
   return {out.to(self.dtype())};
 }
 

@@ -278,16 +278,17 @@ bool can_index_put(const Call& call) {
 Results index_put(const Call& call) {
   const Tensor self = call.self();
   Tensor values = call.tensor("values");
-  at::assert_no_overlap(self, values);
   // `x[mask] = number` need not wait to learn how many elements that is.
   if (const std::vector<Tensor> given = indices_of(call);
       given.size() == 1 && is_mask(given[0]) && values.dim() == 0 && !call.flag("accumulate")) {
     Tensor mask = given[0].to(self.device());
     if (mask.is_alias_of(self)) mask = mask.clone();
     while (mask.dim() < self.dim()) mask = mask.unsqueeze(-1);
-    return {values.is_cpu() ? self.masked_fill_(mask, values.item())
-                            : self.masked_fill_(mask, values)};
+    return {values.is_cpu()
+                ? self.masked_fill_(mask, values.item())
+                : self.masked_fill_(mask, values.is_alias_of(self) ? values.clone() : values)};
   }
+  at::assert_no_overlap(self, values);
   const Selection selection(call);
   if (values.is_cpu()) values = fresh(self, {}).fill_(values);
   values = values.expand(selection.shown_sizes).movedim(selection.shown_at, selection.front);

@@ -5,8 +5,8 @@
 // falls back if that is missing.
 #pragma once
 
-#include "ops/cann/known_values.h"
 #include "ops/cann/pointwise.h"
+#include "ops/common/known_values.h"
 
 namespace npu::ops::aclnn {
 
@@ -14,6 +14,7 @@ Condition has_data, has_one_dtype, has_data_of_one_dtype, is_on_device;
 
 // Whether the tensor is plain memory, and no subclass, mode or transform sees the operators that it
 // goes through. Autograd may then keep what suits the vendor's kernels, and not what ATen defines.
+// Not under hooks for saved tensors: checkpointing must save the same twice, whoever watches.
 bool is_unobserved(const Tensor& tensor);
 
 // The vendor's codes for the precision of a matrix product or a convolution.

@@ -33,11 +33,6 @@ void cut(c10::ArrayRef<List> lists, List out, size_t length,
   }
 }
 
-// Autograd counts the versions of a list only through the loop that these operators replace.
-void count_writes(List written) {
-  for (const Tensor& each : written) each.unsafeGetTensorImpl()->bump_version();
-}
-
 // Each list has one dtype. The vendor's outputs must be contiguous.
 bool are_alike(const std::vector<std::vector<Tensor>>& lists) {
   const std::vector<Tensor>& first = lists.front();
@@ -47,6 +42,37 @@ bool are_alike(const std::vector<std::vector<Tensor>>& lists) {
              each.is_contiguous() && !each.is_cpu() && each.device() == first.front().device();
     });
   });
+}
+
+// Whether what an entry writes is read or written by no other, since one launch keeps no order. The
+// tensors of the lists are contiguous.
+bool are_independent(const Call& call, const std::vector<std::vector<Tensor>>& lists) {
+  if (!call.is_in_place()) return true;
+  using Span = std::pair<uintptr_t, uintptr_t>;
+  const auto span_of = [](In each) {
+    // Unlike data_ptr(), this does not throw for a storage that was freed.
+    const auto begin = reinterpret_cast<uintptr_t>(each.storage().data()) +
+                       each.storage_offset() * each.itemsize();
+    return Span(begin, begin + each.nbytes());
+  };
+  std::vector<Span> written;
+  for (const Tensor& each : lists.front()) {
+    if (each.numel() > 0) written.push_back(span_of(each));
+  }
+  std::ranges::sort(written);
+  const auto overlap = [](Span a, Span b) { return a.second > b.first; };
+  if (std::ranges::adjacent_find(written, overlap) != written.end()) return false;
+  const auto is_written = [&](Span read) {
+    const auto next = std::ranges::upper_bound(written, read.first, {}, &Span::second);
+    return next != written.end() && next->first < read.second;
+  };
+  for (const auto& list : std::span(lists).subspan(1)) {
+    for (size_t i = 0; i < list.size(); ++i) {
+      if (span_of(list[i]) != span_of(lists.front()[i]) && is_written(span_of(list[i])))
+        return false;
+    }
+  }
+  return !call["other"].isTensor() || !is_written(span_of(call.tensor("other")));
 }
 
 // The vendor rounds a number to fp16 for such a list, and keeps it in fp32 for the others.
@@ -72,11 +98,15 @@ void for_each_piece(std::initializer_list<List> lists, size_t length,
   cut(lists, *lists.begin(), length, launch);
 }
 
+void count_writes(List written) {
+  for (const Tensor& each : written) each.unsafeGetTensorImpl()->bump_version();
+}
+
 bool can_take_lists(const Call& call) {
   const auto lists = lists_of(call);
   const Dtype type = call.first().scalar_type();
   const c10::IValue& numbers = call["scalars"];
-  return are_alike(lists) &&
+  return are_alike(lists) && are_independent(call, lists) &&
          std::ranges::all_of(lists, [&](auto& list) { return list.front().dtype() == type; }) &&
          (numbers.isNone() || numbers.toListRef().size() == lists.front().size()) &&
          std::ranges::all_of(call.values, [&](auto& each) { return stays_whole(each, type); });
@@ -142,7 +172,7 @@ Results list_norms(const Call& call) {
 // The vendor converts only between fp32 and half precision.
 bool can_copy_lists(const Call& call) {
   const auto lists = lists_of(call);
-  if (!are_alike(lists)) return false;
+  if (!are_alike(lists) || !are_independent(call, lists)) return false;
   const Dtype to = lists[0].front().scalar_type(), from = lists[1].front().scalar_type();
   return to == from || (has(kFloats, to) && has(kFloats, from) && has(types(to, from), at::kFloat));
 }

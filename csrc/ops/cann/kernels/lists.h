@@ -22,7 +22,10 @@ void for_each_piece(std::initializer_list<List> lists, size_t length,
 Results in_pieces(const Call& call, size_t in_place, size_t otherwise,
                   c10::function_ref<void(const Piece&)> launch);
 
-// Whether the lists match in length and sizes, and have one dtype and one device.
+// Autograd counts the versions of a list only through the loop that these operators replace.
+void count_writes(List written);
+
+// Whether the lists match in length and sizes, have one dtype and one device, and need no order.
 Condition can_take_lists;
 
 }  // namespace npu::ops::aclnn

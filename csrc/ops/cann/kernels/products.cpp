@@ -25,10 +25,14 @@ Tensor product(const Tensor& left, const Tensor& right, std::optional<int8_t> ma
 // With a beta of zero, NaN in `self` does not count.
 Tensor scaled_sum(const Call& call, const Tensor& self, const Tensor& left, const Tensor& right) {
   const at::Scalar alpha = *call.number("alpha"), beta = *call.number("beta");
-  // The product may leave fp16's range before it is scaled. HF32 holds any fp16 exactly.
-  const Tensor multiplied = left.scalar_type() == at::kHalf && alpha.toDouble() != 1
-                                ? product(left.to(at::kFloat), right.to(at::kFloat), kHf32)
-                                : product(left, right);
+  // The product must not be rounded before it is added to, nor leave fp16's range before it is
+  // scaled. HF32 holds any half precision exactly.
+  const Dtype type = left.scalar_type();
+  const bool widens =
+      has(kHalves, type) && (beta.toDouble() != 0 || (type == at::kHalf && alpha.toDouble() != 1));
+  const Tensor multiplied =
+      widens ? product(left.to(at::kFloat), right.to(at::kFloat), kHf32) : product(left, right);
+  self.expand(multiplied.sizes());  // Throws if it cannot.
   if (alpha.toDouble() != 1) multiplied.mul_(alpha);
   if (beta.toDouble() != 0) multiplied.add_(self, beta);
   return multiplied.to(left.scalar_type());

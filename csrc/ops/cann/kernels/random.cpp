@@ -155,7 +155,10 @@ bool can_sample(const Call& call) {
 }
 
 Results multinomial(const Call& call) {
-  const Tensor self = call.self().to(at::kFloat);
+  Tensor self = call.self();
+  // fp32 may not hold the weights themselves.
+  if (self.scalar_type() == at::kDouble) self = self / self.abs().amax(-1, /*keepdim=*/true);
+  self = self.to(at::kFloat);
   // The smallest is NaN if any is. The vendor's kernel would give an index all the same.
   const auto [smallest, largest] = self.aminmax(-1);
   assert_none((smallest.ge(0) & largest.gt(0) & largest.lt(INFINITY)).logical_not_(),

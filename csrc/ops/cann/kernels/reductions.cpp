@@ -124,9 +124,11 @@ Results sum(const Call& call) {
 
 Results mean(const Call& call) {
   const Dtype type = accumulation_type(call, /*widens_integers=*/false);
-  const Reduction r(call, type, type);
-  r.is_empty() ? void(r.result.fill_(NAN)) : Mean(r.input, r.dims, true, type, r.kept);
-  return {r.result};
+  // Only the mean is narrowed, and not each element.
+  const Dtype wide = has(kHalves, type) && call.self().scalar_type() != type ? at::kFloat : type;
+  const Reduction r(call, wide, wide);
+  r.is_empty() ? void(r.result.fill_(NAN)) : Mean(r.input, r.dims, true, wide, r.kept);
+  return {converted(r.result, type)};
 }
 
 Results vector_norm(const Call& call) {

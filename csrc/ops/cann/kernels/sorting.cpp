@@ -16,7 +16,8 @@ Tensor sortable(const Tensor& tensor) {
 }
 
 Tensor positions_in(const Tensor& sorted, const Tensor& values, bool as_int32, bool right) {
-  const Dtype common = at::result_type(sorted, values);
+  Dtype common = at::result_type(sorted, values);
+  if (values.is_cpu() && !holds(common, values.item())) common = at::kLong;
   const Dtype type = common == at::kBFloat16 ? at::kFloat : common;
   const Tensor sought = values.is_cpu() ? fresh(sorted, {}, common).fill_(values) : values;
   const Tensor out = fresh(sorted, values.sizes(), as_int32 ? at::kInt : at::kLong);
@@ -98,7 +99,9 @@ Results isin(const Call& call) {
       found |= sought.unsqueeze(1).eq(some).any(1);
   } else {
     const Tensor sorted = std::get<0>(known.sort());
-    const Tensor places = at::searchsorted(sorted, sought).clamp_max_(sorted.numel() - 1);
+    const Tensor ordered =
+        sorted.is_floating_point() ? sorted.nan_to_num(INFINITY, INFINITY, -INFINITY) : sorted;
+    const Tensor places = at::searchsorted(ordered, sought).clamp_max_(sorted.numel() - 1);
     found = sorted.index_select(0, places).eq(sought);
   }
   return {(call.flag("invert") ? found.logical_not_() : found).view(elements.sizes())};

@@ -16,6 +16,7 @@ rows:
   - operators: arange.start_out
     dtypes: floats float64 indices
     kernel: arange
+    when: ["call.target().is_floating_point() || step.toDouble() == std::trunc(step.toDouble())"]
     samples: "[(0, 7, 1), (5, -4, -2), (0.5, 2, 0.25), (3, 3, 1)]"
     sample_dtypes: float32
   - operators: linspace.out

@@ -28,7 +28,7 @@ rows:
   - operators: index_add
     dtypes: numbers
     kernel: index_add
-    when: [can_index_rows, "self.is_floating_point() || !alpha.isFloatingPoint()"]
+    when: [can_index_rows, "self.is_floating_point() || !alpha.isFloatingPoint()", "holds(self.scalar_type(), alpha)"]
     samples: "[(x, 1, r.index(4, n), r(3, n, 5), k) for x in r.layouts() for n, k in ((6, 1), (2, 3), (0, 1))]"
   - operators: index_copy
     dtypes: usual
