@@ -41,8 +41,9 @@ target_precompile_headers(hot_path PRIVATE csrc/pch.h)
 # Everything but the bindings, so that a C++ program can use it without Python. The sources that are
 # added here run rarely or spend their time in ATen, and -O1 saves a third of their compile time.
 add_library(torch_npu SHARED csrc/profiler/kineto/plugin.cpp ${generated}/ops/cann/table.cpp)
-add_unit(torch_npu first_kernels ops/cann/kernels/[a-f]*.cpp)
-add_unit(torch_npu last_kernels ops/cann/kernels/[g-z]*.cpp)
+foreach(initials a-d e-l m-z)
+  add_unit(torch_npu kernels_${initials} ops/cann/kernels/[${initials}]*.cpp)
+endforeach()
 add_unit(torch_npu setup *.cpp api/*.cpp distributed/bootstrap/*.cpp distributed/watchdog/*.cpp)
 target_compile_options(torch_npu PRIVATE -O1)
 target_include_directories(torch_npu SYSTEM PRIVATE ${torch_folder}/include/kineto)

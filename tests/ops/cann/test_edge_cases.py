@@ -56,6 +56,7 @@ def outcome(compute, device):
         lambda t: t([-6e4], half).addmv(t([[300, 300]], half), t([150, 150], half)),
         lambda t: t([-256], bfloat16).addmv(t([[256, 1]], bfloat16), t([1, 1], bfloat16)),
         lambda t: t([1e5, -99999]).mean(dtype=half),
+        lambda t: torch.linspace(0, 1e5, 5, out=t([], half)),
         listed_twice,
         shifted,
         by_own_element,

@@ -49,7 +49,8 @@ rows:
     samples: "[(*each, 0.1) for each in unary(r)]"
   - operators: leaky_relu_backward
     dtypes: floats
-    elementwise: LeakyReluBackward(x.expanded(0), x.expanded(1), negative_slope, self_is_result, out)
+    elementwise: >-
+      LeakyReluBackward(x.expanded(0), x.expanded(1), negative_slope, self_is_result, out)
     promotion: keep
     when: [has_one_dtype, "!self_is_result || negative_slope.toDouble() >= 0"]
     samples: "[(*each, 0.1, is_result) for each in r.pairs() for is_result in (False, True)]"
@@ -60,10 +61,12 @@ rows:
     samples: "[*unary(r), (r(3, 4), 1.5, 1.1, 0.5)]"
   - operators: elu_backward
     dtypes: floats
-    elementwise: EluBackward(x.expanded(0), alpha, scale, input_scale, is_result, x.expanded(1), out)
+    elementwise: >-
+      EluBackward(x.expanded(0), alpha, scale, input_scale, is_result, x.expanded(1), out)
     promotion: keep
     when: [has_one_dtype, "!is_result || alpha.toDouble() >= 0"]
-    samples: "[(a, 1.5, 1.1, 0.5, is_result, b) for a, b in r.pairs() for is_result in (False, True)]"
+    samples: >-
+      [(a, 1.5, 1.1, 0.5, is_result, b) for a, b in r.pairs() for is_result in (False, True)]
   - operators: hardtanh
     dtypes: floats
     elementwise: Hardtanh(self, min_val, max_val, out)

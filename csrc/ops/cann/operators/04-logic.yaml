@@ -90,7 +90,8 @@ rows:
     dtypes: usual -float64 -int16 -uint8
     kernel: fill_by_mask
     when: [can_fill_by_mask]
-    samples: "[(r(2, 0), r.mask(0), 1), (r(), r.mask(), r.extremes().nan_to_num(0, 0).min().item())]"
+    samples: >-
+      [(r(2, 0), r.mask(0), 1), (r(), r.mask(), r.extremes().nan_to_num(0, 0).min().item())]
   - operators: masked_fill_.Scalar masked_fill_.Tensor
     dtypes: usual
     elementwise: masked_fill(x)

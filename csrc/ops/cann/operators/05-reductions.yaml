@@ -78,7 +78,10 @@ rows:
   - operators: histc
     dtypes: floats
     kernel: histc
-    when: &has_bins [bins > 0, min.toDouble() <= max.toDouble(), "std::isfinite(max.toDouble() - min.toDouble())"]
+    when: &has_bins
+      - bins > 0
+      - min.toDouble() <= max.toDouble()
+      - std::isfinite(max.toDouble() - min.toDouble())
     samples: "[(r(0), 3, 0, 1), (r.distinct(5, 4).T, 3), (r.distinct(20) + 0.5, 4, 2, 10)]"
   - operators: histc
     dtypes: integers

@@ -23,7 +23,10 @@ rows:
     dtypes: floats
     call: Linspace(start, end, steps, out)
     outputs: {out: "fresh(call.target(), {steps})"}
-    when: [steps >= 0]
+    when:
+      - steps >= 0
+      - call.target().dtype() != at::kHalf || std::abs(start.toDouble()) <= 65504
+      - call.target().dtype() != at::kHalf || std::abs(end.toDouble()) <= 65504
     samples: "[(0, 1, 5), (2.5, -1, 4), (3, 4, 1), (0, 1, 0)]"
     sample_dtypes: float32
   - operators: eye.m_out
@@ -62,7 +65,10 @@ rows:
   - operators: roll
     dtypes: usual -float64 -int16
     kernel: roll
-    when: [has_data, "shifts.size() == std::max<size_t>(dims.size(), 1)", dims.empty() || self.dim() > 0]
+    when:
+      - has_data
+      - shifts.size() == std::max<size_t>(dims.size(), 1)
+      - dims.empty() || self.dim() > 0
     samples: "[(r(3, 4), [5]), *((x, [1, -7, 2], [0, -1, 0]) for x in r.layouts())]"
   - operators: tril
     dtypes: usual

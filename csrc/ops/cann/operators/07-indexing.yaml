@@ -28,13 +28,19 @@ rows:
   - operators: index_add
     dtypes: numbers
     kernel: index_add
-    when: [can_index_rows, "self.is_floating_point() || !alpha.isFloatingPoint()", "holds(self.scalar_type(), alpha)"]
-    samples: "[(x, 1, r.index(4, n), r(3, n, 5), k) for x in r.layouts() for n, k in ((6, 1), (2, 3), (0, 1))]"
+    when:
+      - can_index_rows
+      - self.is_floating_point() || !alpha.isFloatingPoint()
+      - holds(self.scalar_type(), alpha)
+    samples: >-
+      [(x, 1, r.index(4, n), r(3, n, 5), k) for x in r.layouts() for n, k in ((6, 1), (2, 3), (0,
+      1))]
   - operators: index_copy
     dtypes: usual
     kernel: index_copy
     when: [can_index_rows, index.scalar_type() == at::kLong]
-    samples: "[(x, -1, torch.tensor([4, 0, 2][:n]).long(), r(3, 4, n)) for x in r.layouts() for n in (3, 0)]"
+    samples: >-
+      [(x, -1, torch.tensor([4, 0, 2][:n]).long(), r(3, 4, n)) for x in r.layouts() for n in (3, 0)]
   - operators: index_fill_.int_Scalar index_fill_.int_Tensor
     dtypes: floats indices bool
     kernel: index_fill

@@ -43,7 +43,8 @@ rows:
       - has_data_of_one_dtype
       - (self.dim() == 3 || self.dim() == 4) && grad_output.dim() == self.dim()
       - grad_output.sizes() == image_sizes(self, grad_output.sizes().slice(self.dim() - 2))
-    samples: "[each[:2] for each in gradients(r, torch.ops.aten._adaptive_avg_pool2d, adaptive_pools)]"
+    samples: >-
+      [each[:2] for each in gradients(r, torch.ops.aten._adaptive_avg_pool2d, adaptive_pools)]
   # For no scale, the nearest neighbour takes -1 and the others take 0.
   - operators: upsample_nearest2d
     dtypes: floats

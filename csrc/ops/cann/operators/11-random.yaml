@@ -40,7 +40,8 @@ rows:
     dtypes: floats float64
     kernel: multinomial
     when: [can_sample]
-    check: "draws(r, lambda x: x[:3].cumsum(0).multinomial(len(x), True), mean=4 / 3, variance=5 / 9)"
+    check: >-
+      draws(r, lambda x: x[:3].cumsum(0).multinomial(len(x), True), mean=4 / 3, variance=5 / 9)
   - operators: native_dropout
     dtypes: floats float64
     kernel: native_dropout

@@ -79,7 +79,9 @@ rows:
     dtypes: floats
     kernel: multiply_groups
     when: [can_multiply_groups]
-    samples: "[(r(9, 8), [w], b, *g) for g in GROUPS for w, b in ((r(3, 8, 4), []), (r(3, 4, 8).mT, [r(3, 4)]))]"
+    samples: >-
+      [(r(9, 8), [w], b, *g) for g in GROUPS for w, b in ((r(3, 8, 4), []), (r(3, 4, 8).mT, [r(3,
+      4)]))]
   - operators: npu::_grouped_contraction
     dtypes: floats
     kernel: multiply_groups
@@ -89,4 +91,6 @@ rows:
     dtypes: floats
     kernel: multiply_groups
     when: [can_multiply_groups]
-    samples: "[(a, b, torch.tensor([8, 8, 16]).int()) for a, b in ((r(16, 8), r(3, 8, 8).mT), (r(16, 8).T, r(16, 8)))]"
+    samples: >-
+      [(a, b, torch.tensor([8, 8, 16]).int()) for a, b in ((r(16, 8), r(3, 8, 8).mT), (r(16, 8).T,
+      r(16, 8)))]
