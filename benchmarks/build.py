@@ -27,7 +27,8 @@ EDITED = (
     "csrc/python/distributed/store.cpp",
     "csrc/distributed/backend/work.cpp",
     "csrc/distributed/watchdog/watchdog.cpp",
-    "csrc/ops/cann/layers.cpp",
+    "csrc/ops/cann/kernels/attention.cpp",
+    "csrc/ops/cann/kernels/layers.cpp",
     "csrc/core/runtime/stream.cpp",
 )
 

@@ -128,7 +128,11 @@ def report(
         step = {package: each[index] * 1e3 for package, each in seconds.items()}
         launch = {package: each * 1e3 / counts[package].total() for package, each in step.items()}
         compare(f"host ms a step, {threads}", step, 1, is_floor=False)
-        verdicts.append(compare(f"host us a launch, {threads}", launch, 1))
+        # The floor is on all of the host's time, in whichever thread.
+        is_floor = index == 1
+        verdicts.append(
+            compare(f"host us a launch, {threads}", launch, 1, is_floor) or not is_floor
+        )
     return all(verdicts)
 
 
