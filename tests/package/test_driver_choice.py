@@ -7,6 +7,7 @@ import torch
 from programs import run_python
 
 from torch_npu import _driver
+from torch_npu.cli import _stand_in
 
 
 def choose(environment, root):
@@ -49,6 +50,24 @@ def test_a_variable_selects_cann(machine, name):
 def test_a_card_or_a_toolkit_selects_cann(machine, path):
     choice = choose({}, machine(path, "dev/nvidia0"))
     assert choice.name == "cann" and f"{path} exists" in choice.problem
+
+
+@pytest.mark.parametrize(
+    ("paths", "variables", "driver"),
+    [
+        ([], [], "host"),
+        (["dev/davinci0"], [], "cann"),
+        (["usr/local/Ascend/cann"], [], "cann"),
+        ([], ["ASCEND_TOOLKIT_HOME"], "cann"),
+        ([], ["ASCEND_VISIBLE_DEVICES"], "cann"),
+        ([], ["RANK_TABLE_FILE"], "cann"),
+    ],
+)
+def test_a_stand_in_is_no_sign_of_a_card_and_hides_none(machine, paths, variables, driver):
+    root = machine(*paths)
+    _stand_in.write(root / "stand-in")
+    environment = {"ASCEND_HOME_PATH": str(root / "stand-in"), **dict.fromkeys(variables, "0")}
+    assert choose(environment, root).name == driver
 
 
 def test_another_vendors_card_is_left_alone(machine):

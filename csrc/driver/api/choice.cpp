@@ -11,7 +11,11 @@ namespace {
 namespace fs = std::filesystem;
 
 std::optional<std::string> find_ascend_sign(const fs::path& root) {
-  for (const char* name : {"ASCEND_HOME_PATH", "ASCEND_VISIBLE_DEVICES", "RANK_TABLE_FILE"}) {
+  // CANN's set_env.sh sets both homes, so the second shows an installation that a stand-in hides.
+  const auto home = settings::text("ASCEND_HOME_PATH");
+  const char* const home_sign =
+      home && is_stand_in(*home) ? "ASCEND_TOOLKIT_HOME" : "ASCEND_HOME_PATH";
+  for (const char* name : {home_sign, "ASCEND_VISIBLE_DEVICES", "RANK_TABLE_FILE"}) {
     if (settings::text(name)) return concat(name, " is set");
   }
   for (const fs::path start :

@@ -12,6 +12,12 @@ struct Choice {
   std::string remark;
 };
 
+// Whether `torch-npu stand-in` wrote this folder, for programs that insist on ASCEND_HOME_PATH.
+inline bool is_stand_in(const std::filesystem::path& home) {
+  std::error_code unreadable;
+  return std::filesystem::exists(home / "torch_npu_stand_in.txt", unreadable);
+}
+
 // From the environment and the files under `root`. Throws if TORCH_NPU_DRIVER is malformed.
 Choice choose(const std::filesystem::path& root = "/");
 

@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "driver/api/choice.h"
 #include "driver/cann/abi/acl.h"
 #include "driver/cann/abi/hccl.h"
 #include "util/settings.h"
@@ -101,7 +102,8 @@ const char* marker_of(int code) {
 std::vector<std::filesystem::path> homes() {
   std::vector<std::filesystem::path> found;
   for (const char* name : {"ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME"}) {
-    if (const auto home = settings::text(name); home && found.empty()) found.emplace_back(*home);
+    const auto home = settings::text(name);
+    if (home && found.empty() && !driver::is_stand_in(*home)) found.emplace_back(*home);
   }
   if (found.empty()) found = {"/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"};
   return found;
