@@ -16,7 +16,7 @@ PACKAGE := $(VENV)/.package
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 QUICK := -m 'not slow and not long'
 
-.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside test-witness cann-double test-driver test-sanitizers test-threads test-aarch64 lint format wheels bench clean
+.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside test-witness frameworks cann-double test-driver test-sanitizers test-threads test-aarch64 lint format wheels bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
@@ -55,6 +55,10 @@ test-beside: $(PACKAGE) cann-double
 # Our cann driver and Huawei's package make the same calls on the double. It downloads that package.
 test-witness: $(PACKAGE) cann-double
 	$(BIN)/pytest -m long tests/vendor/test_witness.py $(PYTEST_ARGS)
+
+# Other people's training frameworks, each in an environment of its own. It downloads them.
+frameworks: $(PACKAGE)
+	$(BIN)/pytest -m long tests/frameworks $(PYTEST_ARGS)
 
 # Builds the driver's own tests in build/$(1) with the CMake options $(2), and runs them under $(3).
 define driver_tests

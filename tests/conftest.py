@@ -7,6 +7,8 @@ import tempfile
 import cann_double
 import pytest
 
+collect_ignore = ["frameworks"]  # Unless it is named, as `make frameworks` does.
+
 # Before torch loads. The suite describes the host driver, whatever else this machine has.
 os.environ["TORCH_NPU_DRIVER"] = "host"
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,0 +1,3 @@
+import pytest
+
+pytest.register_assert_rewrite("frameworks.checks", "frameworks.recipe", "frameworks.hugging_face")
