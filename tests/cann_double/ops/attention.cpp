@@ -223,11 +223,13 @@ Kernel attend_backward(const Attention& a, View grad, View top, View total, View
 }
 
 // Packed sequences are so many batches of one. Their statistics and their bits for dropout lie one
-// sequence after another, each head by head.
+// sequence after another, each head by head, unless the statistics are asked for token by token.
 struct Packed {
   Packed(View query, View key, View value, View drops, View mask, Integers query_ends,
-         Integers key_ends, Settings settings) {
-    REQUIRE(settings.layout, kNullArgument, "a required argument is null");
+         Integers key_ends, Settings settings, const char* softmax_layout) {
+    REQUIRE(settings.layout && softmax_layout, kNullArgument, "a required argument is null");
+    by_token = std::string(softmax_layout) == "same_as_input";
+    EXPECT(by_token || !*softmax_layout, "there is no softmax layout '%s'", softmax_layout);
     EXPECT(std::string(settings.layout) == "TND", "the layout is not TND");
     EXPECT(!mask || settings.sparse >= kTopLeft, "only the causal masks are supported");
     settings.layout = "BSND";
@@ -258,6 +260,7 @@ struct Packed {
     EXPECT(x.is_contiguous(), "the statistics are not contiguous");
     expect_shape({rows.back(), a.heads, 8}, {x});
     x = part(x, rows, i);
+    if (by_token) return a.by_head(x, a.heads);
     x.sizes = {1, a.heads, a.rows, 8};
     x.strides = {0, a.rows * 8, 8, 1};
     return x;
@@ -287,6 +290,7 @@ struct Packed {
   }
 
   Integers rows, columns;
+  bool by_token;
   std::vector<Attention> parts;
 };
 
@@ -316,20 +320,33 @@ OPERATOR(FlashAttentionScoreGrad,
          void(View(softmax)), void(View(dbias)),
          attend_backward(ATTENTION, grad, top, total, out, dq, dk, dv))
 
-#define PACKED                                       \
+#define PACKED(softmax_layout)                       \
   Packed(q, k, v, drops, mask, query_ends, key_ends, \
-         {scale, keep, before, after, heads, layout, precise, sparse})
+         {scale, keep, before, after, heads, layout, precise, sparse}, softmax_layout)
 
 OPERATOR(FlashAttentionVarLenScore,
          (T q, T k, T v, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
           OptionalInts prefix, Ints query_ends, Ints key_ends, SETTINGS, Out top, Out total,
           Out softmax, Out out),
-         void(View(softmax)), expect_absent(bias, padding, prefix), PACKED.forward(top, total, out))
+         void(View(softmax)), expect_absent(bias, padding, prefix),
+         PACKED("").forward(top, total, out))
 OPERATOR(FlashAttentionUnpaddingScoreGrad,
          (T q, T k, T v, T grad, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
           T top, T total, OptionalT softmax, T out, OptionalInts prefix, Ints query_ends,
           Ints key_ends, SETTINGS, Out dq, Out dk, Out dv, Out dbias),
          void(View(softmax)), void(View(dbias)), expect_absent(bias, padding, prefix),
-         PACKED.backward(grad, top, total, out, dq, dk, dv))
+         PACKED("").backward(grad, top, total, out, dq, dk, dv))
+OPERATOR(FlashAttentionVarLenScoreV4,
+         (T q, T k, T v, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
+          OptionalInts prefix, Ints query_ends, Ints key_ends, SETTINGS, const char* softmax_layout,
+          Out top, Out total, Out softmax, Out out),
+         void(View(softmax)), expect_absent(bias, padding, prefix),
+         PACKED(softmax_layout).forward(top, total, out))
+OPERATOR(FlashAttentionUnpaddingScoreGradV4,
+         (T q, T k, T v, T grad, OptionalT bias, OptionalT drops, OptionalT padding, OptionalT mask,
+          T top, T total, OptionalT softmax, T out, OptionalInts prefix, Ints query_ends,
+          Ints key_ends, SETTINGS, Out dq, Out dk, Out dv, Out dbias, const char* softmax_layout),
+         void(View(softmax)), void(View(dbias)), expect_absent(bias, padding, prefix),
+         PACKED(softmax_layout).backward(grad, top, total, out, dq, dk, dv))
 
 }  // namespace fake

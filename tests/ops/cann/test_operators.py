@@ -291,6 +291,28 @@ def test_more_packed_sequences_than_the_vendor_takes_at_once():
     assert_close(*(torch.autograd.grad(each.square().sum(), pairs) for each in (out, expected)))
 
 
+@pytest.mark.parametrize("home", ["cann", "old-cann"])
+def test_statistics_by_token_come_from_the_vendors_kernel_where_there_is_one(home, tmp_path):
+    def step(device):
+        torch.manual_seed(0)
+        x = torch.randn(7, 2, 16).to(device).requires_grad_()
+        ends = {"actual_seq_qlen": [3, 7], "actual_seq_kvlen": [3, 7]}
+        results = torch_npu.npu_fusion_attention(
+            x, x, x, 2, "TND", scale=0.1, softmax_layout="TND", **ends
+        )
+        results[0].square().sum().backward()
+        return [each.detach().cpu() for each in (*results[:3], x.grad)]
+
+    in_fresh_process(
+        lambda: assert_close(step("npu"), step("cpu")),
+        ASCEND_HOME_PATH=cann_double.home().with_name(home),
+        CANN_DOUBLE_LOG=f"{tmp_path}/log",
+    )
+    vendors = ["aclnnFlashAttentionVarLenScoreV4", "aclnnFlashAttentionUnpaddingScoreGradV4"]
+    launched = [name for name in launches(tmp_path) if "Attention" in name]
+    assert launched == (vendors if home == "cann" else [])
+
+
 def attend_causally(query, mask):
     return torch_npu.npu_fusion_attention(*[query] * 3, 1, "BNSD", atten_mask=mask, sparse_mode=2)
 

@@ -252,7 +252,8 @@ def attentions(r: TensorMaker) -> Iterator[Sample]:
     ):
         tensors = r(*query), r(*key), r(*key), None, None, mask, None, None
         ends = [2, 7, 4, 9] if layout == "TND" else None
-        yield *tensors, ends, layout, 16, 0.25, 1.0, mode, 2**31 - 1, 2**31 - 1, False
+        for by_token in (False, True) if ends else (False,):
+            yield *tensors, ends, layout, 16, 0.25, 1.0, mode, 2**31 - 1, 2**31 - 1, by_token
 
 
 def attention_gradients(r: TensorMaker) -> list[Sample]:

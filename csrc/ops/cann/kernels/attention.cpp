@@ -24,6 +24,7 @@ using torch::autograd::variable_list;
 Flash fused_call(const Call& call) {
   Flash flash(call.tensor("query"), call.tensor("key"), call.tensor("value"),
               call["layout"].toStringRef(), call.integer("head_dim"));
+  flash.by_token = call.flag("by_token");
   flash.scale = call.real("scale");
   flash.mask = call.tensor("mask");
   if (flash.mask.defined()) {
@@ -45,7 +46,7 @@ Flash fused_call(const Call& call) {
 // With what needs the device, and so has no place in a condition.
 Flash prepared(const Call& call) {
   Flash flash = fused_call(call);
-  if (!Flash::is_installed(flash.is_packed())) {
+  if (!Flash::is_installed(flash.is_packed(), flash.by_token)) {
     throw ops_error(Code::kNotFound, "The installed CANN lacks the kernels for attention.");
   }
   if (flash.sparse_mode >= Flash::kCausal) {
@@ -202,7 +203,7 @@ bool can_attend(const Call& call) {
   for (const char* name : {"pse", "sink"}) {
     if (call.tensor(name).defined()) return false;
   }
-  return !call.flag("by_token") && fused_call(call).fits();
+  return fused_call(call).fits();
 }
 
 Results attention(const Call& call) {

@@ -9,6 +9,7 @@ constexpr int64_t kLongestSequence = 1 << 20;
 constexpr size_t kMostSequences = 2048;
 constexpr int64_t kCopiesOfStatistics = 8;
 constexpr int64_t kCareForBlindRows = 2;
+constexpr const char* kStatisticsByToken = "same_as_input";
 
 int64_t length_of(const std::vector<int64_t>& ends, size_t index) {
   return ends[index] - (index == 0 ? 0 : ends[index - 1]);
@@ -50,10 +51,11 @@ bool Flash::fits() const {
          std::max(queries, keys) <= kLongestSequence && (!is_packed() || fits_packed());
 }
 
-bool Flash::is_installed(bool for_packed) {
-  return for_packed
-             ? FlashAttentionVarLenScore.exists() && FlashAttentionUnpaddingScoreGrad.exists()
-             : FlashAttentionScore.exists() && FlashAttentionScoreGrad.exists();
+bool Flash::is_installed(bool for_packed, bool by_token) {
+  if (!for_packed) return FlashAttentionScore.exists() && FlashAttentionScoreGrad.exists();
+  return by_token
+             ? FlashAttentionVarLenScoreV4.exists() && FlashAttentionUnpaddingScoreGradV4.exists()
+             : FlashAttentionVarLenScore.exists() && FlashAttentionUnpaddingScoreGrad.exists();
 }
 
 // The vendor has nothing for tokens outside all sequences, or for queries that see no key.
@@ -118,14 +120,19 @@ std::array<Tensor, 3> Flash::forward() const {
   const Tensor max = fresh(query, statistics_sizes(), at::kFloat), sum = fresh(max);
   const Tensor out = fresh(query);
   for_each_part([&](const Flash& part, Slice queries, Slice) {
-    const auto launch = [&](const auto& kernel, const auto&... ends) {
-      kernel(part.query, part.key, part.value, Tensor(), part.dropout_mask(), Tensor(),
-             vendor_mask(), std::nullopt, ends..., scale, keep, before, after, size_of(query, 'N'),
-             layout.c_str(), has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(max),
-             queries(sum), fresh(query, {0}), queries(out));
+    const auto with_ends = [&](const auto&... ends) {
+      return [&](const auto& kernel, const auto&... softmax_layout) {
+        kernel(part.query, part.key, part.value, Tensor(), part.dropout_mask(), Tensor(),
+               vendor_mask(), std::nullopt, ends..., scale, keep, before, after,
+               size_of(query, 'N'), layout.c_str(), has_blind_rows ? kCareForBlindRows : 0,
+               sparse_mode, softmax_layout..., queries(max), queries(sum), fresh(query, {0}),
+               queries(out));
+      };
     };
-    is_packed() ? launch(FlashAttentionVarLenScore, part.query_ends, part.key_ends)
-                : launch(FlashAttentionScore);
+    if (!is_packed()) return with_ends()(FlashAttentionScore);
+    const auto launch = with_ends(part.query_ends, part.key_ends);
+    by_token ? launch(FlashAttentionVarLenScoreV4, kStatisticsByToken)
+             : launch(FlashAttentionVarLenScore);
   });
   return {out, max, sum};
 }
@@ -136,16 +143,20 @@ std::array<Tensor, 3> Flash::backward(In grad, In out, In max, In sum) const {
   };
   const Tensor dquery = fresh(query), dkey = fresh(key), dvalue = fresh(value);
   for_each_part([&](const Flash& part, Slice queries, Slice keys) {
-    const auto launch = [&](const auto& kernel, const auto&... ends) {
-      kernel(part.query, part.key, part.value, queries(grad).to(query.scalar_type()), Tensor(),
-             part.dropout_mask(), Tensor(), vendor_mask(), queries(statistic(max)),
-             queries(statistic(sum)), Tensor(), queries(out).to(query.scalar_type()), std::nullopt,
-             ends..., scale, keep, before, after, size_of(query, 'N'), layout.c_str(),
-             has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(dquery), keys(dkey),
-             keys(dvalue), fresh(query, {0}));
+    const auto with_ends = [&](const auto&... ends) {
+      return [&](const auto& kernel, const auto&... softmax_layout) {
+        kernel(part.query, part.key, part.value, queries(grad).to(query.scalar_type()), Tensor(),
+               part.dropout_mask(), Tensor(), vendor_mask(), queries(statistic(max)),
+               queries(statistic(sum)), Tensor(), queries(out).to(query.scalar_type()),
+               std::nullopt, ends..., scale, keep, before, after, size_of(query, 'N'),
+               layout.c_str(), has_blind_rows ? kCareForBlindRows : 0, sparse_mode, queries(dquery),
+               keys(dkey), keys(dvalue), fresh(query, {0}), softmax_layout...);
+      };
     };
-    is_packed() ? launch(FlashAttentionUnpaddingScoreGrad, part.query_ends, part.key_ends)
-                : launch(FlashAttentionScoreGrad);
+    if (!is_packed()) return with_ends()(FlashAttentionScoreGrad);
+    const auto launch = with_ends(part.query_ends, part.key_ends);
+    by_token ? launch(FlashAttentionUnpaddingScoreGradV4, kStatisticsByToken)
+             : launch(FlashAttentionUnpaddingScoreGrad);
   });
   return {dquery, dkey, dvalue};
 }

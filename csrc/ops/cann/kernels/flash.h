@@ -16,7 +16,7 @@ struct Flash {
   bool fits() const;
   // Whether the installed CANN has the kernels. Both passes must take one path, or dropout's masks
   // would differ.
-  static bool is_installed(bool for_packed);
+  static bool is_installed(bool for_packed, bool by_token = false);
   bool is_packed() const { return layout == "TND"; }
   // Batch entries, heads, queries and keys. Packed sequences count as one entry.
   std::array<int64_t, 4> scores_sizes() const;
@@ -28,6 +28,7 @@ struct Flash {
   std::string layout;
   int64_t head_size;
   std::vector<int64_t> query_ends, key_ends;  // Of packed sequences, in the layout TND.
+  bool by_token = false;  // Whether their statistics lie as (T, N), not sequence after sequence.
   double scale = 1;
   Tensor mask;  // True where a key is hidden.
   int64_t sparse_mode = kBand;

@@ -25,6 +25,19 @@ FlashAttentionUnpaddingScoreGrad:
     int64 after, int64 heads, str layout, int64 precision, int64 sparse_mode, Tensor! dq,
     Tensor! dk, Tensor! dv, Tensor! dbias
 
+FlashAttentionVarLenScoreV4:
+  parameters: Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? drops, Tensor? padding,
+    Tensor? mask, int64[]? prefix, int64[] query_ends, int64[] key_ends, double scale, double keep,
+    int64 before, int64 after, int64 heads, str layout, int64 precision, int64 sparse_mode,
+    str softmax_layout, Tensor! top, Tensor! total, Tensor! softmax, Tensor! out
+
+FlashAttentionUnpaddingScoreGradV4:
+  parameters: Tensor q, Tensor k, Tensor v, Tensor grad, Tensor? bias, Tensor? drops,
+    Tensor? padding, Tensor? mask, Tensor top, Tensor total, Tensor? softmax, Tensor out,
+    int64[]? prefix, int64[] query_ends, int64[] key_ends, double scale, double keep, int64 before,
+    int64 after, int64 heads, str layout, int64 precision, int64 sparse_mode, Tensor! dq,
+    Tensor! dk, Tensor! dv, Tensor! dbias, str softmax_layout
+
 RotaryPositionEmbedding:
   parameters: Tensor x, Tensor cos, Tensor sin, int64 mode, Tensor! out
 
