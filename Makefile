@@ -123,6 +123,7 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python -m benchmarks.npu.memory_reuse
 	$(BIN)/python -m benchmarks.npu.growing_sequences
 	$(BIN)/python -m benchmarks.npu.device_step
+	$(BIN)/python -m benchmarks.npu.sanitizer_cost
 	$(BIN)/python -m benchmarks.npu.graph_replay
 	$(BIN)/python -m benchmarks.npu.compiled_chain
 	$(BIN)/python -m benchmarks.ops.fused_operators

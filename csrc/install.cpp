@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 
+#include "core/check/sanitizer.h"
 #include "core/graph/graph.h"
 #include "core/memory/pinned_memory.h"
 #include "core/registration.h"
@@ -13,7 +14,6 @@
 #include "driver/cann/hccl/determinism.h"
 #include "driver/host/driver.h"
 #include "ops/cann/model_step.h"
-#include "ops/host/strict.h"
 #include "ops/registration.h"
 #include "profiler/trace.h"
 
@@ -31,6 +31,7 @@ void install(std::unique_ptr<driver::Driver> driver, const std::string& notice,
   register_graph();
   ops::register_factories();
   ops::register_views();
+  sanitizer::set_host_checks(ops::register_pinned_checks);
   hccl::register_foreign_tensor_check();
   hccl::register_ddp_timer();
   trace::register_with_kineto();
@@ -48,7 +49,6 @@ cann::Determinism pytorchs_determinism() {
 void install_host_driver(const std::string& notice) {
   install(host::create_driver(&ops::host_controls()), notice, ops::register_host_operators);
   ops::register_host_fallback();
-  ops::set_fallback_dry_run(ops::dry_run_on_cann);
 }
 
 void install_cann_driver(const std::string& why_chosen) {

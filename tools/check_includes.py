@@ -26,6 +26,7 @@ LAYERS = (
     ("core/graph",),
     ("core/memory",),
     ("core/runtime",),
+    ("core/check",),
     ("driver/host", "driver/cann"),
     ("driver/host/collectives", "driver/cann/hccl"),
     ("driver/host/runtime", "driver/host/faults", "driver/cann/runtime"),

@@ -77,7 +77,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
   bool queryStream(const Stream& stream) const override {
     refuse_waiting_in_capture(stream, "Querying the stream");
-    return unless_faulted(driver_stream(stream).query(), stream.device_index());
+    const bool is_idle = unless_faulted(driver_stream(stream).query(), stream.device_index());
+    if (is_idle && sanitizer::is_on()) sanitizer::host_waits(stream);
+    return is_idle;
   }
   void synchronizeStream(const Stream& stream) const override {
     refuse_waiting_in_capture(stream, "Synchronizing the stream");
@@ -106,7 +108,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event == nullptr) return true;
     if (const auto open = as_event(event).capture())
       open->refuse("Querying an event of the capture");
-    return unless_faulted(as_event(event).query(), as_event(event).device());
+    const bool is_reached = unless_faulted(as_event(event).query(), as_event(event).device());
+    if (is_reached) as_event(event).note_reached();
+    return is_reached;
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) as_event(event).synchronize();

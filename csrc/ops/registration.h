@@ -36,6 +36,8 @@ void register_recurrent_cells();
 void register_sync_batch_norm();
 void register_refusals(bool has_sparse);
 void register_autocast();
+// When the sanitizer starts.
+void register_pinned_checks();
 
 // The rest of ATen on the host driver. The fallback is needed from the start, since a factory may
 // be the first use of a device; the others can wait for that.
@@ -50,6 +52,7 @@ void register_cann_operators();
 std::vector<std::string> native_operators();
 // Reports a call as the cann driver would if it sent it to the CPU. It needs no card.
 void dry_run_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+bool has_native_kernel(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 // How often each operator has been reported.
 std::map<std::string, int64_t> cpu_fallback_counts();
 void allow_hf32(bool in_products, bool in_convolutions);

@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "core/check/call_stack.h"
 #include "distributed/progress/call_site.h"
 
 namespace npu::python {
@@ -28,6 +29,7 @@ void bind_distributed(py::module_& module);
 void bind_store(py::module_& module);
 void bind_watchdog(py::module_& module);
 hccl::CallSite find_call_site();
+const CallStack* find_call_stack();
 // Sets the label of this thread's call sites, and returns the one before.
 py::str exchange_label(const py::str& text);
 // Lets the core's waits release the GIL and run signal handlers.

@@ -1,3 +1,4 @@
+#include "core/check/findings.h"
 #include "core/runtime/device.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/runtime_options.h"
@@ -23,6 +24,9 @@ void bind_controls(py::module_& module) {
   module.def("component_version",
              [](const std::string& component) { return chosen_driver().version(component); });
   module.def("is_strict", ops::is_strict);
+  module.def("collects_findings", findings::is_on);
+  module.def("report_refusal",
+             [](const std::string& message) { findings::report_refusal(message); });
   module.def("define_generated_kernel", [](const std::string& name, uintptr_t address) {
     const auto op =
         ops::define_generated_kernel(name, reinterpret_cast<ops::GeneratedKernel>(address));

@@ -62,6 +62,7 @@ void connect_interpreter() {
           },
       .handle_signals = handle_signals,
   });
+  set_stack_reader(find_call_stack);
   Py_AtExit(finalize);  // Later than `atexit` handlers and the last tensors, which need the device.
 }
 

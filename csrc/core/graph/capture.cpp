@@ -102,9 +102,19 @@ void Capture::will_use(const at::Tensor& tensor, const Extent& extent, Access ac
   recording_.memory.note(tensor, extent, access, allocation);
 }
 
+void Capture::will_check(std::span<const sanitizer::Operand> operands) {
+  const std::lock_guard lock(mutex());
+  recording_.memory.note(operands);
+}
+
+void Capture::skip_sanitizer() {
+  const std::lock_guard lock(mutex());
+  recording_.memory.skip_sanitizer();
+}
+
 void Capture::will_write(const at::Tensor& tensor) {
   if (!capture_rules().runs_work || has_allocated(tensor.storage().data())) return;
-  synchronize(current_stream(origin_.device_index()));
+  wait_until_idle(current_stream(origin_.device_index()));
   undo_.save(tensor);
 }
 
@@ -125,7 +135,7 @@ void Capture::add_copy(c10::Stream stream, void* destination, const void* source
         driver_stream(current_stream(device)).copy(destination, source, bytes, kind);
       }));
   if (!capture_rules().runs_work || kind == driver::CopyKind::kDeviceToHost) return;
-  synchronize(stream);
+  wait_until_idle(stream);
   open_device(device).copy(destination, source, bytes, kind);
 }
 

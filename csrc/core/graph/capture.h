@@ -40,12 +40,14 @@ class Capture final : public StreamCapture {
         [&](Step& step) { use(static_cast<Kind&>(step)); });
   }
   void keep_pinned(c10::Storage storage);
+  void skip_sanitizer();
 
   // Call before work that runs during the capture writes to a tensor.
   void will_write(const at::Tensor& tensor);
   RandomPosition& placeholder_for(c10::GeneratorImpl& generator, uint64_t seed);
 
   void will_use(const at::Tensor& tensor, const Extent& extent, Access access) override;
+  void will_check(std::span<const sanitizer::Operand> operands) override;
   bool has_allocated(const void* data) const override;
   void add_copy(c10::Stream stream, void* destination, const void* source, size_t bytes,
                 driver::CopyKind kind) override;

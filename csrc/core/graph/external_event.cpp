@@ -33,6 +33,7 @@ void ExternalEvent::run_or_capture(c10::Stream stream, const char* name,
   };
   const auto capture = capture_of(stream);
   if (!capture) return run(stream);
+  capture->skip_sanitizer();
   capture->add(stream, make_step(name, [run, device = stream.device_index()](const GraphRng&) {
                  run(current_stream(device));
                }));

@@ -39,6 +39,8 @@ void GraphExecutor::replay() {
   check_fault(device_);
   recording_.memory.prepare_replay();
   ended_.block(caller);  // Replays share their memory.
+  recording_.memory.check_races(caller);
+  const sanitizer::Unchecked as_a_whole;
   recording_.rng.advance();
   try {
     launch_steps(caller);

@@ -25,6 +25,16 @@ void GraphMemory::note(const at::Tensor& tensor, const Extent& extent, Access ac
   }
 }
 
+void GraphMemory::note(std::span<const sanitizer::Operand> operands) {
+  for (const auto& each : operands) operands_.insert({each.extent, each.is_written, "a tensor"});
+}
+
+void GraphMemory::check_races(c10::Stream stream) const {
+  if (!is_sanitized_ || !sanitizer::checks_this_thread()) return;
+  sanitizer::check({"A graph's replay", stream, current_call_stack()},
+                   std::vector(operands_.begin(), operands_.end()));
+}
+
 void GraphMemory::prepare_replay() const {
   for (const auto& [key, input] : inputs_) {
     if (!input.must_last) continue;

@@ -5,7 +5,7 @@
 
 #include <set>
 
-#include "core/runtime/extent.h"
+#include "core/check/extent.h"
 
 namespace npu {
 

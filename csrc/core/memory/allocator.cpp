@@ -3,6 +3,7 @@
 #include <c10/core/AllocatorConfig.h>
 #include <pthread.h>
 
+#include "core/check/findings.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/stream_capture.h"
 
@@ -57,6 +58,8 @@ void* Allocator::take(size_t bytes, c10::Stream stream, bool counted) {
     start_history_for_oom_snapshots(config);
   }
   Context context = capture_stack(RecordContext::STATE);
+  if (counted && findings::is_on() && sanitizer::checks_this_thread())
+    current_call_stack();  // For a peak.
 
   Lock lock(mutex_);
   MemoryAccount& account = memory_of(stream.device_index()).account;
@@ -72,6 +75,7 @@ void* Allocator::take(size_t bytes, c10::Stream stream, bool counted) {
   block->serial = ++serial_;
   block->context = std::move(context);
   taken_.emplace(block->data, block);
+  if (sanitizer::is_on()) sanitizer::note_allocation(block->data, bytes, stream);
   if (counted) account.count_allocated(*block);
   return block->data;
 }
@@ -138,6 +142,11 @@ bool Allocator::free(void* data, Context context) {
   if (block == nullptr || in_bad_fork()) return block != nullptr;
   BlockCache& cache = cache_of(block);
   cache.account.count_freed(*block, std::move(context));
+  if (sanitizer::is_on()) {
+    c10::SmallVector<c10::Stream, 4> recorded;
+    for (const Block::Use& use : block->uses) recorded.push_back(use.stream);
+    sanitizer::note_free(data, recorded);
+  }
   // The driver's free waits for nothing, so without a cache the block's own stream must catch up.
   if (!cache.options.is_caching && !driver_stream(block->stream).query()) {
     block->uses.push_back({block->stream, 1, std::nullopt});

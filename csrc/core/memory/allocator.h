@@ -3,8 +3,8 @@
 
 #include <c10/util/flat_hash_map.h>
 
+#include "core/check/extent.h"
 #include "core/memory/block_cache.h"
-#include "core/runtime/extent.h"
 
 namespace npu {
 

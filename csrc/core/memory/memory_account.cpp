@@ -1,5 +1,6 @@
 #include "core/memory/memory_account.h"
 
+#include "core/check/findings.h"
 #include "core/memory/block_cache.h"
 
 namespace npu {
@@ -44,6 +45,7 @@ void MemoryAccount::count_allocated(Block& block) {
   block.is_counted = true;
   change(stats.allocation, stats.allocated_bytes, block, +1);
   allocated_by_device[index].store(stats.allocated_bytes[0].current, std::memory_order_relaxed);
+  if (findings::is_on()) findings::note_allocated(index, stats.allocated_bytes[0].current);
   change(stats.active, stats.active_bytes, block, +1);
   change(stats.requested_bytes, block, block.requested, +1);
   if (block.is_oversize) stats.oversize_allocations.increase(1);

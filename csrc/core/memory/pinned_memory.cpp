@@ -99,7 +99,11 @@ PinnedAllocator& instance() {
 }
 
 void free_pinned(void* block) {
-  if (!in_bad_fork()) instance().free(block);
+  if (in_bad_fork()) return;
+  if (block != nullptr && sanitizer::is_on()) {
+    sanitizer::note_pinned_free(static_cast<at::HostBlock<c10::Stream>*>(block)->ptr_);
+  }
+  instance().free(block);
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 // the replays.
 #pragma once
 
-#include "core/runtime/extent.h"
+#include "core/check/extent.h"
 
 namespace npu {
 

@@ -21,6 +21,12 @@ void resize_storage(c10::StorageImpl& storage, size_t bytes) {
         capture && !capture->has_allocated(storage.data())) {
       capture->refuse("Resizing the storage of an older tensor");
     }
+    if (sanitizer::checks_this_thread()) {
+      const sanitizer::Operand operands[] = {
+          {Extent::of_bytes(storage.data(), kept), false, "the old memory"},
+          {Extent::of_bytes(resized.get(), kept), true, "the new memory"}};
+      check_races({"Resizing a storage", stream, current_call_stack()}, operands);
+    }
     enqueue_copy(stream, resized.get(), storage.data(), kept, driver::CopyKind::kDeviceToDevice);
     allocator().recordStream(storage.data_ptr(), stream);
   }

@@ -6,6 +6,8 @@
 #include <array>
 #include <cstdio>
 
+#include "core/check/findings.h"
+#include "core/check/sanitizer.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/runtime_options.h"
 #include "driver/api/absent_driver.h"
@@ -90,6 +92,8 @@ void initialize() {
     raise(framework_error(Code::kUnavailable, "No NPU is available. ", found.problem));
   }
   runtime_options() = read_runtime_options();
+  if (findings::is_wanted()) findings::start();
+  if (runtime_options().sanitizes) sanitizer::start();
   register_operators();
   driver::OperatorControls& controls = runtime->driver->operator_controls();
   with_torch_errors([&] {

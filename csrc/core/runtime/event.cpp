@@ -1,5 +1,6 @@
 #include "core/runtime/event.h"
 
+#include "core/check/findings.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/stream_capture.h"
 #include "core/runtime/wait.h"
@@ -18,12 +19,14 @@ void Event::record(c10::Stream stream) {
                           ". Create one event for each device."));
   }
   event_->record(driver_stream(stream));
+  if (sanitizer::is_on()) sanitizer::record(stream, clock_);
   // Not written outside captures, where threads may share an event.
   if (auto mark = StreamCapture::mark(stream); mark || mark_) mark_ = std::move(mark);
 }
 
 void Event::block(c10::Stream stream) const {
   driver_stream(stream).wait(*event_);
+  if (sanitizer::is_on()) sanitizer::stream_waits(stream, clock_);
   if (mark_) StreamCapture::wait(*mark_, stream);
 }
 
@@ -49,6 +52,13 @@ void Event::synchronize() const {
     });
   }
   check_fault(device_);
+  if (findings::is_on())
+    findings::report({findings::Kind::kSynchronization, "waiting for an event"});
+  note_reached();
+}
+
+void Event::note_reached() const {
+  if (sanitizer::is_on()) sanitizer::host_waits(clock_);
 }
 
 void Event::check_not_captured() const {

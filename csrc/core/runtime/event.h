@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/check/sanitizer.h"
 #include "core/runtime/stream.h"
 
 namespace npu {
@@ -18,6 +19,8 @@ class Event {
   void block(c10::Stream stream) const;
   // Whether it is reached. That says nothing about whether the work before it succeeded.
   bool query() const;
+  // Tells the sanitizer that the program has been told so.
+  void note_reached() const;
   // Throws the device's asynchronous error, also while it waits.
   void synchronize() const;
   // Throws if it was last recorded in a capture, which gives it no time.
@@ -42,6 +45,7 @@ class Event {
   DeviceIndex device_;
   std::unique_ptr<driver::Event> event_;
   std::shared_ptr<const CaptureMark> mark_;
+  sanitizer::VectorClock clock_;
 };
 
 }  // namespace npu

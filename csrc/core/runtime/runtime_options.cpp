@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 
+#include "core/check/findings.h"
 #include "core/runtime/device.h"
 #include "core/runtime/errors.h"
 #include "util/settings.h"
@@ -41,6 +42,7 @@ RuntimeOptions read_runtime_options() {
   if (const auto seconds = settings::integer("ACL_DEVICE_SYNC_TIMEOUT", 1, INT32_MAX)) {
     read.device_sync_timeout = std::chrono::seconds(*seconds);
   }
+  read.sanitizes = settings::flag("TORCH_NPU_SANITIZER").value_or(false) || findings::is_wanted();
   read.saturates = read_saturation();
   return read;
 }

@@ -13,6 +13,7 @@ struct RuntimeOptions {
   bool launch_blocking = false;                        // ASCEND_LAUNCH_BLOCKING
   int streams_per_device = kStreamPoolSize;            // STREAMS_PER_DEVICE
   std::optional<driver::Timeout> device_sync_timeout;  // ACL_DEVICE_SYNC_TIMEOUT
+  bool sanitizes = false;                              // TORCH_NPU_SANITIZER
   bool saturates = false;                              // INF_NAN_MODE_FORCE_DISABLE
 };
 

@@ -4,6 +4,8 @@
 
 #include <array>
 
+#include "core/check/findings.h"
+#include "core/check/sanitizer.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/runtime_options.h"
 #include "core/runtime/stream_capture.h"
@@ -131,8 +133,18 @@ std::optional<c10::Stream> find_stream(DeviceIndex index, const void* handle) {
   return std::nullopt;
 }
 
-void synchronize(c10::Stream stream) {
+void synchronize(c10::Stream stream, std::string_view cause) {
+  wait_until_idle(stream);
+  note_host_wait(stream, cause);
+}
+
+void wait_until_idle(c10::Stream stream) {
   await_idle(stream, std::chrono::steady_clock::time_point::max());
+}
+
+void note_host_wait(c10::Stream stream, std::string_view cause) {
+  if (findings::is_on()) findings::report({findings::Kind::kSynchronization, std::string(cause)});
+  if (sanitizer::is_on()) sanitizer::host_waits(stream);
 }
 
 void synchronize_device(DeviceIndex index) {
@@ -145,12 +157,17 @@ void synchronize_device(DeviceIndex index) {
   const auto limit = runtime_options().device_sync_timeout;
   const auto deadline = limit ? Clock::now() + *limit : Clock::time_point::max();
   for (int id = 0; id < table.id_count(); ++id) {
-    if (table.streams[id].load() == nullptr || await_idle(make_stream(index, id), deadline))
+    if (table.streams[id].load() == nullptr) continue;
+    if (await_idle(make_stream(index, id), deadline)) {
+      if (sanitizer::is_on()) sanitizer::host_waits(make_stream(index, id));
       continue;
+    }
     raise(framework_error(Code::kTimeout, "npu:", int{index}, " is still busy after the ",
                           *limit / std::chrono::seconds(1),
                           " s that ACL_DEVICE_SYNC_TIMEOUT allows for synchronize()."));
   }
+  if (findings::is_on())
+    findings::report({findings::Kind::kSynchronization, "waiting for the device"});
 }
 
 bool is_synchronizing(DeviceIndex index) {

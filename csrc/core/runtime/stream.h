@@ -25,8 +25,12 @@ driver::Stream& driver_stream(c10::Stream stream);
 std::optional<c10::Stream> find_stream(DeviceIndex index, const void* handle);
 
 // These throw the device's asynchronous error, also while they wait.
-void synchronize(c10::Stream stream);
+void synchronize(c10::Stream stream, std::string_view cause = "waiting for a stream");
 void synchronize_device(DeviceIndex index);
+// For a wait that a card would not make, so that it orders nothing for the sanitizer.
+void wait_until_idle(c10::Stream stream);
+// For a wait that only a card would make.
+void note_host_wait(c10::Stream stream, std::string_view cause);
 // Whether some thread is waiting in synchronize_device.
 bool is_synchronizing(DeviceIndex index);
 

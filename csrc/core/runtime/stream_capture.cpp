@@ -152,6 +152,12 @@ void refuse_waiting_in_capture(c10::Stream stream, std::string_view what) {
   if (const auto capture = StreamCapture::of(stream)) capture->refuse(what);
 }
 
+void check_races(const sanitizer::Operation& operation,
+                 std::span<const sanitizer::Operand> operands) {
+  const auto capture = StreamCapture::of(*operation.stream);
+  capture ? capture->will_check(operands) : sanitizer::check(operation, operands);
+}
+
 void enqueue_copy(c10::Stream stream, void* destination, const void* source, size_t bytes,
                   driver::CopyKind kind) {
   const auto capture = StreamCapture::of(stream);

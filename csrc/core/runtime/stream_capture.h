@@ -8,8 +8,9 @@
 #include <map>
 #include <thread>
 
+#include "core/check/extent.h"
+#include "core/check/sanitizer.h"
 #include "core/runtime/errors.h"
-#include "core/runtime/extent.h"
 #include "core/runtime/stream.h"
 
 namespace npu {
@@ -49,6 +50,8 @@ class StreamCapture : public std::enable_shared_from_this<StreamCapture> {
 
   // For each tensor that a step names.
   virtual void will_use(const at::Tensor& tensor, const Extent& extent, Access access) = 0;
+  // For the sanitizer, which checks a replay as one operation.
+  virtual void will_check(std::span<const sanitizer::Operand> operands) = 0;
   // Whether the memory was allocated in this capture.
   virtual bool has_allocated(const void* data) const = 0;
   virtual void add_copy(c10::Stream stream, void* destination, const void* source, size_t bytes,
@@ -90,6 +93,10 @@ bool is_any_capturing();
 
 // For a call that makes the program wait for the stream.
 void refuse_waiting_in_capture(c10::Stream stream, std::string_view what);
+
+// Has the sanitizer check the operands now or, in a capture, at each replay.
+void check_races(const sanitizer::Operation& operation,
+                 std::span<const sanitizer::Operand> operands);
 
 // As the driver's copy on a stream, but one that can be captured.
 void enqueue_copy(c10::Stream stream, void* destination, const void* source, size_t bytes,

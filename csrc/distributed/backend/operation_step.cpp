@@ -2,6 +2,7 @@
 
 #include "core/graph/capture.h"
 #include "core/runtime/errors.h"
+#include "distributed/backend/input_checks.h"
 #include "ops/common/stream_copy.h"
 
 namespace npu::hccl {
@@ -55,14 +56,14 @@ void clear_received(Capture& capture, const Request& request) {
         request.staged_outputs, [&](const Staging& each) { return each.tensor.is_same(output); });
     const at::Tensor& buffer = staged == request.staged_outputs.end() ? output : staged->buffer;
     const c10::Stream stream = current_stream(request.device);
-    synchronize(stream);
+    wait_until_idle(stream);
     const std::vector<std::byte> zeros(buffer.nbytes());
     open_device(request.device)
         .copy(buffer.mutable_data_ptr(), zeros.data(), zeros.size(),
               driver::CopyKind::kHostToDevice);
     if (buffer.is_same(output)) continue;
     ops::copy_on_stream(stream, output, buffer);
-    synchronize(stream);  // Before the capture's end restores the output.
+    wait_until_idle(stream);  // Before the capture's end restores the output.
   }
 }
 
@@ -81,6 +82,9 @@ c10::intrusive_ptr<Work> submit_or_capture(const std::shared_ptr<GroupHandle>& g
   for (Request& request : requests) {
     if (request.operation.kind == driver::Kind::kBarrier) {
       capture->refuse("A barrier, which makes the program wait,");
+    }
+    if (sanitizer::checks_this_thread()) {
+      check_races(request, current_stream(request.device), current_call_stack(), options.async);
     }
     if (capture_rules().runs_work) clear_received(*capture, request);
     unit.outputs.insert(unit.outputs.end(), request.outputs.begin(), request.outputs.end());

@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "core/check/findings.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/wait.h"
 #include "distributed/backend/emulated_collective.h"
@@ -44,22 +45,41 @@ c10::intrusive_ptr<Work> Submitter::submit(std::span<Request> requests,
     if (allocator().has_unsafe_memory()) check_safety(request);
     if (settings_.nan_check && reads_nan(request)) fail_for_nan(request);
   }
+  const CallStack* stack = sanitizer::checks_this_thread() ? current_call_stack() : nullptr;
   c10::intrusive_ptr<Work> work;
-  bool blocks = false;
+  bool ran_here = false;
   explain_failures_after([&] {
+    const sanitizer::Unchecked as_a_whole;
     std::unique_lock lock(mutex_);
     while (is_connecting_) await_connection(lock);
     check(requests, options);
     const c10::Stream caller = current_stream(device_);
-    blocks = requests.size() == 1 && !options.async && run_here(requests.front(), caller, options);
-    if (blocks) return;
+    if (stack != nullptr) sanitize(requests, caller, stack, options.async);
+    ran_here =
+        requests.size() == 1 && !options.async && run_here(requests.front(), caller, options);
+    if (ran_here) return;
     Work::Unit unit = launch(requests, caller, options, lock);
     if (options.async) work = c10::make_intrusive<Work>(shared_from_this(), std::move(unit));
-    blocks =
-        !work && (settings_.blocking_wait || requests.front().operation.kind == Kind::kBarrier);
   });
-  if (blocks) synchronize(current_stream(device_));
+  const Kind kind = requests.front().operation.kind;
+  if (!work && (settings_.blocking_wait || kind == Kind::kBarrier)) {
+    synchronize(current_stream(device_), name_of(kind));
+  } else if (ran_here) {
+    wait_until_idle(current_stream(device_));
+  }
   return work;
+}
+
+// Orders the streams as launch() will, so that a race is reported before anything is launched.
+void Submitter::sanitize(std::span<const Request> requests, c10::Stream caller,
+                         const CallStack* stack, bool async) {
+  const Event ready(caller);
+  for (const Request& request : requests) {
+    const c10::Stream stream = async ? own_stream(request.operation) : caller;
+    ready.block(stream);
+    if (!is_p2p(request.operation.kind)) follow_last_collective(stream);
+    check_races(request, stream, stack, async);
+  }
 }
 
 void Submitter::fail_for_nan(const Request& request) {
@@ -90,7 +110,12 @@ void Submitter::check(std::span<Request> requests, const SubmitOptions& options)
   bind_locked(device);
   for (Request& request : requests) {
     const Operation& operation = request.operation;
-    with_torch_errors([&] { communicator_->check(operation); });
+    try {
+      communicator_->check(operation);
+    } catch (const Error& refusal) {
+      if (!findings::is_on()) raise(refusal);
+      findings::report_refusal(refusal.message(), latest_call_stack());
+    }
     if (choose_route(*communicator_, request)) continue;
     raise(dist_error(Code::kNotSupported, "hccl ", name_of(operation.kind), ": ",
                      name_of(operation.reduction), " is not supported for ", operation.dtype.name,
@@ -123,6 +148,7 @@ void Submitter::bind_locked(DeviceIndex device) {
   check_config(config_);
   with_torch_errors([&] { communicator_->bind(open_device(device)); });
   device_ = device;
+  if (findings::is_on()) findings::note_rank(group_->global_ranks[rank()]);
 }
 
 std::optional<DeviceIndex> Submitter::device() const {
@@ -147,7 +173,7 @@ bool Submitter::run_here(Request& request, c10::Stream stream, const SubmitOptio
     add_blocked_time(now - record->created_at);
   }
   last_collective_.reset();
-  if (is_done) return true;
+  if (is_done && !sanitizer::is_on()) return true;  // On a card it would not be done.
   Work::Unit unused;
   keep_memory(request, stream, /*async=*/false, unused);
   last_collective_.emplace(stream);

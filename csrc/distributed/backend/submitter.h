@@ -90,6 +90,8 @@ class Submitter final : public std::enable_shared_from_this<Submitter>,
   void check_usable();
   void bind_locked(DeviceIndex device);
   void check(std::span<Request> requests, const SubmitOptions& options);
+  void sanitize(std::span<const Request> requests, c10::Stream caller, const CallStack* stack,
+                bool async);
   std::optional<StreamLease>& lease_for(driver::Kind kind, int peer);
   c10::Stream own_stream(const driver::Operation& operation);
   void follow_last_collective(c10::Stream stream);

@@ -119,6 +119,9 @@ void Submitter::abort(const std::string& reason) {
   lock.unlock();
   communicator->close();
   retire_stray_faults();
+  for (const auto& [use, lease] : streams) {
+    if (lease && sanitizer::is_on()) sanitizer::forget_work(lease->get());
+  }
   streams.clear();
   if (registration_.owns_watchdog) registration_.watchdog->close();
   await_cancellation([&] { return inflight_.unfinished().empty(); });

@@ -123,7 +123,10 @@ bool Work::isCompleted() {
     }
   }
   if (!std::ranges::all_of(unit_.records, &OpRecord::has_ended)) return false;
-  return !unit_.has_epilogue || has_failed() || std::ranges::all_of(unit_.ends, &Event::query);
+  if (unit_.has_epilogue && !has_failed() && !std::ranges::all_of(unit_.ends, &Event::query))
+    return false;
+  std::ranges::for_each(unit_.ends, &Event::note_reached);
+  return true;
 }
 
 std::exception_ptr Work::exception() const {

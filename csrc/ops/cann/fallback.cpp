@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
+#include "core/check/findings.h"
 #include "core/generator.h"
 #include "core/graph/capture.h"
 #include "core/memory/storage.h"
@@ -88,6 +89,9 @@ void note_fallback(const Call& call, bool is_dry_run) {
   if (const auto capture = current_capture(has_device ? first.device().index() : -1)) {
     capture->refuse(concat("Falling back to the CPU for ", describe(call)),
                     "It has no kernel on a card, so keep it out of the graph.");
+  }
+  if (findings::is_on()) {
+    return findings::report({findings::Kind::kFallback, call.schema.name(), describe(call)});
   }
   if (settings::flag("TORCH_NPU_FALLBACK_CPU_DISABLE").value_or(false)) {
     raise(ops_error(Code::kNotSupported, "The operator ", describe(call),

@@ -8,6 +8,7 @@
 #include "ops/cann/fallback.h"
 #include "ops/cann/overrides.h"
 #include "ops/cann/table.h"
+#include "ops/common/checked_kernel.h"
 #include "ops/common/known_values.h"
 
 namespace npu::ops {
@@ -76,6 +77,8 @@ void dispatch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       forget_values(each);
     });
   }
+  const size_t base = stack->size() - call.values.size();
+  const CheckedKernel checked(op, device, call.values);
   with_torch_errors([&] {
     if (native == nullptr) return run_on_cpu(device, op, *stack);
     Results results;
@@ -94,6 +97,7 @@ void dispatch(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     torch::jit::drop(*stack, call.values.size());
     std::ranges::move(results, std::back_inserter(*stack));
   });
+  checked.finish(std::span(*stack).subspan(base));
 }
 
 }  // namespace
@@ -132,6 +136,10 @@ void dry_run_on_cann(const c10::OperatorHandle& op, std::span<const c10::IValue>
                               ? !aclnn::can_copy(call.self(), call.tensor("src"))
                               : aclnn::is_cpu_operator(op) && aclnn::native_for(call) == nullptr;
   if (falls_back) aclnn::note_fallback(call, /*is_dry_run=*/true);
+}
+
+bool has_native_kernel(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  return aclnn::native_for(aclnn::Call(op, arguments)) != nullptr;
 }
 
 std::vector<std::string> native_operators() {

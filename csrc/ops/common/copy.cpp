@@ -21,6 +21,14 @@ using driver::CopyKind;
 
 DeviceCopy copy_on_device = nullptr;
 
+void check_copy(c10::Stream stream, const Tensor& destination, const Tensor& source) {
+  if (!sanitizer::checks_this_thread()) return;
+  std::vector<sanitizer::Operand> operands;
+  sanitizer::add_operand(operands, source, /*is_written=*/false, "its source");
+  sanitizer::add_operand(operands, destination, /*is_written=*/true, "its destination");
+  check_races({"aten::copy_", stream, current_call_stack()}, operands);
+}
+
 void copy_between_devices(const Tensor& destination, const Tensor& source) {
   const c10::Stream from = current_stream(source.device().index());
   const c10::Stream to = current_stream(destination.device().index());
@@ -31,6 +39,7 @@ void copy_between_devices(const Tensor& destination, const Tensor& source) {
   }
   check_fault(from.device_index());
   Event(from).block(to);
+  check_copy(to, destination, source);
   {
     const trace::Scope traced(trace::Work::kCopy, "Memcpy PtoP", to, source.nbytes());
     driver_stream(to).copy(destination.mutable_data_ptr(), source.const_data_ptr(), source.nbytes(),
@@ -46,6 +55,10 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
   const c10::Stream stream = current_stream((upload ? destination : source).device().index());
   const c10::DataPtr& host = (upload ? source : destination).storage().data_ptr();
   void* to = destination.mutable_data_ptr();
+  if (sanitizer::is_on() && non_blocking && record_pinned_use(host, stream)) {
+    sanitizer::note_pinned((upload ? source : destination).storage());
+  }
+  check_copy(stream, destination, source);
   if (const auto capture = capture_of(stream)) {
     if (!non_blocking || !record_pinned_use(host, stream)) {
       capture->refuse(upload ? "A blocking copy to the device" : "A blocking copy to the host",
@@ -62,14 +75,17 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
     const trace::Scope traced(trace::Work::kCopy, name, stream, source.nbytes());
     driver_stream(stream).copy(to, source.const_data_ptr(), source.nbytes(), kind);
   } else {
-    synchronize(stream);
+    synchronize(stream, upload ? "a copy to the device" : "a copy to the host");
     const trace::Scope traced(trace::Work::kBlockingCopy, name, stream, source.nbytes());
     open_device(stream.device_index()).copy(to, source.const_data_ptr(), source.nbytes(), kind);
   }
 }
 
 void copy_across(const Tensor& destination, const Tensor& source, bool non_blocking) {
-  if (destination.device() == source.device()) return copy_on_device(destination, source);
+  if (destination.device() == source.device()) {
+    check_copy(current_stream(source.device().index()), destination, source);
+    return copy_on_device(destination, source);
+  }
   if (has_same_bytes(destination, source)) {
     if (destination.numel() == 0) return;
     check_has_memory(*destination.unsafeGetTensorImpl());

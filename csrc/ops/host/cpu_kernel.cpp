@@ -6,6 +6,7 @@
 #include "core/runtime/errors.h"
 #include "core/runtime/runtime_options.h"
 #include "ops/common/arguments.h"
+#include "ops/common/checked_kernel.h"
 #include "ops/host/cpu_views.h"
 #include "ops/host/kernel_controls.h"
 #include "ops/host/kernel_step.h"
@@ -35,9 +36,10 @@ bool reads_back(const c10::OperatorHandle& op, std::span<const IValue> values) {
 void run_now(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
              c10::DispatchKeySet keys) {
   if (is_strict()) check_card_limits(op, arguments_of(op, stack));
-  if (sync_debug_mode() != SyncDebugMode::kOff && reads_back(op, arguments_of(op, stack))) {
-    note_synchronization();
-  }
+  const bool waits = (sync_debug_mode() != SyncDebugMode::kOff || sanitizer::is_on()) &&
+                     reads_back(op, arguments_of(op, stack));
+  if (waits) note_synchronization();
+  const CheckedKernel checked(op, device, arguments_of(op, stack));
   const std::vector<Argument>& arguments = op.schema().arguments();
   const size_t base = stack.size() - arguments.size();
   const Launch launch(device, op.operator_name().name);
@@ -66,6 +68,8 @@ void run_now(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stac
   for (size_t i = base; i < stack.size(); ++i) {
     convert_tensors(stack[i], [&](Tensor result) { return views.adopt(std::move(result)); });
   }
+  checked.finish(std::span(stack).subspan(base));
+  if (waits) note_host_wait(launch.stream(), op.operator_name().name);
 }
 
 void run_on(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,

@@ -154,7 +154,7 @@ c10::DataPtr CpuViews::take_memory(StorageImpl& cpu, bool is_shared) {
   }
   c10::DataPtr copy = allocator().allocate(cpu.nbytes(), stream_);
   if (copy) {
-    synchronize(stream_);
+    wait_until_idle(stream_);
     std::memcpy(copy.get(), memory.get(), cpu.nbytes());
   }
   return copy;

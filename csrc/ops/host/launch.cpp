@@ -29,7 +29,7 @@ class KernelAllocator final : public c10::Allocator {
     void* data = allocator().allocate_scratch(bytes, stream);
     c10::DataPtr scratch(data, data, release, c10::kCPU);
     // Since the launch began, another thread may have queued work on this block and freed it.
-    if (!driver_stream(stream).query()) synchronize(stream);
+    if (!driver_stream(stream).query()) wait_until_idle(stream);
     return scratch;
   }
 
@@ -54,7 +54,7 @@ class KernelAllocator final : public c10::Allocator {
 c10::Stream idle_stream(DeviceIndex device) {
   kernel_allocator();
   const c10::Stream stream = current_stream(device);
-  synchronize(stream);
+  wait_until_idle(stream);
   return stream;
 }
 

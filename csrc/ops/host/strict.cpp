@@ -1,5 +1,6 @@
 #include "ops/host/strict.h"
 
+#include "core/check/findings.h"
 #include "core/runtime/errors.h"
 #include "driver/host/collectives/card_limits.h"
 #include "ops/common/limits.h"
@@ -25,11 +26,10 @@ constexpr std::string_view kMatrixProducts[] = {
 };
 
 bool strict = false;
-FallbackDryRun dry_run = nullptr;
 
 template <typename... Parts>
 [[noreturn]] void refuse_call(const OperatorHandle& op, const Parts&... reason) {
-  raise(host::card_refusal(Module::kOps, op.operator_name().name, ": ", reason...));
+  throw host::card_refusal(Module::kOps, op.operator_name().name, ": ", reason...);
 }
 
 std::string name_of(ScalarType type) {
@@ -55,9 +55,10 @@ bool card_has(ScalarType type) {
 }
 
 void check_operand(const OperatorHandle& op, const Tensor& tensor, bool limits_dimensions) {
-  if (tensor.layout() != at::kStrided) refuse_call(op, "A card has no sparse tensors.");
+  if (tensor.layout() != at::kStrided)
+    refuse_call(op, "A card has no sparse tensors. Use dense ones.");
   if (!card_has(tensor.scalar_type())) {
-    refuse_call(op, "A card has no dtype ", name_of(tensor.scalar_type()), ".");
+    refuse_call(op, "A card has no dtype ", name_of(tensor.scalar_type()), ". Use another.");
   }
   if (limits_dimensions && tensor.dim() > kMostDimensions) {
     refuse_call(op, "A card's operators take at most ", kMostDimensions, " dimensions, but a ",
@@ -68,7 +69,7 @@ void check_operand(const OperatorHandle& op, const Tensor& tensor, bool limits_d
 void check_matrix_type(const OperatorHandle& op, ScalarType type) {
   if (type == at::kHalf || type == at::kBFloat16 || type == at::kFloat) return;
   refuse_call(op, "A card multiplies matrices in float16, bfloat16 and float32 only, but got ",
-              name_of(type), ".");
+              name_of(type), ". Convert the operands, as with .float().");
 }
 
 void check_matmul(const OperatorHandle& op, const Tensor& left, const Tensor& right) {
@@ -83,7 +84,7 @@ void check_attention(const OperatorHandle& op, const Tensor& query) {
   if (query.sym_size(1) <= kMostHeads && query.sym_size(3) <= kLargestHead) return;
   refuse_call(op, "A card's attention kernel takes at most ", kMostHeads, " heads of at most ",
               kLargestHead, " elements, but got ", query.sym_size(1), " of ", query.sym_size(3),
-              ".");
+              ". Use fewer or smaller heads.");
 }
 
 // A copy of plain bytes is no operator on a card.
@@ -93,9 +94,31 @@ bool copies_plain_bytes(const Tensor& to, const Tensor& from) {
          from.is_contiguous();
 }
 
+void check_limits(const OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  const std::string& name = op.operator_name().name;
+  if (name.starts_with("aten::_to_sparse") || name.starts_with("aten::_sparse_")) {
+    refuse_call(op, "A card has no sparse tensors. Use dense ones.");
+  }
+  const auto operand = [&](size_t index) -> const Tensor& { return arguments[index].toTensor(); };
+  const bool is_plain_copy = name == "aten::copy_" && copies_plain_bytes(operand(0), operand(1));
+  for (const c10::IValue& value : arguments) {
+    for_each_tensor(value, [&](const Tensor& each) { check_operand(op, each, !is_plain_copy); });
+  }
+  if (std::ranges::count(kMatrixProducts, name) > 0)
+    check_matrix_type(op, operand(0).scalar_type());
+  if (name == "aten::matmul") check_matmul(op, operand(0), operand(1));
+  if (name == "aten::scaled_dot_product_attention") check_attention(op, operand(0));
+}
+
 void check_then_decompose(const OperatorHandle& op, torch::jit::Stack* stack) {
   check_card_limits(op, arguments_of(op, *stack));
   op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
+void run_fused(const OperatorHandle& op, torch::jit::Stack* stack) {
+  std::optional<findings::FusedKernel> on_a_card;
+  if (has_native_kernel(op, arguments_of(op, *stack))) on_a_card.emplace();
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
 }
 
 }  // namespace
@@ -110,31 +133,25 @@ void start_strict_mode() {
       aten.impl(name, torch::CppFunction::makeFromBoxedFunction<check_then_decompose>());
     }
   }
+  for (const std::string& name : native_operators()) {
+    if (!name.starts_with("npu::")) continue;
+    register_kernel({name, ""}, c10::DispatchKey::PrivateUse1,
+                    c10::KernelFunction::makeFromBoxedFunction<run_fused>());
+  }
 }
 
 bool is_strict() {
   return strict;
 }
 
-void set_fallback_dry_run(FallbackDryRun function) {
-  dry_run = function;
-}
-
 void check_card_limits(const OperatorHandle& op, std::span<const c10::IValue> arguments) {
-  const std::string& name = op.operator_name().name;
-  if (name.starts_with("aten::_to_sparse") || name.starts_with("aten::_sparse_")) {
-    refuse_call(op, "A card has no sparse tensors.");
+  try {
+    check_limits(op, arguments);
+  } catch (const Error& refusal) {
+    if (!findings::is_on()) raise(refusal);
+    return findings::report_refusal(refusal.message());
   }
-  const auto operand = [&](size_t index) -> const Tensor& { return arguments[index].toTensor(); };
-  const bool is_plain_copy = name == "aten::copy_" && copies_plain_bytes(operand(0), operand(1));
-  for (const c10::IValue& value : arguments) {
-    for_each_tensor(value, [&](const Tensor& each) { check_operand(op, each, !is_plain_copy); });
-  }
-  if (std::ranges::count(kMatrixProducts, name) > 0)
-    check_matrix_type(op, operand(0).scalar_type());
-  if (name == "aten::matmul") check_matmul(op, operand(0), operand(1));
-  if (name == "aten::scaled_dot_product_attention") check_attention(op, operand(0));
-  if (dry_run != nullptr) dry_run(op, arguments);
+  if (!findings::FusedKernel::is_running()) dry_run_on_cann(op, arguments);
 }
 
 }  // namespace npu::ops

@@ -10,11 +10,6 @@ namespace npu::ops {
 void start_strict_mode();
 bool is_strict();
 
-// Is shown each call that strict mode lets pass. Set it before the first kernel.
-using FallbackDryRun = void (*)(const c10::OperatorHandle& op,
-                                std::span<const c10::IValue> arguments);
-void set_fallback_dry_run(FallbackDryRun function);
-
 // Throws if a card would refuse the call.
 void check_card_limits(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 

@@ -376,6 +376,7 @@ def test_an_error_without_an_address_counts_as_live_memory():
 
 def final_line(after):
     def plant():
+        os.environ["TORCH_NPU_SANITIZER"] = "1"  # No example may have a race.
         if after:  # The double counts only matrix products.
             plant_memory_error(1, after if ON_HOST else after // 40 + 1)
 

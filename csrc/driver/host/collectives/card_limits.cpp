@@ -61,7 +61,7 @@ void check_card_limits(const Operation& operation, int rank) {
     for (const driver::Span& span : *spans) {
       if (span.count <= kMostElements) continue;
       refuse(operation, "HCCL takes at most ", kMostElements, " elements, but got ", span.count,
-             ".");
+             ". Send it in pieces.");
     }
   }
 }

@@ -12,9 +12,14 @@ enum class Access { kRead, kOverwrite, kUnknown };
 struct Extent {
   // Nothing for a tensor of another kind of device, or without elements or memory.
   static std::optional<Extent> of(const at::Tensor& tensor);
+  static std::optional<Extent> on_any_device(const at::Tensor& tensor);
+  static Extent of_bytes(const void* data, size_t size) { return {data, 0, size, {}, {}}; }
 
   // In bytes from `base`, like `begin`: behind the last element.
   size_t end() const;
+  const std::byte* first_byte() const { return static_cast<const std::byte*>(base) + begin; }
+  // Whether they share a byte, whatever their storages. Yes if that is too much work to rule out.
+  bool overlaps(const Extent& other) const;
   auto operator<=>(const Extent&) const = default;
 
   const void* base;  // The storage's data.

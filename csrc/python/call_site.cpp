@@ -1,6 +1,8 @@
-// Finds the user's line behind a collective. This runs for each one, so what can be known of a
-// code object is worked out once.
+// Finds the user's line behind a collective, or the whole stack behind a kernel. This runs for each
+// one, so what can be known of a code object is worked out once.
 #include <c10/util/flat_hash_map.h>
+#include <c10/util/hash.h>
+#include <torch/csrc/utils/pythoncapi_compat.h>
 
 #include <set>
 
@@ -98,6 +100,37 @@ hccl::CallSite find_call_site() {
   site.label = label;
   site.is_checkpoint = is_checkpoint;
   return site;
+}
+
+// Line numbers are slow to work out, so a stack is known by its code objects and their positions.
+const CallStack* find_call_stack() {
+  if (!Py_IsInitialized() || PyGILState_GetThisThreadState() == nullptr) return nullptr;
+  const py::gil_scoped_acquire_simple gil;
+  using Key = std::vector<std::pair<PyObject*, int>>;
+  static auto& stacks = *new std::unordered_map<Key, CallStack, c10::hash<Key>>;
+  const auto for_each_frame = [](auto visit) {
+    for (py::object frame = own(PyThreadState_GetFrame(PyThreadState_Get())); frame;) {
+      auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
+      visit(current);
+      frame = own(PyFrame_GetBack(current));
+    }
+  };
+  Key key;
+  key.reserve(128);
+  for_each_frame([&](PyFrameObject* frame) {
+    key.emplace_back(own(PyFrame_GetCode(frame)).ptr(), PyFrame_GetLasti(frame));
+  });
+  if (const auto found = stacks.find(key); found != stacks.end()) return &found->second;
+  CallStack stack;
+  for_each_frame([&](PyFrameObject* frame) {
+    own(PyFrame_GetCode(frame)).release();  // So that its address is not used again.
+    const KnownCode& code = look_up(frame);
+    if (code.origin == Origin::kWrapper) return;
+    stack.push_back({*code.site.file, *code.site.function, PyFrame_GetLineNumber(frame),
+                     code.origin == Origin::kUser});
+  });
+  std::ranges::reverse(stack);
+  return &stacks.emplace(key, std::move(stack)).first->second;
 }
 
 py::str exchange_label(const py::str& text) {
