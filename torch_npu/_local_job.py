@@ -161,9 +161,9 @@ def _rank_main(job: _Job, rank: int) -> None:
         os._exit(1)
 
 
-def end_with_parent() -> None:
-    """Has the kernel kill this process when its parent ends, which needs no GIL."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def end_with_parent(signal_number: int = signal.SIGKILL) -> None:
+    """Has the kernel signal this process when its parent ends, which needs no GIL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal_number)
 
 
 def _end_with_caller() -> None:

@@ -10,6 +10,22 @@ from typing import Any
 import pytest
 
 from torch_npu.testing import run_ranks
+from torch_npu.testing._check_plugin import CheckPlugin
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    """Adds `--npu-check`."""
+    parser.addoption(
+        "--npu-check",
+        action="store_true",
+        help="fail tests that an Ascend card would refuse or that have a race, as torch-npu check",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    """Turns the check on, if that is asked for."""
+    if config.getoption("npu_check"):
+        config.pluginmanager.register(CheckPlugin(config))
 
 
 @pytest.fixture

@@ -12,9 +12,12 @@ def _applies_to(tensor: Tensor) -> bool:
     return _C.is_strict() and tensor.device.type == "npu"
 
 
-def _refusal(op: str, reason: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"{op}: {reason}. (TORCH_NPU_HOST_STRICT=1 refuses what an Ascend 910B would.)"
+def _refuse(op: str, reason: str, remedy: str) -> None:
+    message = f"{op}: {reason}. {remedy}."
+    if _C.collects_findings():
+        return _C.report_refusal(message)
+    raise NotImplementedError(
+        f"{message} (TORCH_NPU_HOST_STRICT=1 refuses what an Ascend 910B would.)"
         + ops_error(ErrCode.NOT_SUPPORT)
     )
 
@@ -23,7 +26,11 @@ def check_attention(op: str, query: Tensor, heads: int, head_dim: int) -> None:
     """Refuses too many heads, and too large ones."""
     if _applies_to(query) and (heads > _MAX_HEADS or head_dim > _MAX_HEAD_DIM):
         limit = f"{_MAX_HEADS} heads of at most {_MAX_HEAD_DIM} elements"
-        raise _refusal(op, f"A card takes at most {limit}, but got {heads} of {head_dim}")
+        _refuse(
+            op,
+            f"A card takes at most {limit}, but got {heads} of {head_dim}",
+            "Use fewer or smaller heads",
+        )
 
 
 def check_rotation(op: str, x: Tensor, cosines: Tensor, sines: Tensor) -> None:
@@ -32,12 +39,20 @@ def check_rotation(op: str, x: Tensor, cosines: Tensor, sines: Tensor) -> None:
         return
     if not x.dtype == cosines.dtype == sines.dtype:
         dtypes = f"{x.dtype}, {cosines.dtype} and {sines.dtype}"
-        raise _refusal(op, f"A card needs one dtype, but got {dtypes}")
+        _refuse(op, f"A card needs one dtype, but got {dtypes}", "Convert the cosines and sines")
     if x.shape[-1] > _MAX_ROTARY_DIM:
-        raise _refusal(op, f"A card turns at most {_MAX_ROTARY_DIM} elements, not {x.shape[-1]}")
+        _refuse(
+            op,
+            f"A card turns at most {_MAX_ROTARY_DIM} elements, not {x.shape[-1]}",
+            "Use smaller heads",
+        )
 
 
 def check_norm_gradient(op: str, x: Tensor) -> None:
     """Refuses an input of one dimension."""
     if _applies_to(x) and x.dim() < 2:
-        raise _refusal(op, f"A card needs at least 2 dimensions, but got {list(x.shape)}")
+        _refuse(
+            op,
+            f"A card needs at least 2 dimensions, but got {list(x.shape)}",
+            "Add one with unsqueeze(0)",
+        )
