@@ -76,12 +76,37 @@ Tensor stored_as(const at::Scalar& number, Dtype type, int64_t count) {
   return at::empty({count == 1 ? 1 : 2}, type).fill_(number)[0];
 }
 
+std::pair<int64_t, int64_t> whole_range(Dtype type) {
+  const auto up_to = [](int bits) { return std::pair(-(int64_t{1} << bits), int64_t{1} << bits); };
+  switch (type) {
+    case at::kBool:
+      return {0, 1};
+    case at::kByte:
+      return {0, UINT8_MAX};
+    case at::kChar:
+      return {INT8_MIN, INT8_MAX};
+    case at::kShort:
+      return {INT16_MIN, INT16_MAX};
+    case at::kInt:
+      return {INT32_MIN, INT32_MAX};
+    case at::kBFloat16:
+      return up_to(8);
+    case at::kHalf:
+      return up_to(11);
+    case at::kFloat:
+      return up_to(24);
+    case at::kDouble:
+      return up_to(53);
+    default:
+      return {INT64_MIN, INT64_MAX};
+  }
+}
+
 bool holds(Dtype type, const at::Scalar& number) {
   if (!has(kIntegers, type) || type == at::kLong || !number.isIntegral(/*includeBool=*/false))
     return true;
-  const int64_t values = int64_t{1} << (8 * c10::elementSize(type));
-  const int64_t lowest = type == at::kByte ? 0 : -values / 2;
-  return number.toLong() >= lowest && number.toLong() < lowest + values;
+  const auto [lowest, highest] = whole_range(type);
+  return lowest <= number.toLong() && number.toLong() <= highest;
 }
 
 bool is_rounded_by(Dtype type, const at::Scalar& number) {

@@ -101,6 +101,8 @@ std::array<bool, 3> wanted_gradients(const Call& call);
 // The number as the CPU would store it in so many elements. It throws on overflow, unless that is
 // one.
 Tensor stored_as(const at::Scalar& number, Dtype type, int64_t count = 0);
+// The whole numbers that a dtype holds without gaps.
+std::pair<int64_t, int64_t> whole_range(Dtype type);
 // False for an integer beyond the range of an integer dtype.
 bool holds(Dtype type, const at::Scalar& number);
 // Whether the dtype is of half precision, and does not hold the number.

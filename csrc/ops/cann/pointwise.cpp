@@ -77,9 +77,8 @@ Operands::Operands(const Call& call, Promotion promotion)
     inputs_.push_back(value.isTensor() ? value.toTensor()
                                        : c10::scalar_to_tensor(value.toScalar()));
   }
-  if (promotion == Promotion::kWide) {
-    // Only a quotient of floats takes its number as it is.
-    if (!c10::isFloatingType(type_) || call.schema.name().find("div") == std::string::npos) {
+  if (promotion == Promotion::kWide || promotion == Promotion::kQuotient) {
+    if (promotion == Promotion::kWide || !c10::isFloatingType(type_)) {
       for (Tensor& each : inputs_) each = aclnn::converted(each, type_);
     }
     type_ = c10::promoteTypes(type_, c10::isFloatingType(type_) ? at::kFloat : at::kLong);

@@ -9,9 +9,10 @@ namespace npu::ops::aclnn {
 // How the dtype of the arithmetic follows from the operands.
 enum class Promotion {
   kCommon,
-  kToFloat,  // Integers become the default dtype.
-  kWide,     // As kCommon, but computed in int64 or at least fp32.
-  kCompare,  // As kCommon, and the result is bool.
+  kToFloat,   // Integers become the default dtype.
+  kWide,      // As kCommon, but computed in int64 or at least fp32.
+  kQuotient,  // As kWide, but floats are not rounded to the common dtype first.
+  kCompare,   // As kCommon, and the result is bool.
   kToBool,
   kKeep,  // That of the first.
 };

@@ -39,33 +39,6 @@ Tensor small_integers(const Call& call, int64_t from, int64_t to) {
   return numbers;
 }
 
-// The whole numbers that a dtype holds without gaps.
-std::pair<int64_t, int64_t> whole_range(Dtype type) {
-  const auto up_to = [](int bits) { return std::pair(-(int64_t{1} << bits), int64_t{1} << bits); };
-  switch (type) {
-    case at::kBool:
-      return {0, 1};
-    case at::kByte:
-      return {0, UINT8_MAX};
-    case at::kChar:
-      return {INT8_MIN, INT8_MAX};
-    case at::kShort:
-      return {INT16_MIN, INT16_MAX};
-    case at::kInt:
-      return {INT32_MIN, INT32_MAX};
-    case at::kBFloat16:
-      return up_to(8);
-    case at::kHalf:
-      return up_to(11);
-    case at::kFloat:
-      return up_to(24);
-    case at::kDouble:
-      return up_to(53);
-    default:
-      return {INT64_MIN, INT64_MAX};
-  }
-}
-
 // Both are included.
 std::pair<int64_t, int64_t> bounds_of(const Call& call) {
   const auto to = call["to"].toOptional<int64_t>();

@@ -34,13 +34,13 @@ rows:
   - operators: div.Tensor_mode
     dtypes: numbers
     elementwise: divide_with_rounding(x)
-    promotion: wide
+    promotion: quotient
     when: [rounding_mode == "floor" || rounding_mode == "trunc", has_valid_divisor]
     samples: "[(*each, mode) for each in whole_divisions(r) for mode in ('floor', 'trunc')]"
   - operators: floor_divide
     dtypes: numbers
     elementwise: floor_divide(x)
-    promotion: wide
+    promotion: quotient
     when: [has_valid_divisor]
     samples: whole_divisions
   - operators: remainder.Tensor
