@@ -1,4 +1,5 @@
 #include "core/check/findings.h"
+#include "core/check/sanitizer.h"
 #include "core/runtime/device.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/runtime_options.h"
@@ -24,6 +25,7 @@ void bind_controls(py::module_& module) {
   module.def("component_version",
              [](const std::string& component) { return chosen_driver().version(component); });
   module.def("is_strict", ops::is_strict);
+  module.def("forget_unordered_work", sanitizer::forget_all_work);
   module.def("collects_findings", findings::is_on);
   module.def("report_refusal",
              [](const std::string& message) { findings::report_refusal(message); });

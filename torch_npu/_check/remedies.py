@@ -30,9 +30,9 @@ def explain(found: Occurrences) -> tuple[str, str]:
     """What happens, and what to do about it."""
     if found.kind == "fallback":
         return (
-            f"{found.text} has no kernel on a card, so it would run on the CPU.",
-            "Each call waits for the stream and copies its tensors both ways. Use one that "
-            "docs/cann-operator-list.md lists, or keep this one out of the step.",
+            f"{found.text} has no kernel on a card, so each call would wait for the stream and "
+            "copy its tensors to the CPU and back.",
+            "Use one that docs/cann-operator-list.md lists, or keep this one out of the step.",
         )
     if found.kind == "float64":
         return (

@@ -63,15 +63,18 @@ class Report(msgspec.Struct, kw_only=True):
 def summarize(logs: Sequence[ProcessLog], exit_status: int, card_memory: int) -> Report:
     """A job passes if it has used a device, has ended well, and has no finding that fails."""
     merged: dict[object, Finding] = {}
+    subjects: dict[object, str] = {}
     for log in logs:
         steps: dict[object, set[int]] = {}
         over = [_too_large(*peak, card_memory) for peak in log.peaks.values()]
         for found in itertools.chain(log.findings, filter(None, over)):
             if found.kind == "synchronization" and not _is_in_step(found, log.steps):
                 continue
-            # One line of float64 arithmetic is many kernels.
-            subject = "" if found.kind == "float64" else found.subject
+            # One call may be several kernels, as matmul is. The first stands for all.
+            subject = found.remedy if found.kind in ("refused", "float64") else found.subject
             key = found.kind, subject, location_of(found.stack), location_of(found.earlier or ())
+            if subjects.setdefault(key, found.subject) != found.subject:
+                continue
             finding = merged.setdefault(key, describe(found))
             finding.count += found.count
             steps.setdefault(key, set()).update(found.steps)

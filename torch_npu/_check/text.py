@@ -28,7 +28,8 @@ def format_report(report: Report) -> str:
 def format_finding(finding: Finding, steps: int = 0) -> str:
     """Where, what, how often, and the remedy."""
     title = f"{'error' if finding.fails else 'slow'}: {_TITLES[finding.kind]}"
-    details = [finding.text.removeprefix("Data race: ")]
+    what = finding.text.removeprefix("Data race: ")
+    details = [what[0].upper() + what[1:] if finding.kind == "race" else what]
     if finding.earlier_stack is not None:
         details.append(f"The earlier access is at {_place(finding.earlier_location)}.")
     if node := next((each for each in finding.stack if each.line == 0), None):

@@ -32,6 +32,12 @@ class CheckPlugin:
             patch.setenv(name, value)
         config.add_cleanup(patch.undo)
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_teardown(self) -> None:
+        """Or the next test would be blamed for reusing memory that this one has freed too early."""
+        if _C.is_initialized():
+            _C.forget_unordered_work()
+
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """Fails the test's set-up, call or teardown, whichever has just run."""

@@ -125,6 +125,11 @@ void forget_work(c10::Stream stream) {
   state().join_host(state().snapshot(stream));
 }
 
+void forget_all_work() {
+  const std::lock_guard lock(state().mutex);
+  for (const auto& [stream, index] : state().indices) state().join_host(state().snapshot(stream));
+}
+
 void note_allocation(const void* data, size_t bytes, c10::Stream stream) {
   const std::lock_guard lock(state().mutex);
   const VectorClock& clock = state().clocks[state().index_of(stream)];

@@ -31,6 +31,7 @@ void host_waits(const VectorClock& event);
 void host_waits(c10::Stream stream);
 // As that, for work that was given up. It reports nothing.
 void forget_work(c10::Stream stream);
+void forget_all_work();
 
 void note_allocation(const void* data, size_t bytes, c10::Stream stream);
 // The allocator holds the memory back until the `recorded` streams have caught up.

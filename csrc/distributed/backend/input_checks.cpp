@@ -41,7 +41,6 @@ void check_races(const Request& request, c10::Stream stream, const CallStack* st
       sanitizer::add_operand(operands, each, /*is_written=*/true, "an output");
     }
   }
-  std::ranges::reverse(operands);  // So that a tensor which is both is named as written.
   npu::check_races({std::string(name_of(request.operation.kind)), stream, stack, async}, operands);
 }
 

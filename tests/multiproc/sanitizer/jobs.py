@@ -9,7 +9,6 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import (
     default_hooks,
     powerSGD_hook,
-    quantization_hooks,
 )
 from torch.distributed.algorithms.ddp_comm_hooks.ddp_zero_hook import hook_with_zero_step
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -41,11 +40,10 @@ def sharded(shape=(RANKS,), **options):
     return model
 
 
-def train(model, steps=3, passes=1, after_step=lambda: None, forward=None, inputs=batch):
+def train(model, steps=3, after_step=lambda: None, inputs=batch):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for _ in range(steps):
-        for _ in range(passes):
-            (forward or model)(inputs()).sum().backward()
+        model(inputs()).sum().backward()
         optimizer.step()
         after_step()
         optimizer.zero_grad()
@@ -104,7 +102,6 @@ HALF = MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)
 
 def hsdp_microbatches():
     model = sharded((1, RANKS), mp_policy=HALF)
-    model.set_is_last_backward(False)
     for is_last in (False, False, True):
         model.set_is_last_backward(is_last)
         model(batch()).sum().backward()
@@ -139,7 +136,7 @@ def fsdp_part_of_a_group():
     hidden = model(batch())
     for _ in range(3):
         model[3](hidden.detach().requires_grad_()).sum().backward()
-        reuse_memory()
+        model[3].weight.grad.to_local().sum()
 
 
 class Failure(Exception):
@@ -219,7 +216,8 @@ def ddp_uneven_inputs():
 
 def ddp_input_from_another_device():
     model = DistributedDataParallel(layers(), device_ids=[dist.get_rank()])
-    train(model, inputs=lambda: torch.ones(WIDTH, WIDTH, device=f"npu:{RANKS}"))
+    # For its first ten steps DDP takes times, which makes the host wait.
+    train(model, steps=14, inputs=lambda: torch.ones(WIDTH, WIDTH, device=f"npu:{RANKS}"))
 
 
 def ddp_compressed():
@@ -229,14 +227,6 @@ def ddp_compressed():
 def ddp_power_sgd():
     state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5)
     ddp(powerSGD_hook.powerSGD_hook, state)
-
-
-def ddp_quantized():
-    ddp(quantization_hooks.quantization_pertensor_hook)
-
-
-def ddp_quantized_by_channel():
-    ddp(quantization_hooks.quantization_perchannel_hook)
 
 
 def ddp_with_zero():

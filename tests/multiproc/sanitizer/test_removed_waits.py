@@ -41,8 +41,6 @@ NEEDED = {
     "optimizer_overlap_hooks.wait_for_optim_stream_callback#1": "ddp_optimizer_in_backward",
     "powerSGD_hook.unpack_uncompressed_tensors_and_allreduce_ps#1": "ddp_power_sgd",
     "powerSGD_hook.compute_qs#1": "ddp_power_sgd",
-    "quantization_hooks.quantize_and_allgather#2": "ddp_quantized",
-    "quantization_hooks.quantize_and_allgather#4": "ddp_quantized_by_channel",
 }
 # Without this one a rank acts on a value that has not arrived, so the job cannot go on.
 DERAILING = "distributed._check_global_requires_backward_grad_sync#1"
@@ -63,21 +61,21 @@ REDUNDANT = {
     _RESET[0]: ("hsdp_failure_in_backward", _RESET[1], "param_group._reset_iter_state#4"),
     _RESET[1]: ("hsdp_failure_in_backward", _RESET[0], "param_group._reset_iter_state#4"),
     "param_group._reset_iter_state#4": ("hsdp_failure_in_backward", *_RESET),
-    "state._reset_iter_state#2": ("fsdp_failure_in_backward", *_RESET),
+    "state._reset_iter_state#2": (
+        "fsdp_failure_in_backward",
+        *_RESET,
+        "param_group._reset_iter_state#1",
+    ),
 }
 
 # These order nothing that is used. The job, if one can reach the wait, has no race without it.
 _UNREAD = "nobody reads the result, and hccl holds the memory of work that is not waited for"
-_CALLBACK = "a future's callback already runs after that future"
+_NCCL = "these hooks need the stacked result that only NCCL's all-gather gives"
 IDLE = {
     "param_group._reset_iter_state#2": ("fsdp_asynchronous_failure", _UNREAD),
     "param_group.finalize_backward#4": ("fsdp_unused_asynchronous_prefetch", _UNREAD),
     "distributed._match_all_reduce_for_bwd_pass#1": ("ddp_uneven_inputs", _UNREAD),
     "state._reset_iter_state#1": ("fsdp_failure_in_forward", "the event is that stream's own"),
-    "quantization_hooks.quantize_and_allgather#1": ("ddp_quantized", _CALLBACK),
-    "quantization_hooks.dequantize_and_aggregate#1": ("ddp_quantized", _CALLBACK),
-    "quantization_hooks.quantize_and_allgather#3": ("ddp_quantized_by_channel", _CALLBACK),
-    "quantization_hooks.dequantize_and_aggregate#2": ("ddp_quantized_by_channel", _CALLBACK),
     "collectives.foreach_reduce#3": (None, "only for a group without ranks"),
     "param._get_grad_inner_tensor#1": (None, "it unwraps a tensor, which waits at any use"),
     "_fully_shard.unshard#1": (None, "it calls the copy-out, whose waits are above"),
@@ -85,6 +83,7 @@ IDLE = {
     "powerSGD_hook.compute_q#1": (None, "the batched hook fails an assertion of its own before"),
     "powerSGD_hook.decompress#1": (None, "only with CUDA"),
     "powerSGD_hook.decompress#2": (None, "only with CUDA"),
+    **{wait: (None, _NCCL) for wait in waits.all_waits() if wait.startswith("quantization_hooks")},
 }
 
 CASES = [
