@@ -54,7 +54,7 @@ test-beside: $(PACKAGE) cann-double
 
 # Our cann driver and Huawei's package make the same calls on the double. It downloads that package.
 test-witness: $(PACKAGE) cann-double
-	$(BIN)/pytest -m long tests/vendor/test_witness.py $(PYTEST_ARGS)
+	$(BIN)/pytest -m long tests/vendor/test_witness.py tests/vendor/test_autocast.py $(PYTEST_ARGS)
 
 # Other people's training frameworks, each in an environment of its own. It downloads them.
 frameworks: $(PACKAGE)

@@ -27,6 +27,8 @@ def test_each_kind_of_operator_gets_its_precision(half):
             F.scaled_dot_product_attention(*[wide[None, None]] * 3),
             nn.LSTMCell(2, 2).npu()(wide, (narrow, narrow))[0],
             narrow.relu(),
+            F.rms_norm(narrow, [2]),
+            F.interpolate(narrow[None], scale_factor=2),
             narrow.sum(dtype=half),
             torch.addcmul(narrow, narrow, narrow),
         ]
@@ -54,6 +56,14 @@ def test_the_device_module_reads_and_sets_the_state():
         assert (ones() @ ones()).dtype == torch.bfloat16
         torch.npu.set_autocast_enabled(False)
         assert (ones() @ ones()).dtype == torch.float32
+
+
+def test_control_flow_runs_under_autocast():
+    with torch.autocast("npu"):
+        assert (
+            torch.cond(ones().all(), lambda x: x @ x, lambda x: -x @ x, (ones(),)).dtype
+            == torch.float16
+        )
 
 
 def test_a_loss_that_would_overflow_is_refused():

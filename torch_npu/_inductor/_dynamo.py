@@ -1,4 +1,4 @@
-"""What Dynamo must know to trace the device's streams."""
+"""What Dynamo must know to trace the device's streams, and control flow under its autocast."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -6,6 +6,11 @@ from typing import Any
 import torch
 
 from torch_npu import npu
+from torch_npu._torch_private import (
+    _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS,
+    DispatchKey,
+    _higher_order_ops,
+)
 from torch_npu._torch_private.dynamo import (
     DeviceInterface,
     register_interface_for_device,
@@ -54,6 +59,16 @@ def _current_stream(device: Any = None) -> Any:
     return torch.accelerator.current_stream(device)
 
 
+def _let_autocast_into_subgraphs() -> None:
+    """`torch.cond` and its kind know the autocast of PyTorch's own devices only, and raise."""
+    key = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+    _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)  # For those defined later.
+    for operator in _higher_order_ops.values():
+        if not operator.has_kernel_for_dispatch_key(key):
+            operator.fallthrough(key)
+
+
+_let_autocast_into_subgraphs()
 register_interface_for_device("npu", NpuInterface)
 torch.compiler.allow_in_graph(npu.stream)
 torch.compiler.substitute_in_graph(npu.current_stream)(_current_stream)

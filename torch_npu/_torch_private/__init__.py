@@ -8,6 +8,7 @@ other importer would leave the extension a module that is only half loaded.
 """
 
 from torch._C import (
+    DispatchKey,
     _construct_storage_from_data_pointer,
     _DisableAutocast,
     _dispatch_get_all_op_names,
@@ -33,7 +34,11 @@ from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-def
 from torch._C._profiler import _ExperimentalConfig
 from torch._library.autograd import Info, make_autograd_impl
 from torch._library.utils import fill_defaults, lookup_op
-from torch._ops import OpOverload
+from torch._ops import (
+    _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS,
+    OpOverload,
+    _higher_order_ops,
+)
 from torch._prims_common import (
     compute_required_storage_length,
     is_non_overlapping_and_dense_or_false,

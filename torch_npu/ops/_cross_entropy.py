@@ -10,7 +10,6 @@ from torch_npu._errors import ErrCode
 from torch_npu.ops._common import check
 from torch_npu.ops._common.check import invalid, refuse_given, unsupported
 from torch_npu.ops._common.define import (
-    Autocast,
     Gradient,
     composite,
     npu,
@@ -22,7 +21,7 @@ from torch_npu.ops._common.define import (
 _OP = "npu_cross_entropy_loss"
 
 
-@composite(Autocast(("input", "weight"), torch.float32))
+@composite()
 def npu_cross_entropy_loss(
     input: Tensor,
     target: Tensor,

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_npu._errors import ErrCode
 from torch_npu.ops._common import check
 from torch_npu.ops._common.check import invalid
-from torch_npu.ops._common.define import Autocast, composite, npu, widened
+from torch_npu.ops._common.define import composite, npu, widened
 
 _PERMUTE = "npu_moe_token_permute_with_routing_map"
 _UNPERMUTE = "npu_moe_token_unpermute_with_routing_map"
@@ -34,7 +34,7 @@ def _chosen_experts(op: str, routing_map: Tensor, routes: int) -> Tensor:
     return _first_marked(routing_map, choices)
 
 
-@composite(Autocast(()))
+@composite()
 def npu_moe_token_permute_with_routing_map(
     tokens: Tensor,
     routing_map: Tensor,
@@ -64,7 +64,7 @@ def npu_moe_token_permute_with_routing_map(
     return rows, permuted_probs, order
 
 
-@composite(Autocast(()))
+@composite()
 def npu_moe_token_unpermute_with_routing_map(
     permuted_tokens: Tensor,
     sorted_indices: Tensor,

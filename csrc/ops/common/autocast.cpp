@@ -1,5 +1,5 @@
-// torch.autocast("npu"). Which operator runs in which precision comes from ATen's own lists, the
-// ones that CUDA uses. The kernels are boxed, because ATen's templates take long to compile.
+// torch.autocast("npu"). Which operator runs in which precision comes from ATen's own lists, less
+// what Huawei's lack. The kernels are boxed, because ATen's templates take long to compile.
 #include <ATen/autocast_mode.h>
 
 #include "core/runtime/device.h"
@@ -63,6 +63,20 @@ void refuse_unsafe_loss(const OperatorHandle&, Stack*) {
                   "binary_cross_entropy_with_logits or BCEWithLogitsLoss."));
 }
 
+// CUDA casts these and Huawei's package does not. Code for Ascend hands their results to fused
+// operators, which take one dtype. tests/vendor/test_autocast.py compares the lists.
+bool is_left_alone(std::string_view name) {
+  return name == "rms_norm" || name == "vdot" || name == "linalg_vecdot" ||
+         name.find("upsample_") != name.npos;
+}
+
+template <void (*kKernel)(const OperatorHandle&, Stack*)>
+void register_all(torch::Library& aten, std::initializer_list<const char*> names) {
+  for (const char* name : names) {
+    if (!is_left_alone(name)) aten.impl(name, torch::CppFunction::makeFromBoxedFunction<kKernel>());
+  }
+}
+
 #define NPU_OPERATOR_NAME(name, ...) #name __VA_OPT__("." #__VA_ARGS__),
 #define NPU_REGISTERED_NAME(function, name, ...) name,
 
@@ -70,23 +84,14 @@ void refuse_unsafe_loss(const OperatorHandle&, Stack*) {
 
 void register_autocast() {
   constexpr auto kKey = c10::DispatchKey::AutocastPrivateUse1;
-  using torch::CppFunction;
-  open_library("_", kKey).fallback(CppFunction::makeFallthrough());
+  open_library("_", kKey).fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = open_library("aten", kKey);
-  for (const char* name : {AT_FORALL_LOWER_PRECISION_FP(NPU_OPERATOR_NAME)}) {
-    aten.impl(name, CppFunction::makeFromBoxedFunction<in_lower_precision>());
-  }
-  for (const char* name : {AT_FORALL_FP32(NPU_OPERATOR_NAME)
-                               AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(NPU_REGISTERED_NAME)}) {
-    aten.impl(name, CppFunction::makeFromBoxedFunction<in_float>());
-  }
-  for (const char* name : {AT_FORALL_FP32_SET_OPT_DTYPE(NPU_OPERATOR_NAME)}) {
-    aten.impl(name, CppFunction::makeFromBoxedFunction<with_float_result>());
-  }
-  for (const char* name : {AT_FORALL_PROMOTE(NPU_OPERATOR_NAME)}) {
-    aten.impl(name, CppFunction::makeFromBoxedFunction<in_widest_type>());
-  }
-  aten.impl("binary_cross_entropy", CppFunction::makeFromBoxedFunction<refuse_unsafe_loss>());
+  register_all<in_lower_precision>(aten, {AT_FORALL_LOWER_PRECISION_FP(NPU_OPERATOR_NAME)});
+  register_all<in_float>(aten, {AT_FORALL_FP32(NPU_OPERATOR_NAME)});
+  register_all<in_float>(aten, {AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(NPU_REGISTERED_NAME)});
+  register_all<with_float_result>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(NPU_OPERATOR_NAME)});
+  register_all<in_widest_type>(aten, {AT_FORALL_PROMOTE(NPU_OPERATOR_NAME)});
+  register_all<refuse_unsafe_loss>(aten, {"binary_cross_entropy"});
 }
 
 }  // namespace npu::ops

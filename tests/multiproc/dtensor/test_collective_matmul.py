@@ -60,7 +60,7 @@ def test_parallel_layers_follow_the_whole_ones():
             result, nothing = torch_npu.npu_all_gather_base_mm(
                 *factors, hcom, 2, gather_output=False
             )
-            torch.testing.assert_close(result, torch.matmul(*factors).repeat(2, 1))
+        torch.testing.assert_close(result, torch.matmul(*factors).repeat(2, 1))
         assert nothing.numel() == 0
 
     run_ranks(body, 4)

@@ -64,16 +64,14 @@ def test_meta_tensors_get_the_real_shapes_and_dtypes(name):
 
 @pytest.mark.parametrize("device", ["npu", "cpu"])
 @pytest.mark.parametrize("name", ONE_OF_EACH)
-def test_autocast(name, device):
-    lowered = "attention" in name or "grouped" in name
-    given = torch.bfloat16 if name == "cross_entropy" else torch.float32
-    call = CASES[name].to(device, given)
-    with torch.autocast(device, torch.bfloat16):
-        result = call.run()[0]
+def test_autocast_changes_nothing(name, device):
+    for dtype in torch.float32, torch.float16:
+        call, plain = (CASES[name].to(device, dtype) for _ in range(2))
+        with torch.autocast(device, torch.bfloat16):
+            result = call.run()[0]
+        torch.testing.assert_close(result, plain.run()[0], rtol=0, atol=0)
         result.sum().backward()
-    expected = CASES[name].to(device, torch.bfloat16 if lowered else torch.float32).run()[0]
-    torch.testing.assert_close(result, expected, rtol=0, atol=0)
-    assert call.leaves()[0].grad.dtype == given
+        assert call.leaves()[0].grad.dtype == dtype
 
 
 def test_a_compiled_block_is_one_graph_and_follows_eager_mode():

@@ -8,13 +8,12 @@ from torch import Tensor
 from torch_npu.ops._attention.arguments import OP, AttentionArgs, checked_arguments
 from torch_npu.ops._common import check
 from torch_npu.ops._common.check import invalid, refuse_given, unsupported
-from torch_npu.ops._common.define import Autocast, composite, npu
+from torch_npu.ops._common.define import composite, npu
 
 _UNLIMITED = 2**31 - 1
-_AUTOCAST = Autocast(("query", "key", "value", "pse", "dy", "attention_in"))
 
 
-@composite(_AUTOCAST)
+@composite()
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -51,7 +50,7 @@ def npu_fusion_attention(
     return out, row_max, row_sum, row_max.new_empty(0), number, 0, 0
 
 
-@composite(_AUTOCAST)
+@composite()
 def npu_fusion_attention_v3(
     query: Tensor,
     key: Tensor,
@@ -84,7 +83,7 @@ def npu_fusion_attention_v3(
     return out, row_max, row_sum, row_max.new_empty(0), seed, offset
 
 
-@composite(_AUTOCAST)
+@composite()
 def npu_fusion_attention_grad(
     query: Tensor,
     key: Tensor,

@@ -26,13 +26,6 @@ class Gradient(NamedTuple):
     backward: Callable[..., Any]
 
 
-class Autocast(NamedTuple):
-    """The arguments that autocast converts, to `dtype` or else to its own."""
-
-    arguments: tuple[str, ...]
-    dtype: torch.dtype | None = None
-
-
 def operator(
     gradient: Gradient | None = None,
     fake: Callable[..., Any] | None = None,
@@ -55,20 +48,26 @@ def operator(
     return register
 
 
-def composite(
-    autocast: Autocast, schema: str | None = None, overload: str = ""
-) -> Callable[[Kernel], Kernel]:
+def composite(schema: str | None = None, overload: str = "") -> Callable[[Kernel], Kernel]:
     """An operator that checks and translates its arguments, and then calls other operators."""
 
     def register(function: Kernel) -> Kernel:
         name = function.__name__ + (overload and f".{overload}")
-        _library.impl(name, function, "CompositeImplicitAutograd")
-        _library.impl(name, _with_autocast(name, autocast, "npu"), "AutocastPrivateUse1")
-        _library.impl(name, _with_autocast(name, autocast, "cpu"), "AutocastCPU")
+        _library.impl(name, without_autocast(function), "CompositeImplicitAutograd")
         _define_schema(name, function, schema)
         return function
 
     return register
+
+
+def without_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As in Huawei's package, autocast leaves a fused operator alone, so also its parts."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _DisableAutocast():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def wide_dtype(tensor: Tensor) -> torch.dtype:
@@ -118,26 +117,3 @@ def _with_autograd(name: str, gradient: Gradient | None) -> Callable[..., Any]:
         return make_autograd_impl(lookup_op(f"npu::{name}"), Info(backward, save))
 
     return lambda *args: kernel()(*args)
-
-
-def _with_autocast(name: str, policy: Autocast, device_type: str) -> Callable[..., Any]:
-    @functools.cache
-    def resolve() -> tuple[Any, list[str]]:
-        op = lookup_op(f"npu::{name}")
-        return op, [argument.name for argument in op._schema.arguments]
-
-    def cast(argument: str, value: Any) -> Any:
-        if value is None or argument not in policy.arguments:
-            return value
-        if isinstance(value, list):
-            return [cast(argument, item) for item in value]
-        if not value.is_floating_point() or value.dtype == torch.float64:
-            return value
-        return value.to(policy.dtype or torch.get_autocast_dtype(device_type))
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        op, names = resolve()
-        with _DisableAutocast():
-            return op(*map(cast, names, args), **{key: cast(key, kwargs[key]) for key in kwargs})
-
-    return kernel

@@ -6,9 +6,7 @@ from torch import Tensor
 from torch_npu._errors import ErrCode
 from torch_npu.ops._common import check
 from torch_npu.ops._common.check import invalid, refuse_given, unsupported
-from torch_npu.ops._common.define import Autocast, composite, npu
-
-_AUTOCAST = Autocast(("self", "x1", "x2", "bias", "x3"))
+from torch_npu.ops._common.define import composite, npu
 
 
 def _check_product(op: str, x: Tensor, x2: Tensor, bias: Tensor | None, *ndims: int) -> None:
@@ -30,7 +28,7 @@ def _check_options(
     check.choice(op, "comm_mode", comm_mode, (None, "ai_cpu", "aiv"))
 
 
-@composite(_AUTOCAST)
+@composite()
 def npu_mm_all_reduce_base(
     x1: Tensor,
     x2: Tensor,
@@ -69,7 +67,7 @@ def npu_mm_all_reduce_base(
     return result
 
 
-@composite(_AUTOCAST)
+@composite()
 def npu_all_gather_base_mm(
     self: Tensor,
     x2: Tensor,
@@ -96,7 +94,7 @@ def npu_all_gather_base_mm(
     return result, gathered if gather_output else gathered.new_empty(0)
 
 
-@composite(_AUTOCAST)
+@composite()
 def npu_mm_reduce_scatter_base(
     self: Tensor,
     x2: Tensor,

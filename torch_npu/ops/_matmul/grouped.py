@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from torch_npu.ops._common import check
 from torch_npu.ops._common.check import invalid, refuse_given, unsupported
-from torch_npu.ops._common.define import Autocast, composite, npu
+from torch_npu.ops._common.define import composite, npu
 from torch_npu.ops._matmul.grouped_kernels import COUNTS, CUMULATIVE, OP, PAIRS, each_group, spans
 
 _NO_GROUPS, _BY_ROWS, _BY_CONTRACTION = -1, 0, 2
@@ -27,11 +27,10 @@ _SCHEMA = """(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor[]? sca
     Tensor[]? activation_quant_scale=None, Tensor[]? activation_quant_offset=None,
     int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,
     int[]? tuning_config=None, ScalarType? output_dtype=None) -> Tensor[]"""
-_AUTOCAST = Autocast(("x", "weight"))
 
 
-@composite(_AUTOCAST, _SCHEMA.format("int[]"), overload="List")
-@composite(_AUTOCAST, _SCHEMA.format("Tensor"))
+@composite(_SCHEMA.format("int[]"), overload="List")
+@composite(_SCHEMA.format("Tensor"))
 def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
