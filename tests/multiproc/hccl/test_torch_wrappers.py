@@ -84,7 +84,7 @@ def test_a_coalescing_block_that_fails_runs_nothing_and_holds_nothing_back():
 
 
 @pytest.mark.both_drivers
-@pytest.mark.parametrize("way", ["_set_pg_timeout", "op_timeout"])
+@pytest.mark.parametrize("way", ["set_timeout", "op_timeout"])
 def test_a_shorter_timeout_acts(way):
     def body(me):
         limit = timedelta(seconds=0.5)
@@ -94,10 +94,10 @@ def test_a_shorter_timeout_acts(way):
         if way == "op_timeout":
             options.op_timeout = limit
         group = dist.new_group(pg_options=options)
-        if way == "_set_pg_timeout":
+        if way == "set_timeout":
             with warnings.catch_warnings():
                 warnings.simplefilter("error", UserWarning)
-                c10d._set_pg_timeout(limit, group)
+                dist.set_timeout(limit, group)
         assert group._get_backend(NPU).options.op_timeout == limit
         me.meet("ready")
         if me.rank == 0:

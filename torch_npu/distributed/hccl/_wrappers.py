@@ -46,6 +46,8 @@ def install() -> None:
         for module in c10d, dist, device_mesh:
             if getattr(module, name, None) is original:
                 setattr(module, name, wrapped)
+    # Later releases of PyTorch give it this public name, which torchtitan calls.
+    vars(dist).setdefault("set_timeout", c10d._set_pg_timeout)
     # PyTorch has one table for all threads, so one's block would swallow another's calls.
     c10d._World.pg_coalesce_state = property(_open_blocks)  # type: ignore[assignment, method-assign]
     ddp: Any = DistributedDataParallel
