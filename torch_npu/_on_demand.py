@@ -16,6 +16,8 @@ import torch
 _EXTENSIONS = {
     "torch.distributed.tensor": "torch_npu.distributed.dtensor",
     "torch.distributed.tensor.experimental": "torch_npu.distributed.dtensor._context_parallel",
+    "torch.nn.attention.flex_attention": "torch_npu.ops._attention.flex",
+    "torch.nn.attention.varlen": "torch_npu.ops._attention.varlen",
     "torch._inductor.config": "torch_npu._inductor._options",
     "torch._dynamo": "torch_npu._inductor._dynamo",
     "torch._inductor.compile_fx": "torch_npu._inductor._backend",

@@ -3,7 +3,7 @@
 from typing import Any, NoReturn
 
 from torch_npu._errors import ErrCode, pta_error
-from torch_npu._inductor import _kernels, _operators, _passes
+from torch_npu._inductor import _flex_attention, _kernels, _operators, _passes
 from torch_npu._inductor._options import check_backend, generates_kernels
 from torch_npu._torch_private.inductor import (
     BaseScheduling,
@@ -81,6 +81,7 @@ register_backend_for_device(
 )
 register_device_op_overrides("npu", _DeviceOpOverrides())
 _kernels.correct_decompositions()
+_flex_attention.register()
 # Inductor reads these before it calls anything that a device can register.
 _set_defaults(
     pre_grad_custom_pass=_passes.PreGradPass(),

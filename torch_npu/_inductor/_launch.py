@@ -55,3 +55,11 @@ class GraphAttributes:
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.__dict__ = namespace
+
+
+def function(name: str, source: str, namespace: dict[str, Any]) -> Any:
+    """A subgraph of the module with that namespace. `source` defines it, at the first call."""
+    if name not in namespace:
+        namespace.setdefault("self", GraphAttributes(namespace))
+        exec(source, namespace)
+    return namespace[name]

@@ -79,11 +79,11 @@ class Wrapper(PythonWrapperCodegen):
     """Writes the FX graph itself as the Python module."""
 
     def generate(self, is_inference: bool) -> tuple[ValueWithLineMap, ValueWithLineMap]:
-        source = _HEADER + _function("call", V.graph.orig_gm, _BoxedCodeGen()) + replay_code()
+        source = _HEADER + function_source("call", V.graph.orig_gm, _BoxedCodeGen()) + replay_code()
         return ValueWithLineMap(source, []), ValueWithLineMap("", [])
 
 
-def _function(name: str, module: GraphModule, convention: CodeGen) -> str:
+def function_source(name: str, module: GraphModule, convention: CodeGen) -> str:
     """Source that defines `name` as the graph, after its subgraphs."""
     graph = copy.deepcopy(module.graph)
     graph.set_codegen(convention)
@@ -93,7 +93,7 @@ def _function(name: str, module: GraphModule, convention: CodeGen) -> str:
             value = operator.attrgetter(node.target)(module)
             node.target = f"{name}_{node.name}"
             if isinstance(value, GraphModule):
-                subgraphs.append(_function(node.target, value, CodeGen()))
+                subgraphs.append(function_source(node.target, value, CodeGen()))
             elif isinstance(value, torch.Tensor):
                 V.graph.constants[node.target] = value
             else:

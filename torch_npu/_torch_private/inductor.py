@@ -17,6 +17,7 @@ from torch._inductor.custom_graph_pass import (
     get_hash_for_files,
 )
 from torch._inductor.decomposition import fast_random_decomps, select_decomp_table
+from torch._inductor.ir import Subgraph
 from torch._inductor.scheduler import BaseScheduling, Scheduler
 from torch._inductor.utils import IndentedBuffer, Placeholder, ValueWithLineMap
 from torch._inductor.virtualized import V

@@ -13,5 +13,5 @@ from torch_npu.ops import (
     _routing_map,
     _timeout,
 )
-from torch_npu.ops._attention import kernels, operators
+from torch_npu.ops._attention import kernels, operators, varlen
 from torch_npu.ops._matmul import backward, collective, collective_kernels, grouped

@@ -33,7 +33,7 @@ class AttentionArgs(NamedTuple):
     value: Tensor
     pse: Tensor | None
     sink: Tensor | None
-    mask: Tensor | None
+    mask: Tensor | None  # In CAUSAL_MASK_MODES, an empty one stands for the causal mask.
     seeds: Tensor | None  # Dropout's, by batch entry and head.
     ends_tensor: Tensor | None
     ends: Sequence[int] | None  # Of packed sequences: all the queries', then all the keys'.
@@ -126,7 +126,7 @@ def checked_arguments(
         None,
         *_packed_ends(layout, actual_seq_qlen, actual_seq_kvlen),
         layout=layout,
-        head_dim=_head_dim(query, key, value, head_num, layout),
+        head_dim=_head_dim(OP, query, key, value, head_num, layout),
         scale=scale,
         keep_prob=keep_prob,
         sparse_mode=sparse_mode,
@@ -134,10 +134,17 @@ def checked_arguments(
         after=next_tockens,
         by_token=softmax_layout == "TND",
     )
-    _check_keys_and_values(call)
+    _check_keys_and_values(OP, call)
     _check_pse_and_mask(call)
     card_limits.check_attention(OP, query, head_num, call.head_dim)
     return call
+
+
+def check_tensors(op: str, call: AttentionArgs, heads: int) -> None:
+    """Checks query, key and value for another operator that uses the kernels."""
+    _head_dim(op, *call[:3], heads, call.layout)
+    _check_keys_and_values(op, call)
+    card_limits.check_attention(op, call.query, heads, call.head_dim)
 
 
 def _packed_ends(
@@ -162,10 +169,10 @@ def _packed_ends(
     return torch.cat([queries, keys]), None
 
 
-def _head_dim(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str) -> int:
+def _head_dim(op: str, query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str) -> int:
     for name, tensor in ("query", query), ("key", key), ("value", value):
-        check.ndim(OP, f"{name} in layout {layout}", tensor, len(layout))
-        check.dtype(OP, name, tensor, query.dtype)
+        check.ndim(op, f"{name} in layout {layout}", tensor, len(layout))
+        check.dtype(op, name, tensor, query.dtype)
     width = query.shape[-1]
     if heads > 0 and width > 0:
         if "H" in layout and width % heads == 0:
@@ -173,11 +180,11 @@ def _head_dim(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str
         if "N" in layout and query.shape[layout.index("N")] == heads:
             return width
     raise invalid(
-        OP, f"the query {list(query.shape)} in layout {layout} does not have {heads} heads"
+        op, f"the query {list(query.shape)} in layout {layout} does not have {heads} heads"
     )
 
 
-def _check_keys_and_values(call: AttentionArgs) -> None:
+def _check_keys_and_values(op: str, call: AttentionArgs) -> None:
     query, key, value = call[:3]
     batch, heads, _, _ = call.scores_shape()
     key_heads = call.key_heads()
@@ -193,7 +200,7 @@ def _check_keys_and_values(call: AttentionArgs) -> None:
     else:
         return
     shapes = f"query {list(query.shape)}, key {list(key.shape)}, value {list(value.shape)}"
-    raise invalid(OP, f"{problem} ({call.layout}: {shapes})")
+    raise invalid(op, f"{problem} ({call.layout}: {shapes})")
 
 
 def _check_pse_and_mask(call: AttentionArgs) -> None:

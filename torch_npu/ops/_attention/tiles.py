@@ -111,6 +111,8 @@ def _check_mask(call: AttentionArgs, queries: int, keys: int) -> None:
             problem = f"a sequence of {queries} queries and {keys} keys"
             raise invalid(OP, f"atten_mask {list(mask.shape)} is too small for {problem}")
         return
+    if mask.numel() == 0:
+        return
     # A card reads this mask, so a wrong one must not pass here. Programs keep theirs for good.
     version = None if mask.is_inference() else mask._version
     if _checked_causal_masks.get(mask, -1) == version:

@@ -50,7 +50,7 @@ Flash prepared(const Call& call) {
     throw ops_error(Code::kNotFound, "The installed CANN lacks the kernels for attention.");
   }
   if (flash.sparse_mode >= Flash::kCausal) {
-    check_causal_mask(flash.mask);
+    if (flash.mask.numel() > 0) check_causal_mask(flash.mask);
     flash.mask = causal_mask(flash.query.device().index());
   }
   if (const Tensor seeds = call.tensor("seeds"); seeds.defined()) {
