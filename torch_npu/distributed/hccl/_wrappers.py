@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torch_npu._errors import ErrCode, dist_error
 from torch_npu._process_groups import hccl_backend
+from torch_npu.distributed.hccl._shrinking import shrink_group
 
 Function = Callable[..., Any]
 
@@ -39,6 +40,7 @@ def install() -> None:
         "_new_process_group_helper": _new_group,
         "_process_group_name": _name_group,
         "split_group": _split_group,
+        "shrink_group": shrink_group,
     }
     for name, wrapper in wrappers.items():
         original = getattr(c10d, name)
