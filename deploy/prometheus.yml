@@ -9,3 +9,4 @@ scrape_configs:
   - job_name: torch_npu
     static_configs:
       - targets: ["127.0.0.1:9479"] # One for each node.
+      - targets: ["127.0.0.1:9480"] # Its TORCH_NPU_LAUNCHER_METRICS_PORT.

@@ -7,7 +7,8 @@
 The weights and the global batch depend only on the seed, so all three show the same losses.
 
 With `--checkpoints FOLDER` it saves as it goes, and a later run with the same options resumes from
-there, on any number of ranks.
+there, on any number of ranks. If the launcher allows restarts, it also saves every step to memory,
+and under `torch_npu_run` the healthy ranks keep their processes through a failure.
 
 `torch-npu selftest` ends with a few steps of this file.
 """
@@ -32,7 +33,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 
 if TYPE_CHECKING:
-    from torch_npu.distributed.checkpoint import CheckpointFolder
+    from torch_npu.distributed.checkpoint import CheckpointFolder, MemoryCheckpoint
+
+    Checkpoints = CheckpointFolder | MemoryCheckpoint
 
 VOCABULARY = 256
 BACKENDS = {"npu": "hccl", "cpu": "gloo"}
@@ -164,12 +167,22 @@ def prefetch(model: Any, depth: int) -> None:
         block.set_modules_to_backward_prefetch(blocks[:index][::-1][:depth])
 
 
-def open_checkpoints(args: argparse.Namespace) -> "CheckpointFolder":
-    """Open the folder of `--checkpoints`."""
+@contextlib.contextmanager
+def open_checkpoints(args: argparse.Namespace) -> Iterator["Checkpoints | None"]:
+    """Open the folder of `--checkpoints`, and the memory before it, as far as they are wanted."""
+    if not (args.checkpoints or args.recovery):
+        yield None
+        return
     # Not at the top, so that `--device cpu` otherwise runs on PyTorch alone.
-    from torch_npu.distributed.checkpoint import CheckpointFolder
+    from torch_npu.distributed.checkpoint import CheckpointFolder, MemoryCheckpoint
 
-    return CheckpointFolder(args.checkpoints, keep=2)
+    folder = CheckpointFolder(args.checkpoints, keep=2) if args.checkpoints else None
+    with folder or contextlib.nullcontext():
+        if not args.recovery:
+            yield folder
+            return
+        with MemoryCheckpoint(folder) as memory:
+            yield memory
 
 
 def training_state(
@@ -185,7 +198,7 @@ def resume(
     args: argparse.Namespace,
     model: Llama,
     optimizer: torch.optim.Optimizer,
-    checkpoints: "CheckpointFolder",
+    checkpoints: "Checkpoints",
 ) -> int:
     """Load the newest checkpoint, if there is one, and return the number of steps done."""
     if checkpoints.latest() is None:
@@ -203,8 +216,23 @@ def resume(
     set_state_dict(
         model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
     )
-    log(f"Resumed after step {step} from {args.checkpoints}")
+    log(f"Resumed after step {step}")
     return step
+
+
+def save(
+    args: argparse.Namespace,
+    model: Llama,
+    optimizer: torch.optim.Optimizer,
+    checkpoints: Any,
+    step: int,
+) -> None:
+    """Save every step to memory, and now and then one to the folder."""
+    is_due = bool(args.checkpoints) and (step % args.save_every == 0 or step == args.steps)
+    if args.recovery:
+        checkpoints.save(training_state(args, model, optimizer), step, write_through=is_due)
+    elif is_due:
+        checkpoints.save(training_state(args, model, optimizer), step, blocking=False)
 
 
 def train_step(model: Llama, optimizer: torch.optim.Optimizer, tokens: Tensor) -> float:
@@ -235,7 +263,7 @@ def log(message: str) -> None:
 
 
 def train(
-    args: argparse.Namespace, device: torch.device, checkpoints: "CheckpointFolder | None"
+    args: argparse.Namespace, device: torch.device, checkpoints: "Checkpoints | None"
 ) -> None:
     """Take the steps that remain, and write the report if one is asked for."""
     model = build_model(args, device)
@@ -260,8 +288,8 @@ def train(
                 f"  {args.batch_size * args.seq_len / seconds[-1]:8,.0f} tokens/s"
                 f"  {memory_label} {peak_memory_bytes(device) / 2**20:.1f} MiB"
             )
-        if checkpoints and (step % args.save_every == 0 or step == args.steps):
-            checkpoints.save(training_state(args, model, optimizer), step, blocking=False)
+        if checkpoints:
+            save(args, model, optimizer, checkpoints, step)
 
     if args.report and RANK == 0:
         report = {
@@ -301,6 +329,12 @@ def parse_args(options: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--checkpoints", type=Path, metavar="FOLDER", help="save and resume here")
     parser.add_argument("--save-every", type=int, default=10, help="steps between checkpoints")
     parser.add_argument(
+        "--recovery",
+        action=argparse.BooleanOptionalAction,
+        default=os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0",
+        help="save every step to memory, and keep this process through another's failure",
+    )
+    parser.add_argument(
         "--report", type=Path, metavar="FILE", help="write losses, times and peak memory as JSON"
     )
     args = parser.parse_args(options)
@@ -324,19 +358,29 @@ def parse_args(options: list[str] | None = None) -> argparse.Namespace:
     return args
 
 
-def main() -> None:
-    """Join the job, if there is one, and train."""
-    args = parse_args()
+def join_and_train(args: argparse.Namespace) -> None:
+    """Join the job, if there is one, and train. A recovery calls this again."""
     on_npu = args.device == "npu"
     device = torch.device("npu", LOCAL_RANK) if on_npu else torch.device("cpu")
     if on_npu:
         torch.npu.set_device(device)  # type: ignore[attr-defined]
     if DISTRIBUTED:
         dist.init_process_group(BACKENDS[args.device], device_id=device if on_npu else None)
-    with open_checkpoints(args) if args.checkpoints else contextlib.nullcontext() as checkpoints:
+    with open_checkpoints(args) as checkpoints:
         train(args, device, checkpoints)
     if DISTRIBUTED:
         dist.destroy_process_group()
+
+
+def main() -> None:
+    """Train, through failures if that is wanted."""
+    args = parse_args()
+    if args.recovery:
+        from torch_npu.distributed.recovery import restartable
+
+        restartable(join_and_train)(args)
+    else:
+        join_and_train(args)
 
 
 if __name__ == "__main__":

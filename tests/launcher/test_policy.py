@@ -56,6 +56,14 @@ def test_without_a_verdict_a_lost_node_is_blamed_before_the_first_exit():
     assert close(second, first, None).state.blames == {"c": 1}
 
 
+def test_only_a_node_that_is_both_named_and_silent_is_fenced():
+    decision = close(told("dead", 2, 3, 4), None, None)
+    assert (decision.culprit_ranks, decision.fenced) == ([2, 3, 4], [1])
+    assert close(told("dead", 2, 3, 4), BYSTANDER, None).fenced == []
+    assert close(BYSTANDER, None, BYSTANDER).fenced == []
+    assert RoundPlan(NODES, FRESH).nodes_within([0, 2, 3, 4, 5]) == [1, 2]
+
+
 def test_a_verdict_without_a_culprit_in_the_job_blames_nobody():
     assert close(told("hung"), BYSTANDER, BYSTANDER).state.blames == {}
     assert close(told("dead", 99), BYSTANDER, BYSTANDER).state.blames == {}

@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 # Each takes far longer to import than this whole package may.
-_LAZY_MODULES = ("checkpoint", "fsdp", "tensor")
+_LAZY_MODULES = ("checkpoint", "fsdp", "recovery", "tensor")
 
 
 def __getattr__(name: str) -> Any:

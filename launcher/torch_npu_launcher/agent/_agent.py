@@ -8,7 +8,7 @@ import socket
 import time
 import uuid
 from dataclasses import dataclass, replace
-from typing import NoReturn, cast
+from typing import NoReturn
 
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerSpec, WorkerState
 from torch.distributed.elastic.multiprocessing import SignalException
@@ -18,12 +18,12 @@ from torch.distributed.elastic.rendezvous import (
 )
 from torch.distributed.launcher.api import LaunchConfig
 
+from torch_npu.distributed import _useful_time
 from torch_npu.distributed._parallel_store import ParallelStore
 from torch_npu_launcher.agent import _metrics
 from torch_npu_launcher.agent._incidents import STUCK_KINDS, IncidentReader
 from torch_npu_launcher.agent._local_agent import LocalAgent
 from torch_npu_launcher.preflight._runner import Preflight, RoundOverError
-from torch_npu_launcher.rendezvous._backends import Rendezvous
 from torch_npu_launcher.rendezvous._consensus import RoundConsensus
 from torch_npu_launcher.state import _history, _policy
 from torch_npu_launcher.state._codec import MalformedError
@@ -69,7 +69,6 @@ class Agent(LocalAgent):
     ) -> None:
         super().__init__(spec, config, tree, signals, options.warm_start)
         self._options = options
-        self._rdzv = cast(Rendezvous, spec.rdzv_handler)
         self._preflight = None
         if options.preflight:
             self._preflight = Preflight(tree, spec.local_world_size, options.preflight_seconds)
@@ -77,7 +76,8 @@ class Agent(LocalAgent):
         self._name, self._id = _node_name(), uuid.uuid4().hex
         # Incident files are told apart by this, so "none" will not do.
         run_id = config.run_id if config.run_id not in ("", "none") else str(uuid.uuid4())
-        self._metrics = _metrics.LauncherMetrics(RunState(run_id))
+        useful_time = self._keeper.file(f"0/{_useful_time.FILE}")
+        self._metrics = _metrics.LauncherMetrics(RunState(run_id), useful_time)
         self._consensus: RoundConsensus | None = None
         self._workers_store: ParallelStore | None = None
         _metrics.serve(self._metrics)
@@ -115,7 +115,8 @@ class Agent(LocalAgent):
 
     def _run_round(self) -> bool:
         """Returns whether the run has succeeded."""
-        self._standbys.prepare()
+        if not self._survivors:  # Otherwise it would slow the few that start.
+            self._standbys.prepare()
         if self._options.limits.has_substitutes:
             say("waiting for the other nodes")
         with self.record_duration("RENDEZVOUS"):
@@ -196,6 +197,8 @@ class Agent(LocalAgent):
         state = plan.state
         unfit = {node.name: _EXCLUDED for node in plan.nodes if state.excludes(node.name)}
         if self._preflight and not unfit and not all(node.is_checked for node in plan.nodes):
+            if not plan.nodes[consensus.index].is_checked:
+                self._survivors.dismiss()  # The tests need the devices for themselves.
             findings = self._preflight.run(consensus, plan, self._rdzv.secret)
             unfit = {
                 name: f"has failed the preflight: {why}" for name, why in findings.faulty.items()
@@ -229,7 +232,7 @@ class Agent(LocalAgent):
                 f"generation {plan.state.generation}: node {name} "
                 f"has ranks {ranks[0]} to {ranks[-1]}, of {_count(consensus.size, 'node')}"
             )
-        report = self._watch(consensus, incidents, self._metrics, name)
+        report = self._watch(consensus, plan, incidents, self._metrics)
         close = functools.partial(_policy.close_round, plan, limits=self._options.limits)
         decision = consensus.agree("end", report, close, Decision)
         self._metrics.state = decision.state
@@ -237,13 +240,10 @@ class Agent(LocalAgent):
             self._metrics.note_stop(time.monotonic())
         # If this fails on all nodes and none is left, the generation is still counted, as lost.
         try_for(_RECORD_SECONDS, lambda: self._record(decision.state), self._is_cut_off)
-
-        is_failure = decision.cause not in ("", "membership")
-        seconds = self._options.seconds_after_failure if is_failure else self._shutdown_timeout
-        stuck = (
-            report.verdict and report.verdict.kind in STUCK_KINDS and report.verdict.culprit_ranks
-        )
-        self._stop(signal.SIGTERM, seconds, self._is_cut_off, stuck or ())
+        for node in decision.fenced:
+            evict = functools.partial(self._rdzv.evict, node, first_line(decision.root_cause))
+            try_for(_RECORD_SECONDS, evict, self._is_cut_off)  # Or else its lease runs out.
+        self._end_generation(decision, plan.ranks_of(consensus.index), name)
         if decision.action == "succeed":
             self._finish(consensus, True, "all workers have succeeded")
             return True
@@ -254,6 +254,17 @@ class Agent(LocalAgent):
             consensus.await_readers()
             raise LaunchError(f"node {name} {_EXCLUDED}")
         return False
+
+    def _end_generation(self, decision: Decision, ranks: range, name: str) -> None:
+        """Stops this node's workers. After a failure the healthy ones are kept, if they can be."""
+        is_failure = decision.cause not in ("", "membership")
+        seconds = self._options.seconds_after_failure if is_failure else self._shutdown_timeout
+        stuck = decision.culprit_ranks if decision.cause in STUCK_KINDS else ()
+        goes_on = is_failure and decision.action == "restart" and not decision.state.excludes(name)
+        healthy = set(ranks).difference(decision.culprit_ranks) if goes_on else ()
+        if goes_on and self._workers and self._workers.links():
+            self._workers_store = None  # Nothing else would free a worker that waits there.
+        self._stop(signal.SIGTERM, seconds, self._is_cut_off, stuck, healthy)
 
     def _announce(self, consensus: RoundConsensus, decision: Decision) -> None:
         """Says why a generation has ended, and ends the run if that is the decision."""

@@ -27,6 +27,7 @@ class IncidentReader:
         self._warned_at: dict[str, float] = {}
         self._jobs: set[str] = set()
         self._fatal: Verdict | None = None
+        self.unreachable: Verdict | None = None  # A warning of that kind, while it stands.
         self._fatal_at = self._looked_at = 0.0
 
     def fatal(self) -> Verdict | None:
@@ -37,7 +38,8 @@ class IncidentReader:
 
     def first_warned_at(self) -> float:
         """When the watchdog first warned of what has ended the attempt, or else now."""
-        return self._warned_at.get(self._fatal.kind if self._fatal else "", time.monotonic())
+        verdict = self._fatal or self.unreachable
+        return self._warned_at.get(verdict.kind if verdict else "", time.monotonic())
 
     def look(self) -> None:
         """Reads the files that are new or have changed."""
@@ -55,15 +57,17 @@ class IncidentReader:
             self._settled.add(path)
         if report.run_id != self._run_id:
             return
+        text = f"{report.report[:_LONGEST_TEXT]}\n  Incident file: {path}"
+        verdict = Verdict(report.kind, report.culprit_ranks, text)
+        if report.kind == "unreachable":
+            self.unreachable = None if report.resolved else verdict
         if report.resolved:
             self._warned_at.pop(report.kind, None)
         elif not report.fatal:
             self._warned_at.setdefault(report.kind, time.monotonic())
         elif report.job not in self._jobs:  # A script that recovers begins a new job.
             self._jobs.add(report.job)
-            text = f"{report.report[:_LONGEST_TEXT]}\n  Incident file: {path}"
-            self._fatal = Verdict(report.kind, report.culprit_ranks, text)
-            self._fatal_at = time.monotonic()
+            self._fatal, self._fatal_at = verdict, time.monotonic()
 
 
 def _files() -> list[Path]:

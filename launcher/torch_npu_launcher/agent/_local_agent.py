@@ -4,9 +4,10 @@ import os
 import signal
 import socket
 import time
+import uuid
 from collections.abc import Callable, Collection
 from string import Template
-from typing import Any
+from typing import Any, cast
 
 from torch.distributed.elastic import events
 from torch.distributed.elastic.agent.server.api import (
@@ -21,14 +22,18 @@ from torch.distributed.elastic.events.api import EventSource
 from torch.distributed.elastic.utils.api import macros
 from torch.distributed.launcher.api import LaunchConfig
 
+from torch_npu.distributed import _keeper, _launcher_link
 from torch_npu_launcher.agent._incidents import STUCK_KINDS, IncidentReader
 from torch_npu_launcher.agent._metrics import LauncherMetrics
+from torch_npu_launcher.rendezvous._backends import Rendezvous
 from torch_npu_launcher.rendezvous._consensus import RoundConsensus
-from torch_npu_launcher.state._policy import NodeReport, RoundPlan, RunState
+from torch_npu_launcher.state._policy import NodeReport, RoundPlan, RunState, Verdict
 from torch_npu_launcher.util import _secret
 from torch_npu_launcher.util._waiting import POLL_SECONDS, SignalHandler, Stopwatch
 from torch_npu_launcher.workers._context import StandbyPool, WorkerContext, describe
 from torch_npu_launcher.workers._process_tree import ProcessTree
+from torch_npu_launcher.workers._survivors import Survivors
+from torch_npu_watchdog import local_sockets
 
 _VERDICT_SECONDS = 2.5  # The watchdog's longest wait for votes, and a little.
 _STANDBY_DELAY_SECONDS = 5  # The workers' own start comes first.
@@ -54,6 +59,10 @@ class LocalAgent(LocalElasticAgent):
         )
         self._tree, self._signals = tree, signals
         self._standbys = StandbyPool(tree, spec, warm)
+        self._survivors = Survivors(tree)
+        self._rdzv = cast(Rendezvous, spec.rdzv_handler)
+        self._keeper, self._keeper_address = _keeper.Keeper(), f"torch_npu-keeper-{uuid.uuid4()}"
+        self._keeper.serve(local_sockets.listen(self._keeper_address))
         self._workers: WorkerContext | None = None
         self._started_for = RunState("")
         self._secret = ""
@@ -88,6 +97,7 @@ class LocalAgent(LocalElasticAgent):
         self._pcontext = self._workers = WorkerContext(
             self._tree,
             self._standbys,
+            self._survivors,
             self._signals,
             spec,
             args={rank: tuple(macros.substitute(list(spec.args), str(rank))) for rank in envs},
@@ -121,7 +131,10 @@ class LocalAgent(LocalElasticAgent):
             "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
             "TORCH_NPU_GENERATION": state.generation,
             _secret.VARIABLE: self._secret,
+            _keeper.VARIABLE: self._keeper_address,
         }
+        if group.spec.max_restarts > 0:
+            env[_launcher_link.VARIABLE] = self._survivors.links.address
         self._set_local_rank_env(env, worker.local_rank, group.spec)
         if group.spec.virtual_local_rank:
             env["ASCEND_RT_VISIBLE_DEVICES"] = device_of(worker.local_rank)
@@ -143,19 +156,21 @@ class LocalAgent(LocalElasticAgent):
     def _watch(
         self,
         consensus: RoundConsensus,
+        plan: RoundPlan,
         incidents: IncidentReader,
         metrics: LauncherMetrics,
-        name: str,
     ) -> NodeReport:
         """Returns when this node's part of the attempt has ended, with the workers left alone."""
-        group, running_for = self._worker_group, Stopwatch()
+        group, workers, running_for = self._worker_group, self._workers, Stopwatch()
+        assert workers is not None
         while True:
             self._last_result = result = self._monitor_workers(group)
             if result.state == WorkerState.SUCCEEDED:
                 return NodeReport("succeeded")
-            verdict = incidents.fatal()
+            verdict, lost = incidents.fatal(), self._lost_node(consensus, plan, incidents)
+            is_stuck = verdict and verdict.kind in STUCK_KINDS
             has_failed = result.state != WorkerState.HEALTHY or bool(
-                verdict and verdict.kind in STUCK_KINDS
+                is_stuck or lost or workers.raised()
             )
             if has_failed or consensus.is_over():
                 break
@@ -166,7 +181,10 @@ class LocalAgent(LocalElasticAgent):
         metrics.note_stop(incidents.first_warned_at())
         is_first = consensus.end_round()
         waited = Stopwatch()
-        while self._workers and self._workers.running() and not incidents.fatal():
+        while workers.running().keys() - workers.raised().keys():
+            lost = lost or self._lost_node(consensus, plan, incidents)
+            if lost or incidents.fatal():
+                break
             if waited.read() > _VERDICT_SECONDS or (is_first and not has_failed):
                 break
             self._pause(POLL_SECONDS)
@@ -175,9 +193,26 @@ class LocalAgent(LocalElasticAgent):
         self._last_result = result = self._monitor_workers(group)
         if result.state == WorkerState.SUCCEEDED:
             return NodeReport("succeeded")
+        name, first = plan.nodes[consensus.index].name, plan.ranks_of(consensus.index)[0]
         failures = [describe(rank, name, failure) for rank, failure in result.failures.items()]
-        status = "failed" if has_failed or failures else "interrupted"
-        return NodeReport(status, is_first, failures[0] if failures else "", incidents.fatal())
+        failures += [
+            f"rank {first + local_rank} (node {name}) raised {error}"
+            for local_rank, error in workers.raised().items()
+        ]
+        status = "failed" if has_failed or failures or lost else "interrupted"
+        verdict = incidents.fatal() or lost
+        return NodeReport(status, is_first, failures[0] if failures else "", verdict)
+
+    def _lost_node(
+        self, consensus: RoundConsensus, plan: RoundPlan, incidents: IncidentReader
+    ) -> Verdict | None:
+        """The watchdog's word on a whole node, if that node's launcher is silent too.
+
+        A warning is enough if a spare is waiting. Otherwise the node may yet come back.
+        """
+        verdict = incidents.fatal() or (incidents.unreachable if self._rdzv.has_spare() else None)
+        nodes = plan.nodes_within(verdict.culprit_ranks) if verdict else []
+        return verdict if list(filter(consensus.is_silent, nodes)) else None
 
     def _stop(
         self,
@@ -185,13 +220,16 @@ class LocalAgent(LocalElasticAgent):
         seconds: int,
         must_hurry: Callable[[], bool] = lambda: False,
         unresponsive: Collection[int] = (),
+        wanted: Collection[int] = (),
     ) -> None:
-        """Ends the workers and all that descends from them. `unresponsive` are global ranks."""
+        """Ends the workers and all that descends from them, but for the `wanted` that unwind.
+
+        Both collections hold global ranks.
+        """
         if self._workers:
-            workers = self._worker_group.workers
-            self._workers.unresponsive = [
-                w.local_rank for w in workers if w.global_rank in unresponsive
-            ]
+            local = {each.global_rank: each.local_rank for each in self._worker_group.workers}
+            self._workers.unresponsive = [local[rank] for rank in unresponsive if rank in local]
+            self._workers.wanted = [local[rank] for rank in wanted]
             self._workers.must_hurry = must_hurry
         self._shutdown(death_sig, seconds)
         self._pcontext = self._workers = None

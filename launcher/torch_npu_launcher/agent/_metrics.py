@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from torch_npu.distributed import _useful_time
 from torch_npu_launcher.state._policy import RunState
 from torch_npu_launcher.util._console import say
 from torch_npu_watchdog.metrics import listener as ports
@@ -25,7 +26,8 @@ _CAUSES = (
 class LauncherMetrics:
     """The main thread replaces each field whole, and the endpoint's threads read them."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, useful_time: int) -> None:
+        self._useful_time = useful_time  # The file in which the first worker counts it.
         self.state = state
         self.nodes = 0  # While workers run.
         self._lost: tuple[float, float | None] = 0.0, None  # So far, and since when.
@@ -65,6 +67,8 @@ class LauncherMetrics:
         lost = {"": self.lost_seconds()}
         yield family(counter, "restarts", "Restarts of the run.", "cause", restarts)
         yield family(counter, "lost_seconds", "Time from faults to new workers.", "", lost)
+        if useful := _useful_time.read(self._useful_time):
+            yield family(counter, "useful_seconds", "Time in new steps.", "", {"": useful[1]})
         yield family(counter, "blames", "Failures laid to a node.", "node", {**state.blames})
         yield family(gauge, "generation", "The round, from 0.", "", {"": state.generation})
         yield family(gauge, "nodes", "Nodes at work, or 0 while this waits.", "", {"": self.nodes})

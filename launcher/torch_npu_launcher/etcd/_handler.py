@@ -165,6 +165,15 @@ class EtcdHandler(RendezvousHandler):
         """For so many seconds at least, no other node can take this one's place."""
         return max(self._membership.expires_at - time.monotonic(), 0) if self._membership else 0
 
+    def has_spare(self) -> bool:
+        """Whether a node is waiting for a place. Never blocks."""
+        return bool(self._membership and self._membership.state.newcomers)
+
+    def evict(self, index: int, reason: str) -> None:
+        """Takes another node of this round out. If it lives, it stops and joins as a new one."""
+        if self._membership:
+            self._membership.evict(self._round, index, bounded_text(reason))
+
     def leave(self, reason: str) -> None:
         """Takes this node out, whose workers must have stopped. The run goes on."""
         self._leave(reason)

@@ -165,6 +165,20 @@ class Membership:
             ],
         )
 
+    def evict(self, of: Round, index: int, reason: str) -> None:
+        """Does to a member what the end of its lease would, unless a later round has begun."""
+        seen, member = self.state, of.members[index]
+        if seen.round == of:
+            departure = encode(Departure(of.names[index], reason))
+            self._client.transact(
+                self.cut_off_at,
+                when=[modified_at(one(self._folder + "round"), seen.modified["round"])],
+                then=[
+                    delete(one(f"{self._folder}nodes/{member}")),
+                    put(f"{self._folder}left/{member}", departure, self.run_lease),
+                ],
+            )
+
     def finish(self, outcome: Outcome) -> Outcome:
         """Returns the outcome that counts, which is the first."""
         key = self._folder + "outcome"

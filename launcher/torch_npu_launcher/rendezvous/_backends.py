@@ -33,6 +33,12 @@ class Rendezvous(Protocol):
     def num_nodes_waiting(self) -> int:
         """Never blocks. Positive if the round is over; raises if this node is cut off."""
 
+    def has_spare(self) -> bool:
+        """Whether a node is known to be waiting that `evict` would let in. Never blocks."""
+
+    def evict(self, index: int, reason: str) -> None:
+        """Takes another node of this round out, without waiting for its lease. It may block."""
+
     def leave(self, reason: str) -> object:
         """Takes this node out. The run goes on."""
 

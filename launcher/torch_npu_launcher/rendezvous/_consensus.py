@@ -2,7 +2,9 @@
 
 import contextlib
 import threading
+import uuid
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError, RendezvousInfo
@@ -18,6 +20,7 @@ from torch_npu_launcher.util._waiting import (
 
 # How long a node has to answer once the round is over, before it counts as lost.
 ANSWER_SECONDS = 8
+_PING_SECONDS = 4  # For a node whose ranks the watchdog has lost too.
 _LEAVING_SECONDS = 5
 _DECIDERS = 2  # So that one may leave without delaying the rest.
 _ENDED_BY = "launcher/alarm"
@@ -28,9 +31,9 @@ _Agreed = TypeVar("_Agreed")
 class RoundConsensus:
     """Agreements among the nodes of one round, and the signal that ends it.
 
-    Threads: one polls for the round's end, and each use of the store gets one. All end with
-    `close`. `is_over` asks the rendezvous. It runs on the main thread in every wait, and may raise.
-    An outage of the store that is shorter than `lease` ends no wait.
+    Threads: one polls for the round's end and for pings, and each use of the store gets one. All
+    end with `close`. `is_over` asks the rendezvous. It runs on the main thread in every wait, and
+    may raise. An outage of the store that is shorter than `lease` ends no wait.
     """
 
     def __init__(self, info: RendezvousInfo, is_over: Callable[[], bool], lease: float = 0) -> None:
@@ -44,6 +47,8 @@ class RoundConsensus:
         self._last_topic = ""
         self._since_over: Stopwatch | None = None
         self._seconds_over = 0.0
+        self._pings: dict[int, Future[None]] = {}
+        self._silent: set[int] = set()
         if self.size > 1:
             in_background(self._listen)
 
@@ -58,6 +63,15 @@ class RoundConsensus:
         if self._since_over:
             self._seconds_over = self._since_over.read()
         return self._since_over is not None
+
+    def is_silent(self, node: int) -> bool:
+        """Whether a launcher leaves a ping unanswered. Sends one if need be, and never blocks.
+
+        No agreement waits for a node while it does.
+        """
+        if node != self.index and (node not in self._pings or self._pings[node].done()):
+            self._pings[node] = in_background(lambda: self._ping(node))
+        return node in self._silent
 
     def end_round(self) -> bool:
         """Ends the round for all, and returns whether this node was the first to."""
@@ -107,7 +121,7 @@ class RoundConsensus:
             for node in range(self.size):
                 if node not in messages and self._store.check([f"launcher/{topic}/{node}"]):
                     messages[node] = decode(type(mine), self._store.get(f"launcher/{topic}/{node}"))
-                if node not in messages and not is_late:
+                if node not in messages and node not in self._silent and not is_late:
                     return None
             decision = decide([messages.get(node) for node in range(self.size)])
             return bytes(self._store.compare_set(key, "", encode(decision)))
@@ -144,9 +158,30 @@ class RoundConsensus:
         self._store.set(f"launcher/{topic}/{self.index}", encode(message))
 
     def _listen(self) -> None:
-        while not self._retry(lambda: self._store.check([_ENDED_BY])):
+        def look() -> None:
+            if not self._ended.is_set() and self._store.check([_ENDED_BY]):
+                self._ended.set()
+            if self._store.check([f"launcher/ping/{self.index}"]):
+                self._store.delete_key(f"launcher/ping/{self.index}")
+                self._store.set(f"launcher/pong/{self.index}", uuid.uuid4().hex)
+
+        while True:
+            self._retry(look)
             self._pause(4)
-        self._ended.set()
+
+    def _ping(self, node: int) -> None:
+        def pong() -> bytes:
+            key = f"launcher/pong/{node}"
+            return self._store.get(key) if self._store.check([key]) else b""
+
+        before = self._retry(pong)
+        self._retry(lambda: self._store.set(f"launcher/ping/{node}", "1"))
+        waited = Stopwatch()  # Read only when the store has answered.
+        while self._retry(pong) == before:
+            if waited.read() > _PING_SECONDS + 8 * self._interval:
+                self._silent.add(node)
+            self._pause(4)
+        self._silent.discard(node)
 
     def _wait_for(self, call: Callable[[], _Agreed]) -> _Agreed:
         def tick() -> None:

@@ -115,6 +115,13 @@ class HeartbeatRendezvous:
             raise RendezvousConnectionError(f"the store has not answered for {self._limit} s")
         return int(heartbeat.is_over)
 
+    def has_spare(self) -> bool:
+        """Never, since only the heartbeats can give a node up."""
+        return False
+
+    def evict(self, index: int, reason: str) -> None:
+        """Leaves that to the heartbeats."""
+
     def leave(self, reason: str) -> None:
         """Stops the heartbeats, which ends the round for all."""
         if self._heartbeat:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 BLAME_LIMIT = 3
 _PROGRAM_BUGS = ("mismatch", "deadlock")
@@ -65,6 +66,8 @@ class Decision:
     cause: str = ""  # The watchdog's kind, "exit", "lost" or "membership".
     root_cause: str = ""
     consequence: str = ""
+    culprit_ranks: list[int] = field(default_factory=list)  # Their processes are not kept.
+    fenced: list[int] = field(default_factory=list)  # Nodes that lose their place at once.
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,12 @@ class RoundPlan:
         """The global ranks of one node's workers."""
         first = sum(node.workers for node in self.nodes[:index])
         return range(first, first + self.nodes[index].workers)
+
+    def nodes_within(self, ranks: Sequence[int]) -> list[int]:
+        """The nodes of which all workers are among `ranks`."""
+        ends, named = accumulate(node.workers for node in self.nodes), set(ranks)
+        spans = (range(end - node.workers, end) for end, node in zip(ends, self.nodes, strict=True))
+        return [index for index, span in enumerate(spans) if named.issuperset(span)]
 
 
 @dataclass(frozen=True)
@@ -169,7 +178,12 @@ def close_round(plan: RoundPlan, reports: Sequence[NodeReport | None], limits: L
         state = replace(state, restarts=_plus(state.restarts, ["membership"]))
         return Decision("restart", state, "membership", change, "this costs no restart")
     names = [plan.nodes[at].name for at in culprits if at not in left]
-    return _count_failure(state, cause, root_cause, names, limits)
+    decision = _count_failure(state, cause, root_cause, names, limits)
+    if not (verdict := _first_verdict(reports)):
+        return decision
+    # A launcher that is merely silent may be cut off from the rendezvous, with workers at work.
+    fenced = [at for at in culprits if reports[at] is None]
+    return replace(decision, culprit_ranks=verdict.culprit_ranks, fenced=fenced)
 
 
 def _count_failure(
@@ -202,9 +216,8 @@ def _root_cause(
     """The cause, the nodes at fault and the explanation, from the best evidence there is."""
     if all(report and report.status != "failed" for report in reports):
         return "", [], ""  # Whatever verdict there is, the script has recovered from it.
-    heard = [(index, report) for index, report in enumerate(reports) if report]
-    heard.sort(key=lambda each: not each[1].is_first)
-    for verdict in (report.verdict for _, report in heard if report.verdict):
+    heard = _first_to_last(reports)
+    if verdict := _first_verdict(reports):
         ranks = set(verdict.culprit_ranks)
         nodes = [at for at in range(len(reports)) if not ranks.isdisjoint(plan.ranks_of(at))]
         exits = [report.failure for at, report in heard if at in nodes and report.failure]
@@ -216,6 +229,15 @@ def _root_cause(
         if report.failure:
             return "exit", [index], f"exit: {report.failure}"
     return "", [], ""
+
+
+def _first_to_last(reports: Sequence[NodeReport | None]) -> list[tuple[int, NodeReport]]:
+    heard = [(index, report) for index, report in enumerate(reports) if report]
+    return sorted(heard, key=lambda each: not each[1].is_first)
+
+
+def _first_verdict(reports: Sequence[NodeReport | None]) -> Verdict | None:
+    return next((each.verdict for _, each in _first_to_last(reports) if each.verdict), None)
 
 
 def _plus(counts: dict[str, int], keys: Sequence[str]) -> dict[str, int]:

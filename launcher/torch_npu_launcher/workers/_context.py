@@ -17,7 +17,11 @@ from torch.distributed.elastic.multiprocessing.subprocess_handler import Subproc
 
 from torch_npu_launcher.util._waiting import SignalHandler
 from torch_npu_launcher.workers import _standby
+from torch_npu_launcher.workers._links import WorkerLink
 from torch_npu_launcher.workers._process_tree import Child, ProcessTree
+from torch_npu_launcher.workers._survivors import Survivors
+
+_UNWINDING_SECONDS = 10  # Unless the workers are given longer to stop.
 
 
 class _Process(SubprocessHandler):
@@ -45,14 +49,14 @@ class StandbyPool:
         self._waiting: dict[int, tuple[Child, int]] = {}
 
     def prepare(self) -> None:
-        """Starts an interpreter for each local rank, unless they wait already or cannot help."""
+        """Starts an interpreter for each local rank that has none, unless they cannot help."""
         spec = self._spec
-        if not self._is_wanted or self._waiting:
+        if not self._is_wanted or len(self._waiting) == spec.local_world_size:
             return
         if not _standby.leading_imports(spec.args[1]):
             self._is_wanted = False
             return
-        for local_rank in range(spec.local_world_size):
+        for local_rank in set(range(spec.local_world_size)).difference(self._waiting):
             reader, writer = os.pipe()
             command = (sys.executable, ("-u", _standby.__file__, reader, *spec.args[1:]))
             rest: tuple[Any, ...] = ({}, None, None, local_rank, spec.numa_options)
@@ -82,6 +86,7 @@ class WorkerContext(PContext):
         self,
         tree: ProcessTree,
         standbys: StandbyPool,
+        survivors: Survivors,
         signals: SignalHandler,
         spec: WorkerSpec,
         **options: Any,
@@ -94,10 +99,11 @@ class WorkerContext(PContext):
             **options,
         )
         self._tree, self._standbys, self._signals = tree, standbys, signals
-        self._numa_options = spec.numa_options
+        self._survivors, self._numa_options = survivors, spec.numa_options
         self._children: dict[int, Child] = {}
         self._failures: dict[int, ProcessFailure] = {}  # In the order in which they were seen.
         self.unresponsive: Collection[int] = ()  # Local ranks that would not act on a signal.
+        self.wanted: Collection[int] = ()  # Local ranks that `close` keeps, if they unwind.
         self.must_hurry: Callable[[], bool] = lambda: False
 
     def pids(self) -> dict[int, int]:
@@ -108,8 +114,20 @@ class WorkerContext(PContext):
         """The workers that have not exited, by local rank."""
         return {rank: child for rank, child in self._children.items() if child.poll() is None}
 
+    def links(self) -> dict[int, WorkerLink]:
+        """Those of the workers that are in a `restartable` function, by local rank."""
+        by_pid = self._survivors.links.current()
+        return {
+            rank: by_pid[each.pid] for rank, each in self.running().items() if each.pid in by_pid
+        }
+
+    def raised(self) -> dict[int, str]:
+        """The errors of those whose function has failed, by local rank."""
+        return {rank: link.failure for rank, link in self.links().items() if link.failure}
+
     def _start(self) -> None:
         self._signals.install()  # `start` has just put PyTorch's handlers in their place.
+        self._survivors.dismiss(unless_fit_for=self.envs)
         for rank, arguments in self.args.items():
             env, stdout, stderr = self.envs[rank], self.stdouts[rank], self.stderrs[rank]
             assignment = {
@@ -119,7 +137,7 @@ class WorkerContext(PContext):
                 "arguments": arguments[2:],
             }
             cold = (self.entrypoint, arguments, env, stdout, stderr, rank, self._numa_options)
-            child = self._standbys.take(rank, assignment)
+            child = self._survivors.take(rank, assignment) or self._standbys.take(rank, assignment)
             self._children[rank] = child or _Process(self._tree, *cold).proc
 
     def _poll(self) -> RunProcsResult | None:
@@ -136,15 +154,43 @@ class WorkerContext(PContext):
         return None if running else RunProcsResult(return_values=dict.fromkeys(self._children))
 
     def _close(self, death_sig: signal.Signals, timeout: int = 30) -> None:
-        deadline = time.monotonic() + timeout
+        begun, links = time.monotonic(), self.links()
+        unwinding = {rank: link for rank, link in links.items() if rank in self.wanted}
         for rank, child in self.running().items():
-            with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
-                is_stopped = psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
-                is_unresponsive = is_stopped or rank in self.unresponsive
-                os.killpg(child.pid, signal.SIGKILL if is_unresponsive else death_sig)
-        while self.running() and time.monotonic() < deadline and not self.must_hurry():
+            if rank in unwinding:
+                unwinding[rank].stop()
+            else:
+                self._end(rank, child, links.get(rank), death_sig)
+        while not self.must_hurry():
+            links, waited = self.links(), time.monotonic() - begun
+            for rank in unwinding.keys() - links.keys():  # Its function has returned.
+                if (link := unwinding.pop(rank)) and rank in self.running():
+                    self._end(rank, self._children[rank], link, death_sig)
+            is_unwinding = not all(link.is_ready for link in unwinding.values())
+            is_ending = bool(self.running().keys() - unwinding.keys())
+            limit = max(timeout, _UNWINDING_SECONDS * is_unwinding)
+            if waited >= limit or not (is_unwinding or is_ending):
+                break
             time.sleep(0.02)
-        self._tree.kill_all(gently=not self.running() and death_sig != signal.SIGKILL)
+        kept = {rank: link for rank, link in unwinding.items() if link.is_ready}
+        for rank, link in kept.items():
+            self._survivors.add(rank, self._children[rank], link, self.envs[rank])
+        self._tree.kill_all(
+            gently=self.running().keys() <= kept.keys() and death_sig != signal.SIGKILL
+        )
+
+    def _end(
+        self, rank: int, child: Child, link: WorkerLink | None, number: signal.Signals
+    ) -> None:
+        with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
+            is_stopped = psutil.Process(child.pid).status() == psutil.STATUS_STOPPED
+            if is_stopped or rank in self.unresponsive:
+                number = signal.SIGKILL
+            # One that has failed is about to print its traceback and exit.
+            if number == signal.SIGKILL or not (link and link.failure):
+                os.killpg(child.pid, number)
+        if link:
+            link.close()
 
 
 def describe(rank: int, node: str, failure: ProcessFailure) -> str:

@@ -246,10 +246,11 @@ def test_a_restarted_job_gets_its_port_back_and_the_exporter_keeps_the_verdict(e
 
 
 @contextmanager
-def prometheus(tmp_path, target_port):
+def prometheus(tmp_path, target_port, launcher_port):
     """A server with our alert rules. Gives a function that calls its API."""
     configuration = (CHECKOUT / "deploy/prometheus.yml").read_text()
     configuration = configuration.replace("5s", "1s").replace("9479", str(target_port))
+    configuration = configuration.replace(":9480", f":{launcher_port}")
     configuration = configuration.replace("alerts.yml", f'"{CHECKOUT}/deploy/alerts.yml"')
     (tmp_path / "prometheus.yml").write_text(configuration)
     port = free_port()
@@ -271,7 +272,7 @@ def prometheus(tmp_path, target_port):
 
 def test_prometheus_alerts_on_a_frozen_rank_and_answers_the_dashboard(env, port, tmp_path):
     dashboard = json.loads((CHECKOUT / "deploy/grafana-dashboard.json").read_text())
-    with prometheus(tmp_path, port) as api, training(tmp_path, env) as (job, run_id):
+    with prometheus(tmp_path, port, free_port()) as api, training(tmp_path, env) as (job, run_id):
         eventually(
             lambda: api("query", query="rate(torch_npu_collectives_total[1m]) > 0")["result"],
             "a rate of collectives",
@@ -287,6 +288,8 @@ def test_prometheus_alerts_on_a_frozen_rank_and_answers_the_dashboard(env, port,
         assert series(fetch(port), "rank_up", "rank") == {"0": 0, "1": 1}
 
         for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
+            if "torch_npu_launcher" in target["expr"]:  # The launcher's tests run that one.
+                continue
             query = target["expr"].replace("$run_id", run_id).replace("$__rate_interval", "5m")
             results = api("query", query=query)["result"]
             assert results and all(each["value"][1] != "NaN" for each in results), query

@@ -1,1 +1,1 @@
-"""The parts of `CheckpointFolder`."""
+"""`CheckpointFolder`, `MemoryCheckpoint` and their parts."""

@@ -12,7 +12,6 @@ import os
 import pickle
 import shutil
 import threading
-import time
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -27,12 +26,33 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 
 from torch_npu._errors import ErrCode, dist_error
 from torch_npu._torch_private.checkpoint import _DistWrapper, _wrap_exception
+from torch_npu.distributed._checkpoint import at_exit
 from torch_npu.distributed._checkpoint.step_folders import StepFolders
 
 # A rank that is at work touches a file this often. When none has for long, the missing are dead.
 _HEARTBEAT_SECONDS = 1.0
 _HEARTBEAT_TIMEOUT_SECONDS = 30.0
 _MAX_POLL_SECONDS = 0.5
+
+_abandoned = threading.Event()
+
+
+def abandon_all() -> None:
+    """Makes this process's saves fail, so that none waits for a rank that has gone."""
+    _abandoned.set()
+
+
+def forget_abandoned() -> None:
+    """Returns when they have ended. Their failure is then none of the process's."""
+    while at_exit.unreported_saves:
+        join, _ = at_exit.unreported_saves.popitem()
+        join()
+    _abandoned.clear()
+
+
+def _check_not_abandoned() -> None:
+    if _abandoned.is_set():
+        raise RuntimeError("The job is being restarted." + dist_error(ErrCode.UNAVAIL))
 
 
 class CachingSavePlanner(DefaultSavePlanner):
@@ -58,6 +78,7 @@ class CachingSavePlanner(DefaultSavePlanner):
             self._planned = own
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | io.BytesIO:
+        _check_not_abandoned()
         self.progress += 1
         return super().resolve_data(write_item)
 
@@ -81,8 +102,11 @@ class BackgroundSave:
         self._folders, self._step, self._planner, self._timeout = folders, step, planner, timeout
         self._reports = reports
         self._rank, self._size = planner.ranks.get_rank(), planner.ranks.get_world_size()
+        # The next save removes the reports, and with them this way to the folder. So a node that
+        # wakes up after it has been replaced cannot write into a later attempt at the same step.
+        partial = reports / os.pardir / folders.partial(step).name
         # Copying ahead would use the device's streams.
-        self._writer = FileSystemWriter(folders.partial(step), per_thread_copy_ahead=0)
+        self._writer = FileSystemWriter(partial, per_thread_copy_ahead=0)
         self._is_awaited = False
         self._is_given_up = False
 
@@ -181,6 +205,7 @@ class BackgroundSave:
     def _poll(self, is_over: Callable[[], bool]) -> None:
         pause, silence, heartbeat = 0.005, 0.0, None
         while not is_over():
+            _check_not_abandoned()
             latest = heartbeat
             with contextlib.suppress(FileNotFoundError):  # Rank 0 is removing the reports.
                 self._raise_failures()
@@ -197,7 +222,7 @@ class BackgroundSave:
                 )
             heartbeat = latest
             self._planner.progress += 1
-            time.sleep(pause := min(2 * pause, _MAX_POLL_SECONDS))
+            _abandoned.wait(pause := min(2 * pause, _MAX_POLL_SECONDS))
 
     @contextlib.contextmanager
     def _heartbeat(self) -> Iterator[None]:

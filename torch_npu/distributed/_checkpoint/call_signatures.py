@@ -1,4 +1,4 @@
-"""Keeps a step out of the folder if the ranks have disagreed about a call before it."""
+"""Keeps a step from being saved if the ranks disagree about it, or about a call before it."""
 
 from collections.abc import Iterable
 
@@ -16,10 +16,19 @@ def of_this_rank() -> Signatures:
     return {name: marks for each in job.open_jobs() for name, marks in each.signatures().items()}
 
 
-def check(of_all_ranks: Iterable[Signatures], consequence: str) -> None:
-    """Raises the watchdog's verdict, followed by `consequence`, if the signatures differ."""
-    if agree(of_all_ranks):
+def check_save(of_all_ranks: Iterable[tuple[int, bool, Signatures]]) -> None:
+    """Takes each rank's step, `blocking` and signatures, and raises if any of them differ."""
+    steps, ways, signatures = zip(*of_all_ranks, strict=True)
+    if not agree(signatures):
+        verdict = job.current().await_verdict(_VERDICT_SECONDS) if job.open_jobs() else None
+        cause = verdict or "mismatch: no culprit, but the ranks have made different calls."
+        raise dist.DistBackendError(
+            f"{cause}\nStep {steps[0]} is not saved." + dist_error(ErrCode.HCCL)
+        )
+    if len(set(steps)) > 1:
+        problem = f"The ranks are saving different steps: {sorted(set(steps))}."
+    elif len(set(ways)) > 1:
+        problem = "Some ranks are saving with blocking=False, and others are not."
+    else:
         return
-    verdict = job.current().await_verdict(_VERDICT_SECONDS) if job.open_jobs() else None
-    cause = verdict or "mismatch: no culprit, but the ranks have made different calls."
-    raise dist.DistBackendError(f"{cause}\n{consequence}." + dist_error(ErrCode.HCCL))
+    raise ValueError(problem + dist_error(ErrCode.PARAM))

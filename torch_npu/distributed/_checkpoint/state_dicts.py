@@ -33,6 +33,15 @@ def as_dicts(state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def hand_back(dicts: dict[str, Any], state: dict[str, Any]) -> None:
+    """Gives `state` what has been loaded into the result of `as_dicts`."""
+    for key, loaded in dicts.items():
+        if isinstance(state[key], Stateful):
+            state[key].load_state_dict(loaded)
+        else:
+            state[key] = loaded
+
+
 def copy_to_host(state: dict[str, Any]) -> Any:
     """A copy that training can no longer change."""
     options = StagingOptions(
@@ -85,6 +94,10 @@ class RequestedKeys:
                 f"{checkpoint / '.metadata'} is damaged: {error}" + dist_error(ErrCode.VALUE)
             ) from error
         saved = metadata.planner_data or {name: (name,) for name in metadata.state_dict_metadata}
+        self.check_has_places(saved, str(checkpoint))
+
+    def check_has_places(self, saved: Mapping[str, Keys], source: str) -> None:
+        """The same for the values of `source`, by their names."""
         left_out = self._left_out(saved)
         if not left_out:
             return
@@ -92,7 +105,7 @@ class RequestedKeys:
         if len(left_out) > _MAX_LISTED_KEYS:
             listed += f" and {len(left_out) - _MAX_LISTED_KEYS} more"
         raise ValueError(
-            f"state has no place for {listed} of {checkpoint}, so nothing was loaded. Create those "
+            f"state has no place for {listed} of {source}, so nothing was loaded. Create those "
             "entries first, or pass strict=False to leave them out. A new optimizer gets its own "
             "from torch.distributed.checkpoint.state_dict.get_optimizer_state_dict(model, "
             "optimizer)." + dist_error(ErrCode.PARAM)
@@ -143,14 +156,18 @@ class InPlaceLoadPlanner(DefaultLoadPlanner):
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         name = read_item.dest_index.fqn
         loaded = torch.load(value, weights_only=False)
-        if name in self._objects and isinstance(loaded, Stateful):
-            self._objects[name].load_state_dict(loaded.state_dict())
-            loaded = self._objects[name]
-        holder: Any = self.original_state_dict
-        *outer, last = self.mappings[name]
-        for key in outer:
-            holder = holder[_own_key(holder, key)]
-        holder[_own_key(holder, last)] = loaded
+        put_value(self.original_state_dict, self.mappings[name], self._objects.get(name), loaded)
+
+
+def put_value(holder: Any, keys: Keys, present: object, loaded: object) -> None:
+    """Puts a loaded value in the place of the `present` one, or into it if that is an object."""
+    if isinstance(present, Stateful) and isinstance(loaded, Stateful):
+        present.load_state_dict(loaded.state_dict())
+        loaded = present
+    *outer, last = keys
+    for key in outer:
+        holder = holder[_own_key(holder, key)]
+    holder[_own_key(holder, last)] = loaded
 
 
 def _own_key(holder: Any, saved: str | int) -> Any:

@@ -75,6 +75,13 @@ class StepFolders:
                     # Renamed first, so that a kill leaves no half of it under a good name.
                     _remove(self.complete(old).rename(self.partial(old)))
 
+    def set_aside(self, step: int) -> None:
+        """Renames a checkpoint that must not be resumed, if there is one."""
+        if step in self.steps():
+            aside = tempfile.mkdtemp(prefix=f"step-{step}.doubted-", dir=self.path)
+            self.complete(step).rename(aside)
+            warnings.warn(f"Step {step} is in doubt, and has been moved to {aside}.", stacklevel=1)
+
     def _matching(self, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
         with contextlib.suppress(FileNotFoundError):
             yield from filter(None, map(pattern.fullmatch, os.listdir(self.path)))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torch_npu.distributed import _doubt
 from torch_npu.health.corruption._rules import Rule, Sample
 from torch_npu.npu import is_current_stream_capturing
 
@@ -66,6 +67,7 @@ class GradientMonitor:
         self._readings: collections.deque[_Reading] = collections.deque()
         self._judging = threading.Lock()
         atexit.register(self._judge_the_rest)
+        _doubt.pending_checks.append(lambda: self._after_backward(must_wait=True))
 
     def follow_modules(self) -> None:
         """Watches the parameters of every module that runs from now on."""
@@ -135,13 +137,13 @@ class GradientMonitor:
             return self._takes_scaled_half and loss_scale != 1
         return gradient.dtype in (torch.float32, torch.bfloat16)
 
-    def _after_backward(self) -> None:
+    def _after_backward(self, must_wait: bool = False) -> None:
         """Raises the first error, once every reading of the pass has been judged."""
-        first_error = None
+        first_error, must_wait = None, must_wait or self._waits
         with self._judging:
-            while self._readings and (self._waits or self._readings[0].copied.query()):
+            while self._readings and (must_wait or self._readings[0].copied.query()):
                 reading = self._readings.popleft()
-                if self._waits:
+                if must_wait:
                     reading.copied.synchronize()
                 peak = reading.peak.item() / reading.scale
                 if reading.scale != 1 and not math.isfinite(peak):

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from torch_npu._C._distributed_c10d import _with_job_secret
 from torch_npu._torch_private import TorchDispatchMode
+from torch_npu.distributed import _doubt
 from torch_npu.health.corruption._checksum import DTYPES, repair_product
 from torch_npu.health.corruption._report import logger, this_rank
 from torch_npu.npu import is_current_stream_capturing
@@ -50,6 +51,7 @@ class _CheckProducts(TorchDispatchMode):
         addend = beta * addends[0].float() if addends and beta != 0 else None
         alpha = kwargs.get("alpha", 1)
         if repair_product(a, b, result, lambda: func(*args, **kwargs), addend, alpha):
+            _doubt.note()
             logger.error(
                 "Silent data corruption on %s: %s of sizes %s and %s gave two different results. "
                 "Take that device out of the job.",

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from torch_npu._errors import ErrCode, pta_error
+from torch_npu.distributed import _doubt
 from torch_npu.health.corruption._report import logger, this_rank
 from torch_npu.health.corruption._settings import Config, Limits
 
@@ -50,6 +51,7 @@ class StrikeCounter:
     def add(self, sample: Sample, usual: float | None) -> None:
         """Logs an anomaly as a strike, and escalates at the configured number."""
         config, now = self._config, time.monotonic()
+        _doubt.note(config.cooldown * 60)
         if now < self._quiet_until:
             return
         self._quiet_until = now + config.cooldown * 60
@@ -130,6 +132,7 @@ class ThresholdRule:
                 logger.error("%s", message)
             if limits.raises:
                 raise RuntimeError(message + pta_error(ErrCode.VALUE))
+            _doubt.note()  # The optimizer is about to use it.
             return
         if sample.peak > limits.upper[1] or jump > limits.jump[1]:
             logger.warning("Gradient spike on %s.", sample)
