@@ -120,6 +120,7 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python -m benchmarks.distributed.collectives --plot docs/collectives.svg
 	$(BIN)/python -m benchmarks.distributed.fsdp2_step
 	$(BIN)/python -m benchmarks.distributed.fsdp2_memory
+	$(BIN)/python -m benchmarks.distributed.saving
 	$(BIN)/python -m benchmarks.npu.memory_reuse
 	$(BIN)/python -m benchmarks.npu.growing_sequences
 	$(BIN)/python -m benchmarks.npu.device_step
@@ -135,7 +136,10 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python -m benchmarks.health.preflight_accuracy
 	$(BIN)/python -m benchmarks.health.preflight_time
 	$(BIN)/python -m benchmarks.launcher.restart
+	$(BIN)/python -m benchmarks.launcher.restart --fault node
+	$(BIN)/python -m benchmarks.launcher.restart --fault silent-node
 	$(BIN)/python -m benchmarks.launcher.faults
+	$(BIN)/python -m benchmarks.launcher.soak
 	$(BIN)/python -m benchmarks.profiler.cost
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.build

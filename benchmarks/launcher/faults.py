@@ -1,21 +1,18 @@
 """Trains the FSDP2 example through 20 seeded faults, and compares it with an undisturbed run.
 
-The job has 2 nodes of 2 ranks and one spare, on etcd, with --preflight. This script does only what
-a scheduler would: it starts a node for each that has gone, and powers off one that stays frozen.
+The job has 2 nodes of 2 ranks and one spare, on etcd, with --preflight. Each restart replaces all
+workers, which resume from a folder.
 """
 
 import argparse
-import json
 import random
-import re
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import psutil
 
 from benchmarks.launcher.job import LAYOUT, OURS, Cluster
+from benchmarks.launcher.planned import SMALL_MODEL, Fault, Run, train
 
 # Each fault, with the causes that describe it rightly.
 EXPECTED = {
@@ -33,10 +30,7 @@ EXPECTED = {
     "deadlock": ["deadlock"],
 }
 ONCE = ("mismatch", "deadlock")  # A second would stop the run, as it should.
-MODEL = ["--layers=1", "--dim=32", "--heads=2", "--seq-len=16", "--save-every=3"]
 STEPS_PER_FAULT = 5
-POWER_OFF_SECONDS = 40
-Fault = tuple[str, int, int]  # Kind, rank and step.
 
 
 def make_plan(seed: int, count: int) -> list[Fault]:
@@ -46,50 +40,21 @@ def make_plan(seed: int, count: int) -> list[Fault]:
     kinds += rng.choices([kind for kind in EXPECTED if kind not in ONCE], k=count - len(kinds))
     rng.shuffle(kinds)
     return [
-        (kind, rng.randrange(4), STEPS_PER_FAULT * number + rng.randint(1, STEPS_PER_FAULT))
+        Fault(kind, rng.randrange(4), STEPS_PER_FAULT * number + rng.randint(1, STEPS_PER_FAULT))
         for number, kind in enumerate(kinds)
     ]
 
 
-def train(folder: Path, plan: list[Fault], steps: int) -> tuple[dict[str, Any], str, int]:
-    """Returns the example's report, the nodes' log, and how many nodes it took."""
-    with Cluster(folder) as cluster:
-        (folder / "plan.json").write_text(json.dumps(plan))
-        report = folder / "report.json"
+def train_through(folder: Path, plan: list[Fault], steps: int) -> Run:
+    """Runs the job to its end."""
+
+    def launcher(cluster: Cluster) -> Callable[[int], list[str]]:
         command = [*OURS, *LAYOUT, *cluster.start_etcd(), "--preflight"]
-        command += [f"--max-restarts={len(plan)}"]
-        command += [str(Path(__file__).with_name("faults_rank.py")), *MODEL]
-        command += [f"--steps={steps}", f"--checkpoints={folder}/checkpoints", f"--report={report}"]
-        env = {"LAUNCHER_BENCHMARK_FOLDER": str(folder), "TORCH_HCCL_NAN_CHECK": "1"}
-        env["TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC"] = "10"
-        seen_running: dict[int, float] = {}
+        return lambda _: [*command, f"--max-restarts={len(plan)}"]
 
-        def schedule() -> bool:
-            alive = [node for node in cluster.nodes if node.poll() is None]
-            for node in alive:
-                process = psutil.Process(node.pid)
-                if process.status() != psutil.STATUS_STOPPED:
-                    seen_running[node.pid] = time.monotonic()
-                elif time.monotonic() > seen_running[node.pid] + POWER_OFF_SECONDS:
-                    for each in (*process.children(recursive=True), process):
-                        each.kill()
-                    node.wait(30)
-            if "the run has failed" in (log := cluster.log()):
-                raise SystemExit(f"{log[-6000:]}\nerror: the run has failed")
-            if len(alive) < 2 + bool(plan) and not report.exists():
-                cluster.start_node(command, **env)
-            time.sleep(0.5)
-            return any(node.returncode == 0 for node in cluster.nodes)
-
-        cluster.wait_until(schedule, 300 * (len(plan) + 1))
-        return json.loads(report.read_text()), cluster.log(), len(cluster.nodes)
-
-
-def causes(log: str) -> list[str]:
-    """What ended each generation, in the launchers' words."""
-    pattern = r"torch_npu_run: generation (\d+) has ended\. (?:Root cause: (\w+))?"
-    found = {int(number): cause or "membership" for number, cause in re.findall(pattern, log)}
-    return [found[number] for number in sorted(found)]
+    options = [*SMALL_MODEL, "--save-every=3", "--no-recovery", f"--steps={steps}"]
+    env = {"TORCH_HCCL_NAN_CHECK": "1", "TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC": "10"}
+    return train(folder, launcher, options, plan, 2 + bool(plan), 40, **env)
 
 
 def main() -> None:
@@ -102,23 +67,22 @@ def main() -> None:
     plan, steps = make_plan(args.seed, args.faults), STEPS_PER_FAULT * (args.faults + 3)
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
-        calm, _, _ = train(folder / "undisturbed", [], steps)
+        calm = train_through(folder / "undisturbed", [], steps)
         begun = time.monotonic()
-        disturbed, log, nodes = train(folder / "disturbed", plan, steps)
+        disturbed = train_through(folder / "disturbed", plan, steps)
         seconds = time.monotonic() - begun
-        fired = len(list(folder.glob("disturbed/fired-*")))
 
-    found = causes(log)
+    found, fired = disturbed.causes(), len(disturbed.of("fault"))
     print("| Fault | Rank | Root cause |\n|---|---|---|")
-    for (kind, rank, _), cause in zip(plan, found, strict=False):
+    for (kind, rank, *_), cause in zip(plan, found, strict=False):
         print(f"| {kind} | {rank} | {cause}{'' if cause in EXPECTED[kind] else ' (wrong)'} |")
-    last = disturbed["first_step"] + len(disturbed["losses"]) - 1
+    last = disturbed.of("step")[-1]["step"]
     print(
-        f"\n{fired} faults, {len(found)} restarts, {nodes} nodes, {seconds:.0f} s. "
-        f"Loss at step {last} of {steps}: {disturbed['losses'][-1]!r}; undisturbed: "
-        f"{calm['losses'][-1]!r}."
+        f"\n{fired} faults, {len(found)} restarts, {disturbed.nodes} nodes, {seconds:.0f} s. "
+        f"Loss at step {last} of {steps}: {disturbed.loss!r}; undisturbed: "
+        f"{calm.loss!r}."
     )
-    if (fired, last, disturbed["losses"][-1]) != (len(plan), steps, calm["losses"][-1]):
+    if (fired, last, disturbed.loss) != (len(plan), steps, calm.loss):
         raise SystemExit("error: the two runs differ")
 
 

@@ -1,91 +1,127 @@
-"""Time from a killed worker to the next training step, for torch_npu_run and plain torchrun.
+"""What a killed worker or a lost node costs, with recovery, with a plain restart and with torchrun.
 
-The job is the FSDP2 example on 2 nodes of 2 ranks, which resumes from its checkpoint. The clock
-starts at SIGKILL and stops when the restarted job has printed its first step.
+The job is the FSDP2 example on 2 nodes of 2 ranks, which writes to a folder every 5 steps. The
+clock starts at the fault and stops when the job has finished its next step.
 """
 
 import argparse
+import functools
 import statistics
 import tempfile
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-import psutil
-
-from benchmarks.example_job import EXAMPLE
 from benchmarks.launcher.job import LAYOUT, OURS, TORCHRUN, Cluster, free_port
+from benchmarks.launcher.planned import Fault, Run, train
+from benchmarks.outcome import against, run_benchmark
 
 SETUPS = {
+    "recovery": "torch_npu_run, etcd-v3, with MemoryCheckpoint and restartable",
     "etcd-v3": "torch_npu_run, etcd-v3",
     "static": "torch_npu_run, static",
     "c10d": "torch_npu_run, c10d",
     "cold": "torch_npu_run, static, TORCH_NPU_WARM_START=0",
-    "torchrun": "torchrun, c10d",
+    "torchrun": "torchrun, c10d, or etcd-v3 for a lost node",
 }
+FAULTS = {"worker": "kill", "node": "node_kill", "silent-node": "node_freeze"}
+STEPS_PER_FAULT = 10
+NODE_SECONDS = 20
 
 
-def start(cluster: Cluster, setup: str) -> None:
-    """Starts the two nodes of a job, with the launcher and rendezvous of `setup`."""
-    port = free_port()
-    etcd = cluster.start_etcd() if setup == "etcd-v3" else []
-    script = [str(EXAMPLE), "--steps=1000000", "--log-every=1", "--save-every=5"]
-    script += [f"--checkpoints={cluster.folder}/checkpoints"]
-    env = {"TORCH_NPU_WARM_START": str(int(setup != "cold"))}
-    if setup == "torchrun":  # Or its restarted workers would read the last attempt's keys.
-        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    for node in range(2):
+class Cost(NamedTuple):
+    """Of one fault."""
+
+    seconds: float
+    repeated: int  # Steps that had been finished.
+    kept: int  # Processes.
+
+
+def launcher(setup: str, loses_nodes: bool, cluster: Cluster) -> Callable[[int], list[str]]:
+    """The command of each node, with the launcher and rendezvous of `setup`."""
+    port, on_etcd = free_port(), loses_nodes or setup in ("recovery", "etcd-v3")
+    etcd = [*cluster.start_etcd(), "--rdzv-conf=ttl=30"] if on_etcd else []  # The default lease.
+
+    def command(node: int) -> list[str]:
+        rendezvous = [f"--master-port={port}", f"--node-rank={node}"]
         if setup in ("c10d", "torchrun"):
             rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
             rendezvous += [f"--rdzv-conf=is_host={node == 0}"]
-        else:
-            rendezvous = etcd or [f"--master-port={port}", f"--node-rank={node}"]
-        launcher = TORCHRUN if setup == "torchrun" else OURS
-        cluster.start_node([*launcher, *LAYOUT, *rendezvous, "--max-restarts=9", *script], **env)
+        program = TORCHRUN if setup == "torchrun" else OURS
+        return [*program, *LAYOUT, *(etcd or rendezvous), "--max-restarts=9"]
+
+    return command
 
 
-def a_worker(launcher: int) -> psutil.Process:
-    """Interpreters that stand by hold no device memory."""
-    children = psutil.Process(launcher).children()
-    return next(each for each in children if any("memfd" in m.path for m in each.memory_maps()))
+def measure(folder: Path, setup: str, plan: list[Fault], args: argparse.Namespace) -> Run:
+    """Trains through the plan."""
+    loses_nodes = bool(plan) and args.fault != "worker"
+    options = [f"--steps={STEPS_PER_FAULT * (args.kills + 1)}", "--save-every=5"]
+    options += ["--recovery" if setup == "recovery" else "--no-recovery"]
+    env = {"TORCH_NPU_WARM_START": str(int(setup != "cold"))}
+    env["LAUNCHER_BENCHMARK_STEADY"] = str(args.steady)
+    if setup == "torchrun":  # Or its restarted workers would read the last attempt's keys.
+        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    start = functools.partial(launcher, setup, loses_nodes)
+    return train(folder, start, options, plan, 2 + loses_nodes, 90, **env)
 
 
-def measure(folder: Path, setup: str, kills: int, steady: float) -> list[float]:
-    """The seconds from each kill to the next training step."""
-    seconds: list[float] = []
-    with Cluster(folder) as cluster:
-
-        def has_stepped(resumes: int) -> bool:
-            parts = cluster.log().split("Resumed after step")
-            return len(parts) > resumes and "tokens/s" in parts[-1]
-
-        start(cluster, setup)
-        cluster.wait_until(lambda: has_stepped(0), 300)
-        for kill in range(kills):
-            time.sleep(steady)
-            cluster.wait_until(lambda: any(folder.glob("checkpoints/step-*[0-9]")), 300)
-            victim = a_worker(cluster.nodes[1 - kill % 2].pid)
-            killed_at = time.monotonic()
-            victim.kill()
-            cluster.wait_until(lambda: has_stepped(len(seconds) + 1), 300)
-            seconds.append(time.monotonic() - killed_at)
-    return seconds
+def cost_of(fault_at: float, run: Run) -> Cost:
+    """From the steps before and after a fault."""
+    before = [each for each in run.of("step") if each["begun_at"] < fault_at]
+    after = [each for each in run.of("step") if each["begun_at"] > fault_at]
+    first = {each["pid"] for each in after[:4]}
+    repeated = before[-1]["step"] - after[0]["step"] + 1
+    return Cost(after[0]["time"] - fault_at, repeated, len(first & {e["pid"] for e in before}))
 
 
-def main() -> None:
-    """Prints the time of a restart for each setup."""
+def main() -> bool:
+    """Prints the cost of a fault for each setup, and whether the recovery meets its floors."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--fault", choices=FAULTS, default="worker")
+    default = ["recovery", "etcd-v3", "torchrun"]
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=default)
     # With more, a node would be excluded.
     parser.add_argument("--kills", type=int, choices=range(1, 5), default=3)
-    parser.add_argument("--steady", type=float, default=25, help="seconds of training before each")
+    parser.add_argument("--steady", type=float, default=25, help="seconds of calm before each")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder for the logs")
     args = parser.parse_args()
-    print("| Launcher | Median | Each |\n|---|---|---|")
-    with tempfile.TemporaryDirectory() as folder:
+    if args.fault != "worker" and not set(args.setups) <= set(default):
+        parser.error(f"only {', '.join(default)} can lose their first node")
+    # The first node and the second in turn, in the middle between two writes to the folder.
+    steps = range(STEPS_PER_FAULT - 2, STEPS_PER_FAULT * args.kills, STEPS_PER_FAULT)
+    plan = [Fault(FAULTS[args.fault], 3 * (at % 2), step) for at, step in enumerate(steps)]
+    medians, is_met = {}, True
+    print("| Launcher | Median | Each | Steps repeated | Processes kept | Reads the disk | Loss |")
+    print("|---" * 7 + "|")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.keep or Path(scratch)
+        expected = measure(folder / "undisturbed", "cold", [], args).loss
         for setup in args.setups:
-            seconds = measure(Path(folder, setup), setup, args.kills, args.steady)
+            run = measure(folder / setup, setup, plan, args)
+            seconds, repeated, kept = zip(
+                *(cost_of(e["time"], run) for e in run.of("fault")), strict=True
+            )
+            medians[setup] = statistics.median(seconds)
             each = ", ".join(f"{value:.1f}" for value in seconds)
-            print(f"| {SETUPS[setup]} | {statistics.median(seconds):.1f} s | {each} |", flush=True)
+            print(
+                f"| {SETUPS[setup]} | {medians[setup]:.1f} s | {each} | {max(repeated)} "
+                f"| {min(kept)} of 4 | {'yes' if run.of('disk') else 'no'} "
+                f"| {'equal' if run.loss == expected else 'DIFFERS'} |",
+                flush=True,
+            )
+            if setup == "recovery":
+                most, least = (1, 3) if args.fault == "worker" else (2, 2)
+                is_met = max(repeated) <= most and min(kept) >= least
+                is_met = is_met and run.loss == expected and not run.of("disk")
+    if "recovery" in medians and (args.fault != "worker" or "etcd-v3" in medians):
+        limit = medians["etcd-v3"] / 2 if args.fault == "worker" else NODE_SECONDS
+        is_fast = medians["recovery"] <= limit
+        print("\nTime of a recovery", against(f"at most {limit:.1f} s", is_fast))
+        print("Its steps, processes, disk and loss", against("floors", is_met))
+        return is_met and is_fast
+    return is_met
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)
