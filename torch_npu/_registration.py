@@ -7,9 +7,10 @@ from torch.utils import backend_registration
 
 import torch_npu_watchdog
 from torch_npu import _C, _driver, _on_demand, npu
+from torch_npu._torch_private import _storage_Use_Count
 from torch_npu.distributed.hccl import _backend
 from torch_npu.multiprocessing import reductions
-from torch_npu.npu import _capture_guards
+from torch_npu.npu import _capture_guards, _dlpack
 
 
 def register() -> None:
@@ -28,7 +29,9 @@ def register() -> None:
     torch._register_device_module("npu", npu)
     backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
     torch.version.cann = _C.component_version("CANN") or None  # type: ignore[attr-defined]
+    _C._storage_Use_Count = _storage_Use_Count  # type: ignore[attr-defined]  # TRL calls it.
     reductions._register()
+    _dlpack.install()
     _capture_guards.guard_accelerator_graphs()
     _backend.register()
     _on_demand.install()

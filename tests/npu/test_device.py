@@ -11,6 +11,8 @@ import pytest
 import torch
 from multiproc.harness import run_ranks
 
+import torch_npu
+
 
 def test_a_tensor_prints_its_device():
     tensor = torch.randn(2, 2).npu()
@@ -151,12 +153,34 @@ def test_the_accelerator_api_selects_devices_and_streams():
     assert torch.get_device_module() is torch.npu
 
 
-def test_a_dlpack_capsule_shares_the_memory():
+@pytest.mark.parametrize("export", [torch.utils.dlpack.to_dlpack, torch.Tensor.detach])
+def test_dlpack_shares_the_memory(export):
     tensor = torch.zeros(2, 3, device="npu:1")
-    shared = torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor.T))
+    shared = torch.from_dlpack(export(tensor.T))
     shared[2].add_(1)
     assert shared.device == tensor.device and tensor.tolist() == [[0, 0, 1]] * 2
     assert np.from_dlpack(tensor, device="cpu").tolist() == tensor.tolist()
+
+
+def test_dlpack_copies_when_asked_to():
+    tensor = torch.ones(2, device="npu:1")
+    copies = [torch.from_dlpack(tensor, copy=True)]
+    copies += [torch.from_dlpack(tensor, device=each) for each in ("cpu", "npu:0")]
+    copies += [torch.from_dlpack(np.ones(2), device="npu:1")]
+    same = torch.from_dlpack(tensor, device="npu:1", copy=False)
+    tensor.zero_()
+    assert [str(each.device) for each in copies] == ["npu:1", "cpu", "npu:0", "npu:1"]
+    assert [each.tolist() for each in copies] == [[1, 1]] * 4 and same.tolist() == [0, 0]
+
+
+def test_the_users_of_a_storage_are_counted():
+    tensor = torch.ones(2, device="npu")
+    handle = tensor.untyped_storage()._cdata
+    before = torch_npu._C._storage_Use_Count(handle)
+    view = tensor[1:]
+    assert torch_npu._C._storage_Use_Count(handle) == before + 1
+    del view
+    assert torch_npu._C._storage_Use_Count(handle) == before
 
 
 def test_a_model_runs_on_threads_that_never_chose_a_device():
