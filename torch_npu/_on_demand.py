@@ -14,6 +14,7 @@ import torch
 
 # A module of PyTorch's, and ours that is imported right after it.
 _EXTENSIONS = {
+    "torch.distributed.checkpoint.state_dict_saver": "torch_npu.distributed.hccl._async_save",
     "torch.distributed.tensor": "torch_npu.distributed.dtensor",
     "torch.distributed.tensor.experimental": "torch_npu.distributed.dtensor._context_parallel",
     "torch.nn.attention.flex_attention": "torch_npu.ops._attention.flex",

@@ -3,7 +3,14 @@ from datetime import timedelta
 from typing import overload
 
 import torch
-from torch._C._distributed_c10d import AllgatherOptions, Backend, ReduceScatterOptions, Store, Work
+from torch._C._distributed_c10d import (
+    AllgatherOptions,
+    Backend,
+    ProcessGroupGloo,
+    ReduceScatterOptions,
+    Store,
+    Work,
+)
 
 class ProcessGroupHCCL(Backend):
     class Options(Backend.Options):
@@ -63,6 +70,9 @@ def _fresh_store(
 ) -> AuthenticatedStore: ...
 def _store_host(store: Store) -> str: ...
 def _set_gloo_factory(factory: Callable[[Store, int, int, timedelta, bool], object], /) -> None: ...
+def _connect_gloo(
+    store: AuthenticatedStore, rank: int, size: int, timeout: timedelta, is_one_host: bool, /
+) -> ProcessGroupGloo: ...
 def _set_job_joiner(
     join: Callable[[Store, str, list[int], int, bool, timedelta], tuple[bytes, list[int], bool]], /
 ) -> None: ...

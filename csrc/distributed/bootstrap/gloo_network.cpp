@@ -146,9 +146,9 @@ void set_gloo_factory(GlooFactory factory) {
   gloo_factory = new GlooFactory(std::move(factory));
 }
 
-std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<AuthenticatedStore>& store,
-                                              int rank, int size, std::chrono::milliseconds timeout,
-                                              bool is_one_host) {
+c10::intrusive_ptr<c10d::Backend> connect_gloo_backend(
+    const c10::intrusive_ptr<AuthenticatedStore>& store, int rank, int size,
+    std::chrono::milliseconds timeout, bool is_one_host) {
   if (gloo_factory == nullptr) {
     raise(dist_error(Code::kNotSupported, "A group that spans nodes needs a Gloo factory."));
   }
@@ -156,8 +156,7 @@ std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<Authentic
   timeout = std::min(timeout, std::chrono::seconds(60) + size * std::chrono::milliseconds(100));
   const auto before = open_sockets();
   const auto addresses = c10::make_intrusive<GlooAddressStore>(store);
-  auto network =
-      std::make_shared<GlooNetwork>((*gloo_factory)(addresses, rank, size, timeout, is_one_host));
+  auto gloo = (*gloo_factory)(addresses, rank, size, timeout, is_one_host);
   // A forked child would keep the connections open, and so hide its parent's death.
   for (const auto& [socket, inode] : open_sockets()) {
     const auto known = before.find(socket);
@@ -165,8 +164,16 @@ std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<Authentic
     keep_from_children(socket, inode);
     if (addresses->is_gloo_listener(socket)) admit_nobody(socket);
   }
-  exchange_proofs(*network, *store, rank, size, timeout);
-  return network;
+  GlooNetwork network(gloo);
+  exchange_proofs(network, *store, rank, size, timeout);
+  return gloo;
+}
+
+std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<AuthenticatedStore>& store,
+                                              int rank, int size, std::chrono::milliseconds timeout,
+                                              bool is_one_host) {
+  return std::make_shared<GlooNetwork>(
+      connect_gloo_backend(store, rank, size, timeout, is_one_host));
 }
 
 }  // namespace npu::hccl

@@ -18,6 +18,9 @@ void set_gloo_factory(GlooFactory factory);
 
 // Gloo has no login. So this closes its port once all are connected, and has every peer prove that
 // it knows the store's secret before any data moves. The store must be a fresh one.
+c10::intrusive_ptr<c10d::Backend> connect_gloo_backend(
+    const c10::intrusive_ptr<AuthenticatedStore>& store, int rank, int size,
+    std::chrono::milliseconds timeout, bool is_one_host);
 std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<AuthenticatedStore>& store,
                                               int rank, int size, std::chrono::milliseconds timeout,
                                               bool is_one_host);

@@ -139,6 +139,7 @@ void bind_distributed(py::module_& module) {
       .def("perform_nocolor_split", [](Self&, c10::Device) {});
 
   module.def("_set_gloo_factory", set_gloo_factory);
+  module.def("_connect_gloo", hccl::connect_gloo_backend, WithoutGil());
   module.def("_finish_all_groups", hccl::finish_all_groups, "drain"_a, WithoutGil());
 }
 

@@ -7,7 +7,6 @@ import threading
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     get_optimizer_state_dict,
@@ -135,18 +134,6 @@ def test_training_goes_on_during_an_asynchronous_save(tmp_path, nodes):
         checkpoints.close()
 
     run_ranks(body, 2, nodes=nodes)
-
-
-def test_pytorchs_async_save_works_with_a_gloo_group_beside(tmp_path):
-    def body(me):
-        state, gloo = numbers(me, 0), dist.new_group(backend="gloo")
-        saving = dcp.async_save(state, checkpoint_id=tmp_path, process_group=gloo)
-        state["numbers"].zero_()
-        saving.result(60)
-        dcp.load(state, checkpoint_id=tmp_path)
-        return state["numbers"].full_tensor().tolist()
-
-    assert run_ranks(body, 2) == [list(range(8))] * 2
 
 
 @pytest.mark.parametrize("blocking", [True, False])
