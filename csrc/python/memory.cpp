@@ -2,6 +2,7 @@
 
 #include "core/memory/allocator.h"
 #include "core/memory/ipc_memory.h"
+#include "core/memory/registered_memory.h"
 #include "core/runtime/errors.h"
 #include "python/bindings.h"
 
@@ -147,6 +148,16 @@ void bind_memory(py::module_& module) {
   module.def("reset_peak_host_stats", [] { at::getHostAllocator(kNpu)->reset_peak_stats(); });
   module.def("reset_accumulated_host_stats",
              [] { at::getHostAllocator(kNpu)->reset_accumulated_stats(); });
+  module.def(
+      "register_host",
+      [](uintptr_t start, size_t bytes) {
+        return register_host_memory(reinterpret_cast<void*>(start), bytes);
+      },
+      WithoutGil());
+  module.def(
+      "unregister_host",
+      [](uintptr_t start) { return unregister_host_memory(reinterpret_cast<void*>(start)); },
+      WithoutGil());
   module.def("fraction", [](int64_t index) { return allocator().fraction(checked_index(index)); });
   module.def("set_fraction", [](int64_t index, double fraction) {
     allocator().set_fraction(checked_index(index), fraction);

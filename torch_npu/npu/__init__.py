@@ -14,6 +14,7 @@ from torch_npu.npu._autocast import (
 )
 from torch_npu.npu._debugging import cpu_fallback_counts
 from torch_npu.npu._mstx import mstx
+from torch_npu.npu._npurt import npurt
 from torch_npu.npu._properties import (
     can_device_access_peer,
     get_device_capability,
@@ -214,6 +215,7 @@ __all__ = [
     "memory_stats_as_nested_dict",
     "memory_summary",
     "mstx",
+    "npurt",
     "obfuscation_calculate",
     "obfuscation_finalize",
     "obfuscation_initialize",

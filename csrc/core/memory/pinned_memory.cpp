@@ -3,6 +3,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 
 #include "core/memory/allocator_config.h"
+#include "core/memory/registered_memory.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/event.h"
 
@@ -113,11 +114,13 @@ c10::Allocator& pinned_allocator() {
 }
 
 bool is_pinned(const void* data) {
-  return !in_bad_fork() && instance().impl_->contains(data);
+  return !in_bad_fork() && (instance().impl_->contains(data) || is_registered(data));
 }
 
-bool record_pinned_use(const c10::DataPtr& data, c10::Stream stream) {
-  return instance().record_event(data.get(), data.get_context(), stream);
+bool record_pinned_use(const c10::Storage& storage, c10::Stream stream) {
+  const c10::DataPtr& data = storage.data_ptr();
+  return instance().record_event(data.get(), data.get_context(), stream) ||
+         record_registered_use(data.get(), storage.nbytes(), stream);
 }
 
 void register_pinned_allocator() {

@@ -14,6 +14,8 @@ class AbsentDriver final : public Driver {
   std::unique_ptr<Device> open(int) override { throw refusal(); }
   void* allocate_pinned(size_t) override { throw refusal(); }
   void free_pinned(void*) override { throw refusal(); }
+  void register_pinned(void*, size_t) override { throw refusal(); }
+  void unregister_pinned(void*) override { throw refusal(); }
   std::unique_ptr<Communicator> create_communicator(const GroupSpec&) override { throw refusal(); }
 
  private:

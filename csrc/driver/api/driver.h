@@ -41,6 +41,9 @@ class Driver {
   // Host memory that streams can copy to and from while the caller goes on.
   virtual void* allocate_pinned(size_t bytes) = 0;
   virtual void free_pinned(void* memory) = 0;
+  // Makes the caller's own memory such, from the start of a page.
+  virtual void register_pinned(void* memory, size_t bytes) = 0;
+  virtual void unregister_pinned(void* memory) = 0;
 
   // Called by all members when their group is made, which may be before its device is known.
   virtual std::unique_ptr<Communicator> create_communicator(const GroupSpec& spec) = 0;

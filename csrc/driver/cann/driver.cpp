@@ -53,6 +53,16 @@ class Driver final : public driver::Driver, private driver::OperatorControls {
     aclrtFreeHost(memory);
   }
 
+  void register_pinned(void* memory, size_t bytes) override {
+    Device::bind_any(preferred_);
+    aclrtHostRegisterV2(memory, bytes, kRegisterMapped | kRegisterPinned);
+  }
+
+  void unregister_pinned(void* memory) override {
+    Device::bind_any(preferred_);
+    aclrtHostUnregister(memory);
+  }
+
   std::unique_ptr<driver::Communicator> create_communicator(
       const driver::GroupSpec& spec) override {
     if (const driver::Inventory found = inventory(); found.count == 0) {

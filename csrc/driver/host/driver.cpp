@@ -60,6 +60,10 @@ class Driver final : public driver::Driver {
 
   void free_pinned(void* memory) override { std::free(memory); }
 
+  // A stream's worker can reach any memory of the process.
+  void register_pinned(void*, size_t) override {}
+  void unregister_pinned(void*) override {}
+
   std::unique_ptr<driver::Communicator> create_communicator(
       const driver::GroupSpec& spec) override {
     return host::create_communicator(spec);

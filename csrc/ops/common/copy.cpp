@@ -53,7 +53,7 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
   const bool upload = source.is_cpu();
   const CopyKind kind = upload ? CopyKind::kHostToDevice : CopyKind::kDeviceToHost;
   const c10::Stream stream = current_stream((upload ? destination : source).device().index());
-  const c10::DataPtr& host = (upload ? source : destination).storage().data_ptr();
+  const c10::Storage& host = (upload ? source : destination).storage();
   void* to = destination.mutable_data_ptr();
   if (sanitizer::is_on() && non_blocking && record_pinned_use(host, stream)) {
     sanitizer::note_pinned((upload ? source : destination).storage());

@@ -128,6 +128,9 @@ NPU_ACL(aclrtFree, void*);
 NPU_ACL(aclrtGetMemInfo, int32_t kind, size_t* free, size_t* total);
 NPU_ACL(aclrtMallocHost, void**, size_t);
 NPU_ACL(aclrtFreeHost, void*);
+constexpr uint32_t kRegisterMapped = 0x2, kRegisterPinned = 0x10000000;
+NPU_ACL(aclrtHostRegisterV2, void*, uint64_t bytes, uint32_t flags);
+NPU_ACL(aclrtHostUnregister, void*);
 NPU_ACL(aclrtMemcpy, void* to, size_t room, const void* from, size_t bytes, int32_t kind);
 NPU_ACL(aclrtMemcpyAsync, void* to, size_t room, const void* from, size_t bytes, int32_t kind,
         Handle stream);
