@@ -1,5 +1,6 @@
 """Programs of one process, each with a call that orders it. Without that call it has a race."""
 
+import gc
 import random
 
 import pytest
@@ -518,3 +519,14 @@ def test_two_views_race_exactly_if_they_share_an_element():
         return outcomes
 
     assert sanitized(body) == {False, True}
+
+
+def test_failed_warm_up_of_a_graph_leaves_no_work_behind():
+    def body():
+        data, unused = settled().requires_grad_(), settled().requires_grad_()
+        with pytest.raises(RuntimeError, match="not have been used"):
+            torch.npu.make_graphed_callables(lambda a, b: a * a, (data, unused))
+        gc.collect()
+        settled()
+
+    sanitized(body)

@@ -1,5 +1,6 @@
 """Functions and modules whose forward and backward passes are each one replay."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -223,7 +224,13 @@ def make_graphed_callables(
     ]
     pool = graph_pool_handle() if pool is None else pool
     utils.synchronize()
-    with torch.enable_grad(), utils.stream(capture_stream(utils.current_device())):
+    with (
+        contextlib.ExitStack() as after,
+        torch.enable_grad(),
+        utils.stream(capture_stream(utils.current_device())),
+    ):
+        # Also after an error, which frees the arguments that the warm-up still reads.
+        after.callback(utils.synchronize)
         for graphed in all_graphed:
             for _ in range(num_warmup_iters):
                 graphed.warm_up()
@@ -232,6 +239,5 @@ def make_graphed_callables(
             graphed.capture_forward(pool)
         for graphed in reversed(all_graphed):
             graphed.capture_backward(pool)
-    utils.synchronize()
     results = tuple(_install(graphed) for graphed in all_graphed)
     return results[0] if is_single else results
