@@ -66,7 +66,7 @@ class Environment:
 
 
 @functools.cache
-def install(name):
+def install(name, stand_in=False):
     """Installs examples/frameworks/NAME/requirements.txt, unless that has been done.
 
     A requirements-no-deps.txt beside it is installed afterwards, without what its packages ask for.
@@ -83,12 +83,12 @@ def install(name):
     with open(_ROOT / f"{name}.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not stamp.exists() or stamp.read_text() != wanted:
-            _create(environment, files, constraints=ours)
+            _create(environment, files, ours, stand_in)
             stamp.write_text(wanted)
     return environment
 
 
-def _create(environment, requirements, constraints):
+def _create(environment, requirements, constraints, stand_in):
     folder = environment.folder
     run([sys.executable, "-m", "venv", "--without-pip", folder])
     layer = Path(sysconfig.get_path("purelib", vars={"base": folder}), "project.pth")
@@ -98,7 +98,7 @@ def _create(environment, requirements, constraints):
     pip = [environment.python, "-m", "pip", "install", "-c", folder / "constraints.txt"]
     for file in requirements:
         options = ["--no-deps"] if file.stem.endswith("no-deps") else []
-        run([*pip, *options, "-r", file], environment.variables(), timeout=3000)
+        run([*pip, *options, "-r", file], environment.variables(stand_in), timeout=3000)
     # The project's commands, such as torchrun, must start this environment's Python.
     for script in _PROJECT_BIN.iterdir():
         copy = folder / "bin" / script.name

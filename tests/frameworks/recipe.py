@@ -86,7 +86,7 @@ class Recipe:
 
     @property
     def environment(self):
-        return environments.install(self.framework)
+        return environments.install(self.framework, self.needs_stand_in)
 
     def start(self, job, **variables):
         on_npu = job.device == "npu"

@@ -1,5 +1,16 @@
 from frameworks.checks import AllChecks
+from frameworks.environments import EXAMPLES
 from frameworks.hugging_face import TrainerRecipe
+
+
+def script(recipe, job):
+    return [
+        EXAMPLES / "transformers/train.py",
+        *("--model", recipe.environment.model(), "--data", job.data()),
+        *("--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 2),
+        *("--learning_rate", 1e-2),
+        *recipe.trainer_options(job),
+    ]
 
 
 class TestTrainer(TrainerRecipe, AllChecks):
@@ -9,14 +20,5 @@ class TestTrainer(TrainerRecipe, AllChecks):
         return [
             *("torchrun", f"--nproc_per_node={self.ranks}"),
             *("--master-addr=127.0.0.1", f"--master-port={job.port}"),
-            *(
-                self.examples / "train.py",
-                "--model",
-                self.environment.model(),
-                "--data",
-                job.data(),
-            ),
-            *("--per_device_train_batch_size", 2, "--gradient_accumulation_steps", 2),
-            *("--learning_rate", 1e-2),
-            *self.trainer_options(job),
+            *script(self, job),
         ]
