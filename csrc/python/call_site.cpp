@@ -107,7 +107,7 @@ const CallStack* find_call_stack() {
   if (!Py_IsInitialized() || PyGILState_GetThisThreadState() == nullptr) return nullptr;
   const py::gil_scoped_acquire_simple gil;
   using Key = std::vector<std::pair<PyObject*, int>>;
-  static auto& stacks = *new std::unordered_map<Key, CallStack, c10::hash<Key>>;
+  static auto& stacks = *new std::unordered_map<Key, const CallStack*, c10::hash<Key>>;
   const auto for_each_frame = [](auto visit) {
     for (py::object frame = own(PyThreadState_GetFrame(PyThreadState_Get())); frame;) {
       auto* current = reinterpret_cast<PyFrameObject*>(frame.ptr());
@@ -120,7 +120,7 @@ const CallStack* find_call_stack() {
   for_each_frame([&](PyFrameObject* frame) {
     key.emplace_back(own(PyFrame_GetCode(frame)).ptr(), PyFrame_GetLasti(frame));
   });
-  if (const auto found = stacks.find(key); found != stacks.end()) return &found->second;
+  if (const auto found = stacks.find(key); found != stacks.end()) return found->second;
   CallStack stack;
   for_each_frame([&](PyFrameObject* frame) {
     own(PyFrame_GetCode(frame)).release();  // So that its address is not used again.
@@ -130,7 +130,9 @@ const CallStack* find_call_stack() {
                      code.origin == Origin::kUser});
   });
   std::ranges::reverse(stack);
-  return &stacks.emplace(key, std::move(stack)).first->second;
+  // One line has several positions, since Python rewrites a call that it has run a few times.
+  static auto& distinct = *new std::set<CallStack>;
+  return stacks[key] = &*distinct.insert(std::move(stack)).first;
 }
 
 py::str exchange_label(const py::str& text) {

@@ -25,6 +25,7 @@ void bind_controls(py::module_& module) {
   module.def("component_version",
              [](const std::string& component) { return chosen_driver().version(component); });
   module.def("is_strict", ops::is_strict);
+  module.def("is_sanitizing", sanitizer::is_on);
   module.def("forget_unordered_work", sanitizer::forget_all_work);
   module.def("collects_findings", findings::is_on);
   module.def("report_refusal",

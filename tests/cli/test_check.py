@@ -22,8 +22,10 @@ for step in range(3):
     data = torch.ones(4, 8, device="npu")
     loss = model(data).sum() + torch.erfinv(data / 2).sum()  # fallback
     loss = loss + torch.logit(model.bias.sigmoid()).sum()  # backward
+    loss = loss + model.bias.unfold(0, 2, 1).sum()  # view
     loss.backward()
-    loss.item()  # item
+    float(loss.detach())  # item
+    data[data > 0] = data.flatten().clone()  # put
     data[data > 0]  # mask
     torch.ones(2).npu()  # upload
     torch_npu.npu_rotary_mul(data.view(1, 1, 4, 8), *[data.half().view(1, 1, 4, 8)] * 2)  # rotary
@@ -90,6 +92,8 @@ def test_worst_comes_first_and_each_has_a_remedy(report):
         ("fallback", "fallback", "aten::erfinv", "Use one that", 6),
         ("synchronization", "item", "item()", "Keep the value on the device", 6),
         ("synchronization", "mask", "indexing with a mask", "torch.where", 6),
+        ("synchronization", "put", "indexing with a mask", "torch.where", 6),
+        ("fallback", "view", "aten::unfold_backward", "Use one that", 6),
         ("synchronization", "upload", "copy to the device", "non_blocking=True", 6),
         ("float64", "float64", "float64", "Use float32", 2),
     ],
@@ -102,7 +106,7 @@ def test_ranks_are_merged_by_line(report, kind, remark, text, remedy, count):
 
 def test_waits_outside_the_step_are_left_out(report):
     lines = {e["location"]["line"] for e in report["findings"] if e["kind"] == "synchronization"}
-    assert lines == set(map(line_of, ["item", "mask", "upload"]))
+    assert lines == set(map(line_of, ["item", "put", "mask", "upload"]))
 
 
 def test_backward_kernel_is_listed_at_its_forward_line(report):

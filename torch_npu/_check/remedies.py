@@ -6,13 +6,18 @@ UPLOAD = "a copy to the device"
 
 _READ_LESS = "Keep the value on the device, and read it only every so many steps."
 _ORDER_STREAMS = "To order two streams, use wait_stream() or wait_event(), which the host passes."
+_INDEXING = (
+    "indexing with a mask, or with indices on the CPU",
+    "Use torch.where or masked_fill in place of a mask, and keep indices on the device.",
+)
 _SYNCHRONIZATIONS = {
     "aten::_local_scalar_dense": (
         "item(), or a tensor used as a number or a condition",
         _READ_LESS,
     ),
     "aten::equal": ("torch.equal", _READ_LESS),
-    "aten::index": ("indexing with a mask", "Use torch.where or masked_fill, which keep the size."),
+    "aten::index": _INDEXING,
+    "aten::_index_put_impl_": _INDEXING,
     "aten::repeat_interleave": ("repeat_interleave", "Pass output_size."),
     UPLOAD: (
         "a blocking copy to the device",
@@ -43,6 +48,9 @@ def explain(found: Occurrences) -> tuple[str, str]:
         return found.text, found.remedy
     if found.subject in _SYNCHRONIZATIONS:
         cause, remedy = _SYNCHRONIZATIONS[found.subject]
+    elif found.subject.startswith("aten::_fused_"):
+        cause = "a fused optimizer that reads its learning rate or the scaler's overflow flag"
+        remedy = "Give the learning rate as a number, and train in bfloat16, which needs no scaler."
     elif "::" in found.subject:
         cause = f"{found.subject}, whose result depends on the data"
         remedy = "Use an operator whose result has a fixed size, such as torch.where."

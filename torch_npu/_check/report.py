@@ -70,6 +70,8 @@ def summarize(logs: Sequence[ProcessLog], exit_status: int, card_memory: int) ->
         for found in itertools.chain(log.findings, filter(None, over)):
             if found.kind == "synchronization" and not _is_in_step(found, log.steps):
                 continue
+            if found.kind == "float64" and _is_printing(found.stack):
+                continue
             # One call may be several kernels, as matmul is. The first stands for all.
             subject = found.remedy if found.kind in ("refused", "float64") else found.subject
             key = found.kind, subject, location_of(found.stack), location_of(found.earlier or ())
@@ -125,6 +127,11 @@ def _is_in_step(found: Occurrences, steps: int) -> bool:
         return len(found.steps) >= 2
     # A loop that does not train shows only by repeating, as the uploads of Module.to() also do.
     return found.count >= 2 and found.subject != remedies.UPLOAD
+
+
+def _is_printing(stack: Stack) -> bool:
+    """PyTorch's formatter converts to float64, which the script cannot help."""
+    return any(frame.file.endswith("/torch/_tensor_str.py") for frame in stack)
 
 
 def _too_large(size: int, stack: Stack, card_memory: int) -> Occurrences | None:

@@ -9,6 +9,7 @@ import torch
 from torch_npu import _C, _driver
 from torch_npu._errors import ErrCode, pta_error
 from torch_npu._warnings import warn
+from torch_npu.npu import _sanitized_saving
 
 
 @runtime_checkable
@@ -48,6 +49,8 @@ def init() -> None:
     _driver.driver_name()
     start_corruption_checks()  # noqa: F821
     _C.initialize()
+    if _C.is_sanitizing():
+        _sanitized_saving.install()
     if _C.saturates():
         from torch_npu.npu import _scaler_guard
 

@@ -51,10 +51,14 @@ class CheckPlugin:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         """Fails the run for what belongs to no test, such as too much memory."""
         self._report = report.summarize(self._folder.logs(), 0, report.CARD_MEMORY)
-        if not self._report.passed and session.exitstatus == pytest.ExitCode.OK:
+        fails = any(finding.fails for finding in self._report.findings)
+        if fails and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         """Prints the whole report."""
         terminalreporter.section("torch-npu check")
-        terminalreporter.line(text.format_report(self._report))
+        is_empty = not self._report.processes
+        terminalreporter.line(
+            "No test used a device." if is_empty else text.format_report(self._report)
+        )

@@ -6,21 +6,23 @@
 
 namespace npu::sanitizer {
 
-void AccessHistory::allocate(const void* data, size_t bytes, c10::Stream stream,
+void AccessHistory::allocate(const void* data, size_t bytes, c10::Stream stream, const void* pool,
                              HasEnded precedes_stream) {
   const auto* begin = static_cast<const std::byte*>(data);
-  Region region{begin + bytes, stream};
+  Region region{begin + bytes, stream, pool};
   const auto is_small = [](size_t size) { return size <= c10::CachingAllocator::kSmallSize; };
   std::erase_if(freed_early_[stream], [&](const std::byte* start) {
     const auto found = regions_.find(start);
     if (found == regions_.end() || !found->second.is_freed || found->second.stream != stream)
       return true;
     const size_t size = found->second.end - start;
+    const bool could_serve =
+        found->second.pool == pool && bytes <= size && is_small(bytes) == is_small(size);
     bool is_settled = true;
     for (const AccessPointer& access : found->second.inherited) {
       if (precedes_stream(access->epoch)) continue;
       is_settled = false;
-      if (bytes <= size && is_small(bytes) == is_small(size)) region.inherit(access);
+      if (could_serve) region.inherit(access);
     }
     return is_settled;
   });
@@ -61,6 +63,11 @@ void AccessHistory::free(const void* data, HasEnded has_ended) {
   region.is_freed = true;
   if (region.inherited.empty()) return void(regions_.erase(found));
   freed_early_[*region.stream].insert(found->first);
+}
+
+void AccessHistory::free_pinned(const Extent& memory) {
+  regions_.erase(regions_.lower_bound(memory.first_byte()),
+                 regions_.lower_bound(memory.first_byte() + memory.item_size));
 }
 
 bool AccessHistory::is_pinned(const void* data) {

@@ -49,9 +49,11 @@ class AccessHistory {
   // Freed memory passes its accesses on to whichever allocation of the same stream gets it. If
   // another stream made one, it goes to all allocations that could have got it: a card's allocator
   // sees other requests than the host driver's, and would choose otherwise.
-  void allocate(const void* data, size_t bytes, c10::Stream stream, HasEnded precedes_stream);
+  void allocate(const void* data, size_t bytes, c10::Stream stream, const void* pool,
+                HasEnded precedes_stream);
   void allocate_pinned(const void* data, size_t bytes);
   void free(const void* data, HasEnded has_ended);
+  void free_pinned(const Extent& memory);
   bool is_pinned(const void* data);
 
   // Memory that was never allocated here, such as another process's, has no conflicts.
@@ -72,6 +74,7 @@ class AccessHistory {
 
     const std::byte* end;
     std::optional<c10::Stream> stream;  // Pinned memory has none.
+    const void* pool = nullptr;
     bool is_freed = false;
     std::map<size_t, Sequence> by_stream{};
     std::vector<AccessPointer> inherited{};  // Each stream's last access under earlier owners.

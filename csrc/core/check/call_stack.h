@@ -11,6 +11,8 @@ struct StackFrame {
   std::string function;
   int line;
   bool is_users;  // Not PyTorch's and not ours.
+
+  auto operator<=>(const StackFrame&) const = default;
 };
 
 // From the outermost frame. Equal stacks are one object, which lasts as long as the process.

@@ -54,7 +54,7 @@ std::optional<Extent> Extent::of(const at::Tensor& tensor) {
 }
 
 std::optional<Extent> Extent::on_any_device(const at::Tensor& tensor) {
-  if (!tensor.has_storage()) return std::nullopt;
+  if (!tensor.has_storage() || tensor.is_nested()) return std::nullopt;
   const void* base = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
   if (base == nullptr || tensor.numel() == 0) return std::nullopt;
   const size_t item_size = tensor.itemsize();

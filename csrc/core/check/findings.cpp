@@ -47,8 +47,8 @@ class Log {
   }
 
   size_t number_of(const Finding& finding, const CallStack* stack) {
-    const auto [entry, is_new] =
-        findings_.try_emplace({finding.kind, finding.subject, stack}, findings_.size());
+    const auto [entry, is_new] = findings_.try_emplace(
+        {finding.kind, finding.subject, stack, finding.earlier}, findings_.size());
     if (!is_new) return entry->second;
     nlohmann::json record{
         {"type", "finding"},          {"kind", kKindNames[static_cast<size_t>(finding.kind)]},
@@ -65,7 +65,7 @@ class Log {
  private:
   int file_;
   std::map<const CallStack*, size_t> stacks_;
-  std::map<std::tuple<Kind, std::string, const CallStack*>, size_t> findings_;
+  std::map<std::tuple<Kind, std::string, const CallStack*, const CallStack*>, size_t> findings_;
 };
 
 Log* findings_log = nullptr;
@@ -102,9 +102,10 @@ void report_refusal(const std::string& message, const CallStack* stack) {
 }
 
 void count_step() {
-  static std::atomic<bool> has_seen_backward{false};
-  const bool is_backward = torch::autograd::get_current_graph_task_id() != -1;
-  if (has_seen_backward.exchange(is_backward) && !is_backward) {
+  static std::atomic<int> latest_pass{-1}, counted_pass{-1};
+  if (const int pass = torch::autograd::get_current_graph_task_id(); pass != -1) {
+    latest_pass = pass;
+  } else if (const int ended = latest_pass; counted_pass.exchange(ended) != ended) {
     const std::lock_guard lock(findings_log->mutex);
     findings_log->append({{"type", "step"}});
   }

@@ -36,7 +36,7 @@ void report(const Finding& finding, const CallStack* stack = current_call_stack(
 void report_refusal(const std::string& message, const CallStack* stack = current_call_stack());
 
 // While one lives, this thread runs ATen's operators in place of a card's one fused kernel, so
-// what they would cost is no finding.
+// what they would cost is no finding, and their waits order nothing.
 class FusedKernel {
  public:
   FusedKernel() { ++depth_; }

@@ -130,10 +130,10 @@ void forget_all_work() {
   for (const auto& [stream, index] : state().indices) state().join_host(state().snapshot(stream));
 }
 
-void note_allocation(const void* data, size_t bytes, c10::Stream stream) {
+void note_allocation(const void* data, size_t bytes, c10::Stream stream, const void* pool) {
   const std::lock_guard lock(state().mutex);
   const VectorClock& clock = state().clocks[state().index_of(stream)];
-  state().history.allocate(data, bytes, stream, [&](Epoch epoch) {
+  state().history.allocate(data, bytes, stream, pool, [&](Epoch epoch) {
     return clock.is_after(epoch) || state().host.is_after(epoch);
   });
 }
@@ -152,11 +152,13 @@ void note_pinned(const c10::Storage& storage) {
   state().history.allocate_pinned(storage.data(), storage.nbytes());
 }
 
-void note_pinned_free(const void* data) {
+void note_pinned_free(const void* data, size_t bytes) {
+  const Extent memory = Extent::of_bytes(data, bytes);
   const std::lock_guard lock(state().mutex);
-  state().history.free(data, [](Epoch) { return true; });  // Its cache waits for the copies.
-  std::erase_if(state().watched,
-                [&](const WatchedSource& each) { return each.copy->operand.extent.base == data; });
+  state().history.free_pinned(memory);
+  std::erase_if(state().watched, [&](const WatchedSource& each) {
+    return memory.overlaps(each.copy->operand.extent);
+  });
 }
 
 bool is_pinned(const c10::Storage& storage) {

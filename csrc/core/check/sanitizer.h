@@ -33,12 +33,13 @@ void host_waits(c10::Stream stream);
 void forget_work(c10::Stream stream);
 void forget_all_work();
 
-void note_allocation(const void* data, size_t bytes, c10::Stream stream);
+void note_allocation(const void* data, size_t bytes, c10::Stream stream, const void* pool);
 // The allocator holds the memory back until the `recorded` streams have caught up.
 void note_free(const void* data, std::span<const c10::Stream> recorded);
 // Before check(), for a copy that does not block.
 void note_pinned(const c10::Storage& storage);
-void note_pinned_free(const void* data);
+// Whoever frees it has seen to it that it outlasts its copies.
+void note_pinned_free(const void* data, size_t bytes);
 
 // Adds nothing for a tensor without memory.
 void add_operand(std::vector<Operand>& operands, const at::Tensor& tensor, bool is_written,

@@ -75,7 +75,7 @@ void* Allocator::take(size_t bytes, c10::Stream stream, bool counted) {
   block->serial = ++serial_;
   block->context = std::move(context);
   taken_.emplace(block->data, block);
-  if (sanitizer::is_on()) sanitizer::note_allocation(block->data, bytes, stream);
+  if (sanitizer::is_on()) sanitizer::note_allocation(block->data, bytes, stream, &cache_of(block));
   if (counted) account.count_allocated(*block);
   return block->data;
 }

@@ -102,7 +102,8 @@ PinnedAllocator& instance() {
 void free_pinned(void* block) {
   if (in_bad_fork()) return;
   if (block != nullptr && sanitizer::is_on()) {
-    sanitizer::note_pinned_free(static_cast<at::HostBlock<c10::Stream>*>(block)->ptr_);
+    const auto& freed = *static_cast<at::HostBlock<c10::Stream>*>(block);
+    sanitizer::note_pinned_free(freed.ptr_, freed.size_);
   }
   instance().free(block);
 }

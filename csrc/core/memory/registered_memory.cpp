@@ -6,6 +6,7 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "core/check/sanitizer.h"
 #include "core/runtime/device.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/stream.h"
@@ -62,7 +63,9 @@ bool unregister_host_memory(void* start) {
   lock.unlock();
   for (const c10::Stream stream : streams) synchronize(stream);
   lock.lock();
-  if (ranges.by_start.erase(address) == 0) return false;
+  const auto range = ranges.by_start.extract(address);
+  if (!range) return false;
+  if (sanitizer::is_on()) sanitizer::note_pinned_free(start, range.mapped().end - address);
   with_torch_errors([&] { claim_driver().unregister_pinned(start); });
   return true;
 }

@@ -143,6 +143,7 @@ void wait_until_idle(c10::Stream stream) {
 }
 
 void note_host_wait(c10::Stream stream, std::string_view cause) {
+  if (findings::FusedKernel::is_running()) return;
   if (findings::is_on()) findings::report({findings::Kind::kSynchronization, std::string(cause)});
   if (sanitizer::is_on()) sanitizer::host_waits(stream);
 }

@@ -6,8 +6,15 @@
 namespace npu::ops {
 namespace {
 
-// Batch norm leaves its statistics alone in evaluation and in its backward pass.
-bool updates_statistics(const c10::FunctionSchema& schema, std::span<const c10::IValue> values) {
+// Some schemas say what the operator does only with certain other arguments.
+bool writes(const c10::FunctionSchema& schema, std::span<const c10::IValue> values,
+            const c10::Argument& argument) {
+  if (!is_updated(argument)) return false;
+  if (argument.name() == "grads") {
+    const auto scale = schema.argumentIndexWithName("grad_scale");
+    return !scale || (values[*scale].isTensor() && values[*scale].toTensor().defined());
+  }
+  if (!argument.name().starts_with("running_")) return true;
   if (schema.name().ends_with("_backward") || schema.name().ends_with("_no_training")) return false;
   const auto training = schema.argumentIndexWithName("training");
   return !training || values[*training].toBool();
@@ -35,9 +42,8 @@ std::vector<sanitizer::Operand> operands_of(const c10::FunctionSchema& schema,
     const c10::Argument& argument = schema.arguments()[i];
     for_each_tensor(arguments[i], [&](const at::Tensor& each) {
       if (each.device().type() != type) return;
-      const bool writes =
-          is_written(argument) || (is_updated(argument) && updates_statistics(schema, arguments));
-      sanitizer::add_operand(operands, each, writes, "`" + argument.name() + "`");
+      sanitizer::add_operand(operands, each, writes(schema, arguments, argument),
+                             "`" + argument.name() + "`");
     });
   }
   return operands;

@@ -81,6 +81,10 @@ void copy_with_host(const Tensor& destination, const Tensor& source, bool non_bl
   }
 }
 
+bool is_plain(const Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && !tensor.is_conj() && !tensor.is_neg();
+}
+
 void copy_across(const Tensor& destination, const Tensor& source, bool non_blocking) {
   if (destination.device() == source.device()) {
     check_copy(current_stream(source.device().index()), destination, source);
@@ -95,9 +99,14 @@ void copy_across(const Tensor& destination, const Tensor& source, bool non_block
     }
     return copy_between_devices(destination, source);
   }
-  const bool is_plain =
-      destination.is_non_overlapping_and_dense() && !destination.is_conj() && !destination.is_neg();
-  if (is_plain) {
+  if (non_blocking && source.is_cpu() && is_plain(source) && is_pinned(source.const_data_ptr())) {
+    // The host must not read it: an earlier copy on the stream may still be filling it.
+    const Tensor staged = at::empty_strided(source.sizes(), source.strides(),
+                                            source.options().device(destination.device()));
+    copy_across(staged, source, non_blocking);
+    return void(destination.copy_(staged));
+  }
+  if (is_plain(destination)) {
     const Tensor staged = at::empty_strided(destination.sizes(), destination.strides(),
                                             destination.options().device(source.device()));
     copy_across(destination, staged.copy_(source), non_blocking);

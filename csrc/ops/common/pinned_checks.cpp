@@ -25,26 +25,35 @@ void check_on_host(const std::string& name, const c10::OperatorHandle& op,
                    operands_of(op.schema(), arguments, c10::kCPU));
 }
 
+constexpr c10::DispatchKeySet kBackends(c10::DispatchKeySet::FULL_AFTER,
+                                        DispatchKey::BackendSelect);
+
 void check_then_run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                     torch::jit::Stack* stack) {
   check_on_host(op.operator_name().name, op, *stack);
-  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER, DispatchKey::BackendSelect);
-  op.redispatchBoxed(keys & kBelow, stack);
+  op.redispatchBoxed(keys & kBackends, stack);
 }
 
-// These two read the memory themselves, and call resolve_neg last.
+// A view runs no kernel, but its gradient does, and is to be listed at this line.
+void note_line_then_run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+  if (keys.has_backend(c10::BackendComponent::PrivateUse1Bit) && sanitizer::checks_this_thread())
+    current_call_stack();
+  op.redispatchBoxed(keys & kBackends, stack);
+}
+
+// These read the memory themselves, and call resolve_neg last; npu/_sanitized_saving.py does so
+// for torch.save.
 void check_export(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  static const std::string kName = "tolist() or numpy()";
+  static const std::string kName = "tolist(), numpy() or torch.save()";
   check_on_host(kName, op, *stack);
   op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
 }
 
-bool touches_memory(const c10::OperatorHandle& op) {
-  const auto is_view = [](const c10::Argument& each) {
+bool returns_view(const c10::OperatorHandle& op) {
+  return std::ranges::any_of(op.schema().returns(), [](const c10::Argument& each) {
     return each.alias_info() != nullptr && !is_written(each);
-  };
-  return (op.hasKernelForDispatchKey(DispatchKey::CPU) || op.schema().name() == "aten::copy_") &&
-         !op.hasTag(at::Tag::inplace_view) && std::ranges::none_of(op.schema().returns(), is_view);
+  });
 }
 
 }  // namespace
@@ -54,10 +63,15 @@ void register_pinned_checks() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (!op || !touches_memory(*op) || op->hasKernelForDispatchKey(DispatchKey::BackendSelect))
+    if (!op || op->hasKernelForDispatchKey(DispatchKey::BackendSelect) ||
+        op->hasTag(at::Tag::inplace_view) ||
+        !(op->hasKernelForDispatchKey(DispatchKey::CPU) || name.name == "aten::copy_")) {
       continue;
+    }
     register_kernel(name, DispatchKey::BackendSelect,
-                    c10::KernelFunction::makeFromBoxedFunction<check_then_run>());
+                    returns_view(*op)
+                        ? c10::KernelFunction::makeFromBoxedFunction<note_line_then_run>()
+                        : c10::KernelFunction::makeFromBoxedFunction<check_then_run>());
   }
   for (const DispatchKey key : {DispatchKey::AutogradCPU, DispatchKey::CPU}) {
     register_kernel({"aten::resolve_neg", ""}, key,

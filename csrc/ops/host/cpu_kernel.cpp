@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "core/check/findings.h"
 #include "core/memory/storage.h"
 #include "core/runtime/errors.h"
 #include "core/runtime/runtime_options.h"
@@ -33,12 +34,35 @@ bool reads_back(const c10::OperatorHandle& op, std::span<const IValue> values) {
   return has_mask;
 }
 
+// Whether the cann driver's kernel would wait besides, for a copy or to read a number.
+bool waits_on_cann(const c10::OperatorHandle& op, std::span<const IValue> values) {
+  const std::string& name = op.operator_name().name;
+  bool waits = false;
+  if (name == "aten::index" || name == "aten::_index_put_impl_") {
+    const bool fills = name != "aten::index" && values[1].toListRef().size() == 1 &&
+                       values[2].toTensor().dim() == 0 && !values[3].toBool();
+    for_each_tensor(values[1], [&](const Tensor& index) {
+      waits |= index.is_cpu() || (index.scalar_type() == at::kBool && !fills);
+    });
+  } else if (name.starts_with("aten::_fused_")) {
+    for (const char* number : {"lr", "found_inf"}) {
+      if (const auto index = op.schema().argumentIndexWithName(number)) {
+        for_each_tensor(values[*index], [&](const Tensor& each) { waits |= !each.is_cpu(); });
+      }
+    }
+  }
+  return waits;
+}
+
 void run_now(DeviceIndex device, const c10::OperatorHandle& op, torch::jit::Stack& stack,
              c10::DispatchKeySet keys) {
   if (is_strict()) check_card_limits(op, arguments_of(op, stack));
   const bool waits = (sync_debug_mode() != SyncDebugMode::kOff || sanitizer::is_on()) &&
                      reads_back(op, arguments_of(op, stack));
   if (waits) note_synchronization();
+  const bool costs_a_wait =
+      findings::is_on() && !waits && waits_on_cann(op, arguments_of(op, stack));
+  if (costs_a_wait) findings::report({findings::Kind::kSynchronization, op.operator_name().name});
   const CheckedKernel checked(op, device, arguments_of(op, stack));
   const std::vector<Argument>& arguments = op.schema().arguments();
   const size_t base = stack.size() - arguments.size();

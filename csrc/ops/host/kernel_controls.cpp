@@ -14,7 +14,10 @@ using c10::IValue;
 using std::chrono::milliseconds;
 
 struct HostControls final : driver::OperatorControls {
-  void start() override { start_strict_mode(); }
+  void start() override {
+    start_strict_mode();
+    mark_fused_kernels();
+  }
 
   void init_dump() override {}
   void set_dump(const driver::DumpRequest& request) override {

@@ -1,6 +1,7 @@
 #include "ops/host/strict.h"
 
 #include "core/check/findings.h"
+#include "core/check/sanitizer.h"
 #include "core/runtime/errors.h"
 #include "driver/host/collectives/card_limits.h"
 #include "ops/common/limits.h"
@@ -133,6 +134,10 @@ void start_strict_mode() {
       aten.impl(name, torch::CppFunction::makeFromBoxedFunction<check_then_decompose>());
     }
   }
+}
+
+void mark_fused_kernels() {
+  if (!strict && !sanitizer::is_on()) return;
   for (const std::string& name : native_operators()) {
     if (!name.starts_with("npu::")) continue;
     register_kernel({name, ""}, c10::DispatchKey::PrivateUse1,

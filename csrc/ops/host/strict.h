@@ -9,6 +9,8 @@ namespace npu::ops {
 // Once, before the first kernel. Does nothing unless TORCH_NPU_HOST_STRICT is set.
 void start_strict_mode();
 bool is_strict();
+// After that. Lets the checks know when a fused operator would be one kernel on a card.
+void mark_fused_kernels();
 
 // Throws if a card would refuse the call.
 void check_card_limits(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);

@@ -1,11 +1,14 @@
 """Programs of one process, each with a call that orders it. Without that call it has a race."""
 
 import gc
+import io
 import random
 
 import pytest
 import torch
 from multiproc.harness import run_ranks
+
+import torch_npu
 
 pytestmark = pytest.mark.both_drivers
 
@@ -217,6 +220,26 @@ def batch_norm_statistics(side, ordered):
 
 
 @two_streams
+def gradient_beside_a_fused_step(side, ordered):
+    weight = settled().requires_grad_()
+    weight.grad = settled()
+    with side:
+        (weight.grad if ordered else weight.detach()).sum()
+    torch.optim.SGD([weight], fused=True).step()
+
+
+@two_streams
+def fused_operator_orders_nothing(side, ordered):
+    rows, weights = settled(4, 16), settled(2, 16, 16)
+    ends = torch.tensor([1, 4]).npu()
+    data = settled().add_(1)
+    torch_npu.npu_grouped_matmul([rows], [weights], group_list=ends, split_item=3, group_type=0)
+    ordered and side.wait_stream(main())
+    with side:
+        data.sum()
+
+
+@two_streams
 def gradient_read_early(side, ordered):
     weight = settled().requires_grad_()
     weight.square().sum().backward()
@@ -356,6 +379,13 @@ def download_given_to_numpy(side, ordered):
 
 
 @pinned
+def download_saved(side, ordered):
+    result = settled().to("cpu", non_blocking=True)
+    ordered and torch.npu.synchronize()
+    torch.save({"result": result}, io.BytesIO())
+
+
+@pinned
 def download_awaited_only_by_a_stream(side, ordered):
     data = settled()
     with side:
@@ -466,6 +496,30 @@ def test_backward_kernel_is_named_by_its_forward_line(errors):
 @pytest.mark.parametrize("value", ["0", " Off ", ""])
 def test_nothing_is_raised_when_it_is_off(value):
     assert sanitized(lambda: error_of(read_after_write, ordered=False), value) is None
+
+
+def test_upload_that_converts_is_ordered_after_its_download():
+    def body():
+        data = settled(8, 8)
+        offloaded = data.to("cpu", non_blocking=True)
+        halves = offloaded.to("npu", torch.half, non_blocking=True)
+        turned = torch.empty_like(data).t().copy_(offloaded, non_blocking=True)
+        assert torch.equal(halves, data.half()) and torch.equal(turned, data)
+
+    sanitized(body)
+
+
+def test_memory_freed_early_does_not_taint_another_pool():
+    def body():
+        data, graph, side = settled(), torch.npu.NPUGraph(), torch.npu.Stream()
+        with torch.npu.graph(graph, stream=side):
+            result = data * 2
+        graph.replay()
+        del result
+        with side:
+            return torch.ones(64, device="npu").sum().item()
+
+    assert sanitized(body) == 64
 
 
 def test_raised_kernel_has_not_run():

@@ -216,3 +216,18 @@ def test_it_is_registered_whatever_was_imported_first(first):
         print(flex_attention(x, x, x).sum().item())
     """
     assert run_python(program).stdout == "8.0\n"
+
+
+@pytest.mark.parametrize("shape", [(4,), ()], ids=["indexed", "scalar"])
+def test_nan_at_masked_scores_stays_out_of_a_captured_gradient(shape):
+    def gradient(distance):
+        slopes = torch.ones(shape, device="npu", requires_grad=True)
+
+        def score_mod(score, b, h, q, k):
+            return score - (slopes[h] if shape else slopes) * torch.log(1.0 + distance(q - k))
+
+        out = attend(*tensors, score_mod, mask_of(causal))[0]
+        return torch.autograd.grad(out.square().sum(), slopes)
+
+    tensors = [each.npu() for each in inputs()]
+    assert_close(gradient(lambda each: each), gradient(torch.abs))

@@ -25,6 +25,18 @@ class _TracedOperators(TorchFunctionMode):
         return getattr(func, "impl_aten", func)(*args, **(kwargs or {}))
 
 
+class _WithoutHidden(TorchFunctionMode):
+    """Keeps a masked score, for which the mod may give NaN, out of a captured tensor's gradient."""
+
+    def __init__(self, is_hidden: Tensor) -> None:
+        self._is_hidden = is_hidden
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.flex_lib.zeros_and_scatter.default:
+            args = *args[:2], args[2].masked_fill(self._is_hidden, 0)
+        return func(*args, **(kwargs or {}))
+
+
 def _for_each_score(
     function: Callable[..., Any], indices: Sequence[Tensor], *values: Tensor
 ) -> Any:
@@ -74,18 +86,23 @@ class ScoreMod:
         indices: Sequence[Tensor],
         scores: Tensor,
         grad: Tensor,
+        hidden: Tensor,
     ) -> Tensor:
         """The gradient of `scores`. PyTorch has traced `joint_graph` from the function."""
 
         def gradients(b: Tensor, h: Tensor, q: Tensor, k: Tensor, *values: Tensor) -> Any:
-            score, upstream = values
-            dscore, _, _, _, _, *others = joint_graph(score, b, h, q, k, upstream, *self._captured)
+            score, upstream, is_hidden = values
+            with _WithoutHidden(is_hidden):
+                results = joint_graph(score, b, h, q, k, upstream, *self._captured)
+            dscore, _, _, _, _, *others = results
             found = {place: each for place, each in enumerate(others) if each is not None}
             return torch.zeros_like(score) if dscore is None else dscore, found
 
-        dscores, others = _for_each_score(gradients, indices, scores, grad)
+        dscores, others = _for_each_score(
+            gradients, indices, scores, grad, hidden.expand_as(scores)
+        )
         for place, each in others.items():
-            self._totals[place] = _summed(each) + self._totals.get(place, 0)
+            self._totals[place] = _summed(each, hidden) + self._totals.get(place, 0)
         return dscores.to(scores.dtype)  # type: ignore[no-any-return]
 
     def gradients(self) -> tuple[Tensor | None, ...]:
@@ -99,10 +116,10 @@ class ScoreMod:
         return tuple(results)
 
 
-def _summed(gradient: Tensor) -> Tensor:
+def _summed(gradient: Tensor, hidden: Tensor) -> Tensor:
     """A scalar has a gradient for each score. PyTorch has added up those of an indexed tensor."""
     if gradient.dim() == 4:
-        return widened(gradient).sum()
+        return widened(gradient).masked_fill(hidden, 0).sum()
     total = _without_repeats(gradient)
     if total.shape[:4].numel() > 1:
         raise check.unsupported(OP, "the gradient of a tensor that score_mod uses without indexing")
