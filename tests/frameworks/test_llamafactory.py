@@ -2,7 +2,7 @@ import json
 
 from programs import run
 
-from frameworks.checks import AllChecks, Resumes, Trains
+from frameworks.checks import AllChecks, FollowsCpu, Resumes, Trains
 from frameworks.hugging_face import TrainerRecipe
 
 
@@ -37,7 +37,7 @@ class LlamaFactory(TrainerRecipe):
         return {"FORCE_TORCHRUN": 1, "NPROC_PER_NODE": self.ranks, "MASTER_PORT": job.port}
 
 
-class TestLora(LlamaFactory, Resumes, Trains):
+class TestLora(LlamaFactory, FollowsCpu, Resumes, Trains):
     config = "lora.yaml"
 
     def model(self):
