@@ -143,7 +143,7 @@ class LogFolder:
 
     def read_on(self) -> list[Occurrences]:
         """Gives the findings that have been seen since the last call."""
-        seen = {}
+        seen: dict[int, Occurrences] = {}
         for path in self.path.rglob("*.jsonl"):
             log = self._logs.setdefault(path, ProcessLog())
             seen |= {id(each): each for each in log.read_on(path)}
