@@ -1,6 +1,7 @@
 """Shows the sanitizer that `torch.save` and pickling read a storage."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -11,7 +12,8 @@ def install() -> None:
     torch.serialization.register_package(9, _check_read, lambda storage, location: None)
 
 
-def _check_read(storage: torch.UntypedStorage) -> None:
+def _check_read(storage: Any) -> str | None:
     if storage.device.type == "cpu":
         # csrc/ops/common/pinned_checks.cpp takes this operator for a read.
         torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).resolve_neg()
+    return None  # The CPU's tagger names the device.
