@@ -36,8 +36,10 @@ def strike(step):
     for fault in sys.argv[1:]:
         kind, rank, at = fault.split(":")
         if kind == "stall" and int(at) == step and not (FOLDER / fault).exists():
-            dist.group.WORLD.set_timeout(timedelta(seconds=6))
             dist.barrier()
+            dist.group.WORLD.set_timeout(timedelta(seconds=6))
+        if kind in ("bug", "mismatch"):  # So that each rank gets to its error, however late.
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if (int(rank), int(at)) != (RANK, step) or (FOLDER / fault).exists():
             continue
         if step == 0 and os.environ["TORCH_NPU_GENERATION"] == "0":
@@ -81,6 +83,7 @@ class Training:
 
 @restartable
 def train():
+    assert "TORCH_NPU_LAUNCHER_SOCKET" not in os.environ
     strike(0)
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     held = torch.npu.memory_allocated()

@@ -64,6 +64,11 @@ def test_only_a_node_that_is_both_named_and_silent_is_fenced():
     assert RoundPlan(NODES, FRESH).nodes_within([0, 2, 3, 4, 5]) == [1, 2]
 
 
+@pytest.mark.parametrize("verdict", [("dead", 2), ("unreachable", 2, 3), ("mismatch", 2, 3, 4)])
+def test_a_silent_node_whose_workers_may_be_at_work_is_not_fenced(verdict):
+    assert close(told(*verdict), None, BYSTANDER).fenced == []
+
+
 def test_a_verdict_without_a_culprit_in_the_job_blames_nobody():
     assert close(told("hung"), BYSTANDER, BYSTANDER).state.blames == {}
     assert close(told("dead", 99), BYSTANDER, BYSTANDER).state.blames == {}

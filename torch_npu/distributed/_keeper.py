@@ -5,6 +5,7 @@ which does not import torch: ``_keeper.py LISTENER AGENT_PID``.
 """
 
 import contextlib
+import hashlib
 import os
 import socket
 import subprocess
@@ -26,6 +27,7 @@ class Keeper:
     def __init__(self) -> None:
         self._files: dict[str, int] = {}
         self._lock = threading.Lock()
+        self.users: set[int] = set()  # The pids that have asked for a file.
 
     def file(self, name: str) -> int:
         """The keeper's own descriptor of a file, which starts empty."""
@@ -41,7 +43,7 @@ class Keeper:
         def run() -> None:
             while True:
                 with contextlib.suppress(OSError, ValueError), listener.accept()[0] as connection:
-                    local_sockets.own_peer(connection)
+                    self.users.add(local_sockets.own_peer(connection))
                     connection.settimeout(1)  # A worker may be stopped at any moment.
                     if name := connection.recv(256).decode():
                         socket.send_fds(connection, [b"!"], [self.file(name)])
@@ -59,7 +61,9 @@ def address() -> str:
     if settings.text("TORCHELASTIC_MAX_RESTARTS") in ("", "0"):
         return ""
     agent = psutil.Process(os.getppid())
-    name = f"torch_npu-keeper-{os.stat('/proc/self/ns/pid').st_ino}-{agent.pid}"
+    # One process may launch several jobs in turn.
+    run = hashlib.sha256(os.fsencode(settings.text("TORCHELASTIC_RUN_ID"))).hexdigest()[:16]
+    name = f"torch_npu-keeper-{os.stat('/proc/self/ns/pid').st_ino}-{agent.pid}-{run}"
     with contextlib.suppress(OSError), local_sockets.listen(name) as listener:
         keeper = subprocess.Popen(
             [sys.executable, __file__, str(listener.fileno()), str(agent.pid)],

@@ -56,6 +56,7 @@ class LauncherLink:
             raise SystemExit("error: this worker has lost its launcher")
         assignment = json.loads(message)
         os.environ.update(assignment["env"])
+        os.environ.pop(VARIABLE, None)  # A child that connected would take this link's place.
         for number, name in enumerate(("stdout", "stderr"), start=1):
             if assignment[name]:
                 getattr(sys, name).flush()

@@ -21,7 +21,7 @@ from torch.distributed.launcher.api import LaunchConfig
 from torch_npu.distributed import _useful_time
 from torch_npu.distributed._parallel_store import ParallelStore
 from torch_npu_launcher.agent import _metrics
-from torch_npu_launcher.agent._incidents import STUCK_KINDS, IncidentReader
+from torch_npu_launcher.agent._incidents import UNRESPONSIVE_KINDS, IncidentReader
 from torch_npu_launcher.agent._local_agent import LocalAgent
 from torch_npu_launcher.preflight._runner import Preflight, RoundOverError
 from torch_npu_launcher.rendezvous._consensus import RoundConsensus
@@ -259,7 +259,7 @@ class Agent(LocalAgent):
         """Stops this node's workers. After a failure the healthy ones are kept, if they can be."""
         is_failure = decision.cause not in ("", "membership")
         seconds = self._options.seconds_after_failure if is_failure else self._shutdown_timeout
-        stuck = decision.culprit_ranks if decision.cause in STUCK_KINDS else ()
+        stuck = decision.culprit_ranks if decision.cause in UNRESPONSIVE_KINDS else ()
         goes_on = is_failure and decision.action == "restart" and not decision.state.excludes(name)
         healthy = set(ranks).difference(decision.culprit_ranks) if goes_on else ()
         if goes_on and self._workers and self._workers.links():

@@ -9,8 +9,10 @@ from torch_npu_launcher.state._policy import Verdict
 from torch_npu_watchdog.dumps import incidents
 from torch_npu_watchdog.dumps.loading import UnreadableError
 
+# These ranks would not act on SIGTERM. An unreachable one may be healthy.
+UNRESPONSIVE_KINDS = ("frozen", "stalled")
 # These ranks will never exit by themselves. From other verdicts a script may recover.
-STUCK_KINDS = ("frozen", "stalled", "unreachable")
+STUCK_KINDS = (*UNRESPONSIVE_KINDS, "unreachable")
 # Beyond the watchdog's grace period. The script has survived a verdict that is older.
 _RELEVANT_SECONDS = 150
 _LOOK_SECONDS = 0.2

@@ -208,10 +208,11 @@ class LocalAgent(LocalElasticAgent):
     ) -> Verdict | None:
         """The watchdog's word on a whole node, if that node's launcher is silent too.
 
-        A warning is enough if a spare is waiting. Otherwise the node may yet come back.
+        The node may yet come back, so a warning is enough only if a restart costs next to nothing.
         """
-        verdict = incidents.fatal() or (incidents.unreachable if self._rdzv.has_spare() else None)
-        nodes = plan.nodes_within(verdict.culprit_ranks) if verdict else []
+        is_cheap = self._remaining_restarts > 0 and self._keeper.users and self._rdzv.has_spare()
+        verdict = incidents.fatal() or (incidents.unreachable if is_cheap else None)
+        nodes = plan.nodes_gone(verdict) if verdict else []
         return verdict if list(filter(consensus.is_silent, nodes)) else None
 
     def _stop(
@@ -231,6 +232,7 @@ class LocalAgent(LocalElasticAgent):
             self._workers.unresponsive = [local[rank] for rank in unresponsive if rank in local]
             self._workers.wanted = [local[rank] for rank in wanted]
             self._workers.must_hurry = must_hurry
+            self._workers.saving = self._keeper.users
         self._shutdown(death_sig, seconds)
         self._pcontext = self._workers = None
 

@@ -7,6 +7,7 @@ from itertools import accumulate
 
 BLAME_LIMIT = 3
 _PROGRAM_BUGS = ("mismatch", "deadlock")
+_GONE = ("dead", "unreachable")
 _NOT_HARDWARE = (*_PROGRAM_BUGS, "dead", "stalled", "exit")
 
 
@@ -90,6 +91,10 @@ class RoundPlan:
         ends, named = accumulate(node.workers for node in self.nodes), set(ranks)
         spans = (range(end - node.workers, end) for end, node in zip(ends, self.nodes, strict=True))
         return [index for index, span in enumerate(spans) if named.issuperset(span)]
+
+    def nodes_gone(self, verdict: "Verdict") -> list[int]:
+        """The nodes on which the watchdog has lost every worker."""
+        return self.nodes_within(verdict.culprit_ranks) if verdict.kind in _GONE else []
 
 
 @dataclass(frozen=True)
@@ -182,7 +187,7 @@ def close_round(plan: RoundPlan, reports: Sequence[NodeReport | None], limits: L
     if not (verdict := _first_verdict(reports)):
         return decision
     # A launcher that is merely silent may be cut off from the rendezvous, with workers at work.
-    fenced = [at for at in culprits if reports[at] is None]
+    fenced = [at for at in plan.nodes_gone(verdict) if reports[at] is None]
     return replace(decision, culprit_ranks=verdict.culprit_ranks, fenced=fenced)
 
 

@@ -104,6 +104,7 @@ class WorkerContext(PContext):
         self._failures: dict[int, ProcessFailure] = {}  # In the order in which they were seen.
         self.unresponsive: Collection[int] = ()  # Local ranks that would not act on a signal.
         self.wanted: Collection[int] = ()  # Local ranks that `close` keeps, if they unwind.
+        self.saving: Collection[int] = ()  # The pids of those that have a `MemoryCheckpoint`.
         self.must_hurry: Callable[[], bool] = lambda: False
 
     def pids(self) -> dict[int, int]:
@@ -188,7 +189,9 @@ class WorkerContext(PContext):
                 number = signal.SIGKILL
             # One that has failed is about to print its traceback and exit.
             if number == signal.SIGKILL or not (link and link.failure):
-                os.killpg(child.pid, number)
+                # Its DataLoader's processes must last until it has saved. `kill_all` ends them.
+                is_saving = number == signal.SIGTERM and child.pid in self.saving
+                (os.kill if is_saving else os.killpg)(child.pid, number)
         if link:
             link.close()
 
