@@ -49,6 +49,7 @@ def test_data_parallel_ranks_go_on_without_one_culprit_after_another(nodes, env)
 def test_a_subgroup_shrinks_by_its_own_ranks_and_the_others_go_on():
     def body(me):
         group = dist.new_group([1, 2, 3])
+        dist.new_group([0, 1])  # So that the members are in different numbers of groups.
         if me.rank in (1, 3):
             for ranks, error in ([], ValueError), ([3], ValueError), ([me.rank - 1], RuntimeError):
                 with pytest.raises(error):

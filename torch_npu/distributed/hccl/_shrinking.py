@@ -1,5 +1,6 @@
 """`shrink_group` for hccl: the remaining ranks leave the group and make a new one."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -33,14 +34,21 @@ def shrink_group(
         "device_id": old.bound_device_id,
     }
     is_default, own, store = old is dist.group.WORLD, dist.get_rank(), c10d._get_default_store()
+    name = hashlib.sha256(f"{old.group_name} without {sorted(excluded)}".encode()).hexdigest()[:40]
     if shrink_flags == c10d.SHRINK_ABORT:
         c10d._abort_process_group(old)
     else:
         dist.destroy_process_group(old)
+    place = remaining.index(own)
     if not is_default:
-        return dist.new_group(remaining, use_local_synchronization=True, **like_the_old)
+        # `new_group` would name it by how many groups this rank has, in which the members differ.
+        like_the_old.update(backend_options=like_the_old.pop("pg_options"), group_name=name)
+        new, _ = c10d._new_process_group_helper(
+            len(remaining), place, remaining, store=store, **like_the_old
+        )
+        c10d._world.pg_group_ranks[new] = {rank: at for at, rank in enumerate(remaining)}
+        return new
     # Ranks that disagree about who is left do not meet.
     store = PrefixStore(f"without {sorted(excluded)}", store)
-    place = remaining.index(own)
     dist.init_process_group(store=store, rank=place, world_size=len(remaining), **like_the_old)
     return dist.group.WORLD
