@@ -1,8 +1,11 @@
 import random
+import shutil
 from dataclasses import replace
 
 import pytest
+from programs import CHECKOUT
 
+from torch_npu_launcher.agent._incidents import IncidentReader
 from torch_npu_launcher.preflight import _pairing
 from torch_npu_launcher.preflight._pairing import Link
 from torch_npu_launcher.state._codec import MalformedError, decode, encode
@@ -67,6 +70,14 @@ def test_only_a_node_that_is_both_named_and_silent_is_fenced():
 @pytest.mark.parametrize("verdict", [("dead", 2), ("unreachable", 2, 3), ("mismatch", 2, 3, 4)])
 def test_a_silent_node_whose_workers_may_be_at_work_is_not_fenced(verdict):
     assert close(told(*verdict), None, BYSTANDER).fenced == []
+
+
+@pytest.mark.parametrize(("launched", "culprits"), [(4, [2]), (5, [])])
+def test_the_ranks_of_a_shrunk_job_are_not_the_launchers(launched, culprits, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_NPU_INCIDENT_DIR", str(tmp_path))
+    reader = IncidentReader("sample", launched)
+    shutil.copy(CHECKOUT / "tests/samples/incident-sample-1-node0.json", tmp_path)
+    assert reader.fatal().culprit_ranks == culprits
 
 
 def test_a_verdict_without_a_culprit_in_the_job_blames_nobody():

@@ -23,6 +23,20 @@ WORKER = Path(__file__).with_name("restartable_worker.py")
 # However loaded the machine is, a healthy worker has the time to unwind.
 PATIENT = ["--max-restarts=9", "--shutdown-timeout=200"]
 COLD = {"TORCH_NPU_WARM_START": 0}  # Interpreters that stand by in vain cost time here.
+WITH_A_CHILD = """
+import pathlib, signal, subprocess, sys, time
+from torch_npu.distributed.checkpoint import MemoryCheckpoint
+folder, memory = pathlib.Path(sys.argv[1]), int(sys.argv[2]) and MemoryCheckpoint()
+child = subprocess.Popen("cat", stdin=subprocess.PIPE)
+def end(*_):
+    child.communicate()
+    (folder / "child").write_text(str(child.returncode))
+    sys.exit()
+signal.signal(signal.SIGTERM, end)
+(folder / "ready").touch()
+while True:
+    time.sleep(0.05)
+"""
 
 
 def final_losses(job):
@@ -127,6 +141,17 @@ def test_a_spare_takes_the_first_nodes_place_without_waiting_for_its_lease(
     job.touch("finish")
     assert_exits(0, b, c)
     assert final_losses(job) == undisturbed and len(job.notes("working")) == 4
+
+
+@pytest.mark.parametrize("saves", [True, False])
+def test_sigterm_spares_the_children_of_a_worker_until_it_has_saved(job, saves):
+    script = job.folder / "script.py"
+    script.write_text(WITH_A_CHILD)
+    node = job.start("a", script, job.folder, int(saves), **COLD)
+    job.until(lambda: (job.folder / "ready").exists())
+    node.process.terminate()
+    assert node.wait().status == 128 + signal.SIGTERM
+    assert (job.folder / "child").read_text() == ("0" if saves else "-15")
 
 
 @long

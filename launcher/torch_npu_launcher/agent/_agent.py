@@ -221,7 +221,8 @@ class Agent(LocalAgent):
         return not unfit
 
     def _attempt(self, consensus: RoundConsensus, plan: RoundPlan) -> bool:
-        incidents, name = IncidentReader(plan.state.run_id), plan.nodes[consensus.index].name
+        incidents = IncidentReader(plan.state.run_id, sum(node.workers for node in plan.nodes))
+        name = plan.nodes[consensus.index].name
         self._metrics.state = plan.state
         consensus.call_with_retries(lambda: self._record(plan.state))
         self._launch(plan, consensus.index, self._rdzv.secret)

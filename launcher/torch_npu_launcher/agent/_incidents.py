@@ -22,8 +22,8 @@ _LONGEST_TEXT = 16 << 10
 class IncidentReader:
     """Make it before the workers start: files that exist by then are of other attempts."""
 
-    def __init__(self, run_id: str) -> None:
-        self._run_id = run_id.strip()
+    def __init__(self, run_id: str, world_size: int) -> None:
+        self._run_id, self._world_size = run_id.strip(), world_size
         self._settled = set(_files())
         self._versions: dict[Path, tuple[int, int]] = {}
         self._warned_at: dict[str, float] = {}
@@ -60,7 +60,9 @@ class IncidentReader:
         if report.run_id != self._run_id:
             return
         text = f"{report.report[:_LONGEST_TEXT]}\n  Incident file: {path}"
-        verdict = Verdict(report.kind, report.culprit_ranks, text)
+        # After `shrink_group` the watchdog's ranks are no longer the launcher's.
+        culprits = report.culprit_ranks if report.world_size in (0, self._world_size) else []
+        verdict = Verdict(report.kind, culprits, text)
         if report.kind == "unreachable":
             self.unreachable = None if report.resolved else verdict
         if report.resolved:

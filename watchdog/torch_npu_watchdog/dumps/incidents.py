@@ -43,6 +43,7 @@ class Report:
     number: int = 0
     time: int = 0
     resolved: bool = False
+    world_size: int = 0  # 0 if the evidence does not tell.
 
 
 @dataclass
@@ -207,6 +208,9 @@ def _explain_incident(copies: dict[Path, IncidentFile]) -> Report:
     report.run_id, report.job = best.run_id, best.job or str(path)
     report.number, report.time = best.number, int(best.time)
     report.resolved = not report.fatal and any(copy.resolved for copy in copies.values())
+    # A monitor lists every rank, with its pid. Ranks that wait to meet list only each other.
+    if all(isinstance(each, dict) and each.get("pid") for each in best.ranks):
+        report.world_size = len(best.ranks)
     report.files = list(map(str, copies))
     stored = {(each.kind, *each.culprit_ranks): path for path, each in copies.items()}
     stored.pop((report.kind, *report.culprit_ranks), None)
