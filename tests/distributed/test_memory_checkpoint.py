@@ -1,5 +1,6 @@
 """`MemoryCheckpoint` in one process, and the choices that need none."""
 
+import multiprocessing
 import os
 import signal
 
@@ -7,9 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from torch_npu.distributed import _keeper
-from torch_npu.distributed._checkpoint import placement
-from torch_npu.distributed._checkpoint.slots import CONTENT_AT, Header, Version
+from torch_npu.distributed import _doubt, _keeper
+from torch_npu.distributed._checkpoint import background, placement
+from torch_npu.distributed._checkpoint.slots import CONTENT_AT, Header, Slots, Version
 from torch_npu.distributed.checkpoint import CheckpointFolder, MemoryCheckpoint
 
 pytestmark = pytest.mark.both_drivers
@@ -152,9 +153,72 @@ def test_it_writes_through_and_falls_back(tmp_path, keeper):
         assert resumed(memory) == 10
 
 
+def test_the_folder_gets_the_last_step_as_it_was_saved(tmp_path):
+    with MemoryCheckpoint(CheckpointFolder(tmp_path), every=500) as memory:
+        memory.save(state := state_at(7) | {"more": {0: [torch.ones(2), "text"]}}, 7)
+        state["weights"].zero_()
+    assert resumed(CheckpointFolder(tmp_path)) == 7
+    CheckpointFolder(tmp_path).load(state := {"more": {0: [torch.zeros(2), ""]}})
+    assert (state["more"][0][0].tolist(), state["more"][0][1]) == ([1, 1], "text")
+
+
+@pytest.mark.parametrize(("later", "written"), [((), [2]), ((3, 4), [3, 4])])
+def test_a_write_that_a_failure_has_interrupted_is_made_up_for(tmp_path, later, written):
+    with pytest.raises(InterruptedError), MemoryCheckpoint(CheckpointFolder(tmp_path)) as memory:
+        background.abandon_all()
+        memory.save(state_at(2), 2, write_through=True)
+        raise InterruptedError
+    background.forget_abandoned()
+    folder = CheckpointFolder(tmp_path)
+    assert folder.latest() is None
+    with MemoryCheckpoint(folder) as memory:
+        assert resumed(memory) == 2
+        save_steps(memory, *later)
+    assert [resumed(folder, step) for step in folder._steps()] == written
+
+
+def test_a_part_of_a_step_is_never_written_as_the_whole(tmp_path):
+    with pytest.raises(InterruptedError), MemoryCheckpoint(CheckpointFolder(tmp_path)) as memory:
+        memory.save(state_at(2) | {"more": 1}, 2)
+        raise InterruptedError
+    with (
+        pytest.warns(UserWarning, match="Step 2 is in memory alone"),
+        MemoryCheckpoint(CheckpointFolder(tmp_path)) as memory,
+    ):
+        assert resumed(memory) == 2
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_folder_with_later_steps_is_refused_at_the_first_save(tmp_path):
+    with MemoryCheckpoint(CheckpointFolder(tmp_path), every=5) as memory:
+        save_steps(memory, 5, 10)
+        assert resumed(memory, 5) == 5
+        with pytest.raises(FileExistsError, match="step-10 exists"):
+            save_steps(memory, 6)
+    with MemoryCheckpoint(CheckpointFolder(tmp_path)) as memory, pytest.raises(FileExistsError):
+        save_steps(memory, 1)
+
+
+def test_in_doubt_the_folder_gets_the_last_good_step_and_the_newest_beside_it(
+    tmp_path, monkeypatch
+):
+    with MemoryCheckpoint(CheckpointFolder(tmp_path, keep=1), every=3) as memory:
+        save_steps(memory, 1)
+        monkeypatch.setattr(_doubt, "_until", float("inf"))
+        with pytest.warns(UserWarning) as said:
+            save_steps(memory, 2, 3, 4)
+            memory.save(state_at(5), 5, write_through=True)
+    assert sum("has been saved as" in str(each.message) for each in said) == 2
+    good, doubted = sorted(tmp_path.iterdir())
+    assert (good.name, doubted.stem) == ("step-1", "step-5")
+    assert resumed(CheckpointFolder(tmp_path)) == 1
+    doubted.rename(tmp_path / "step-5")
+    assert resumed(CheckpointFolder(tmp_path)) == 5
+
+
 def test_sigterm_reaches_the_scripts_handler_once_the_step_is_on_disk(tmp_path):
     seen = []
-    before = signal.signal(signal.SIGTERM, lambda *_: seen.append(os.listdir(tmp_path)))
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append(sorted(os.listdir(tmp_path))))
     try:
         with MemoryCheckpoint(CheckpointFolder(tmp_path)) as memory:
             signal.raise_signal(signal.SIGTERM)
@@ -162,22 +226,39 @@ def test_sigterm_reaches_the_scripts_handler_once_the_step_is_on_disk(tmp_path):
             save_steps(memory, 1, 2)
             assert seen == [["step-1"]]
             signal.raise_signal(signal.SIGTERM)
-        assert len(seen) == 2
+        assert seen[1:] == [["step-1", "step-2"]]
     finally:
         signal.signal(signal.SIGTERM, before)
 
 
+def test_a_forked_child_does_not_hold_sigterm(tmp_path):
+    with MemoryCheckpoint(CheckpointFolder(tmp_path)):
+        fork = multiprocessing.get_context("fork")
+        child = fork.Process(target=signal.raise_signal, args=[signal.SIGTERM])
+        child.start()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
+
+
 def test_the_step_before_a_nonfinite_verdict_is_resumed_from_neither_place(tmp_path):
     with (
+        pytest.warns(UserWarning, match="Step 2 is in doubt, and has been moved"),
         pytest.raises(dist.DistBackendError),
         MemoryCheckpoint(CheckpointFolder(tmp_path), every=2) as memory,
     ):
         save_steps(memory, 1, 2)
         raise dist.DistBackendError("nonfinite: culprit rank 0")
+    assert CheckpointFolder(tmp_path).latest() is None
     with MemoryCheckpoint(CheckpointFolder(tmp_path)) as memory:
-        with pytest.warns(UserWarning, match="Step 2 is in doubt, and has been moved"):
-            assert resumed(memory) == 1
-        assert CheckpointFolder(tmp_path).latest() is None
+        assert resumed(memory) == 1
+
+
+def test_small_and_large_parts_keep_their_own_files(keeper):
+    slots = Slots(lambda index: keeper.file(str(index)))
+    for step in range(1, 9):
+        for rank in (step // 2 % 2, 1 - step // 2 % 2):
+            slots.claim(Header(step, 1, rank, 2, rank << 20), Version(step - 1, 1)).content()
+    assert sorted(slot.capacity >> 20 for slot in slots.all) == [0, 0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("nodes", ["aabb", "abc", "aaab", "abab", "aabbccdd"])
@@ -203,11 +284,11 @@ def test_parts_of_different_attempts_or_job_sizes_make_no_whole():
 
 
 def test_the_room_is_counted_by_machine_with_copies_and_the_control_groups_limit():
-    def check(available, limit):
+    def check(available, limit, has_folder=False):
         budgets = [placement.Budget(name, 10, 5, 20, available, limit) for name in "aab"]
-        placement.check_room(budgets, {0: 2, 1: 2, 2: 0})
+        placement.check_room(budgets, {0: 2, 1: 2, 2: 0}, has_folder)
 
     check(55, 100)
-    for tight in (54, 100), (55, 99):
+    for tight in (54, 100), (55, 99), (55, 100, True):
         with pytest.raises(MemoryError):
             check(*tight)

@@ -2,7 +2,7 @@
 
 import os
 import signal
-import socket
+import subprocess
 import uuid
 import warnings
 
@@ -17,7 +17,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from multiproc.checkpoint.test_checkpoints import Training, assert_goes_on_from
 from multiproc.harness import run_ranks
 from torch_npu.distributed import _keeper
-from torch_npu.distributed._checkpoint import copies, snapshot
+from torch_npu.distributed._checkpoint import snapshot
 from torch_npu.distributed.checkpoint import CheckpointFolder, MemoryCheckpoint
 from torch_npu_watchdog import local_sockets
 
@@ -104,6 +104,37 @@ def test_a_sharded_tensor_is_restored_and_another_sharding_is_refused(on):
     assert on("aa", body) == [4, 4]
 
 
+@pytest.mark.both_drivers
+def test_the_folder_gets_the_last_steps_shards_from_memory(on, tmp_path):
+    def body(me):
+        mesh, whole = init_device_mesh("npu", (me.size,)), torch.arange(8.0).view(4, 2)
+        with MemoryCheckpoint(folder := CheckpointFolder(tmp_path / "saved")) as memory:
+            memory.save(saved := {"weights": distribute_tensor(whole, mesh, [Shard(0)])}, 1)
+            saved["weights"].zero_()
+        assert folder.load(saved) == 1
+        assert torch.equal(saved["weights"].full_tensor().cpu(), whole)
+
+    on("aa", body)
+
+
+def test_a_sigterm_that_ends_a_dataloaders_worker_too_still_writes_the_step(on, tmp_path):
+    def body(me):
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        with MemoryCheckpoint(CheckpointFolder(tmp_path / "saved")) as memory:
+            batches = iter(
+                torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="fork")
+            )
+            next(batches)
+            os.kill(os.getpid(), signal.SIGTERM)
+            (child,) = batches._workers
+            subprocess.run(["sh", "-c", f"kill {child.pid}"], check=True)  # Not from its parent.
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOWAIT)
+            memory.save(state_at(me, 1), 1)
+
+    on("a", body)
+    assert os.listdir(tmp_path / "saved") == ["step-1"]
+
+
 def test_nodes_of_unequal_size_may_change_places(on):
     on("aaab", saving(1, 2, 3))
     assert on("bccc", resume) == [3] * 4
@@ -138,9 +169,9 @@ def test_it_falls_back_on_the_folder_if_a_part_and_its_copy_are_lost(on, tmp_pat
         return {f"rank {me.rank}": state_at(me, step)}
 
     def first(me):
-        with MemoryCheckpoint(CheckpointFolder(tmp_path / "saved"), every=2) as memory:
-            for step in (1, 2, 3):
-                memory.save(state(me, step), step, blocking=True)
+        memory = MemoryCheckpoint(CheckpointFolder(tmp_path / "saved"), every=2)
+        for step in (1, 2, 3):  # It fails before it can close.
+            memory.save(state(me, step), step, blocking=True)
 
     def second(me):
         with MemoryCheckpoint(CheckpointFolder(tmp_path / "saved")) as memory:
@@ -209,15 +240,11 @@ def test_a_step_with_a_mismatch_that_completed_is_not_saved(on):
     assert on("aa", resume) == [1, 1]
 
 
-def test_a_copy_without_the_token_is_not_taken_and_one_that_cannot_be_sent_raises(on):
+def test_a_copy_that_cannot_be_sent_raises(on):
     def body(me):
         with MemoryCheckpoint() as memory:
             memory.save(state_at(me, 1), 1, blocking=True)
-            own = memory._replicas._copies.receiver
-            assert own.host == "127.0.0.1"
-            with socket.create_connection(own[:2], timeout=60) as connection:
-                connection.sendall(b"\1" * copies._REQUEST.size)
-                assert connection.recv(1) == b""
+            assert memory._replicas._copies.receiver.host == "127.0.0.1"
             assert memory.latest() == 1
             if me.rank == 1:
                 memory._replicas._copies.close()

@@ -1,15 +1,19 @@
 """Carries slots from one worker to another over TCP, while training goes on.
 
-A sender gives the receiver's token, the version that must be kept, a header and the content. The
-receiver answers with one byte. Tokens travel through the process group, so only ranks have them.
+Each end sends a random challenge. The receiver signs both. The sender signs them together with its
+request: the version that must be kept, a header, and a hash of what will be unpickled. The receiver
+answers with one byte, takes the content, and answers with another. The key comes from the job's
+secret and from the receiver's token, which travels through the process group.
 """
 
 import contextlib
+import hashlib
 import hmac
 import os
 import socket
 import struct
 import threading
+import time
 from collections.abc import Iterator
 from concurrent import futures
 from typing import NamedTuple
@@ -22,12 +26,15 @@ from torch_npu.distributed._checkpoint.slots import (
     Slots,
     Version,
 )
+from torch_npu.distributed._checkpoint.snapshot import pickled_part
 from torch_npu.distributed._own_address import family_of
-from torch_npu_watchdog import threads
+from torch_npu_watchdog import settings, threads
 
-_REQUEST = struct.Struct(f"<16sQQ{HEADER.size}s")
+_REQUEST = struct.Struct(f"<QQ{HEADER.size}s32s")
+_CHALLENGE_BYTES, _SIGNATURE_BYTES = 16, 32
 _REQUEST_SECONDS = 30
-_MOST_CONNECTIONS = 256
+_MOST_STRANGERS = 64  # Connections that have yet to prove themselves. The oldest makes room.
+_ATTEMPTS = 10  # Since a sender is a stranger at first.
 _THREAD = "npu-checkpoint-copy"
 
 
@@ -49,6 +56,7 @@ class Copies:
         self._slots = slots
         self._sending: dict[futures.Future[None], Receiver] = {}
         self._sockets: set[socket.socket] = set()
+        self._strangers: list[socket.socket] = []
         self._changed = threading.Condition()
         self._is_closed = False
         listener = socket.create_server((host, 0), family=family_of(host))
@@ -60,17 +68,24 @@ class Copies:
         done: futures.Future[None] = futures.Future()
         self._sending[done] = to
         header = slot.header
-        request = _REQUEST.pack(to.token, *(kept or (0, 0)), HEADER.pack(*header))
+        request = _REQUEST.pack(*(kept or (0, 0)), HEADER.pack(*header), _digest(slot))
+
+        def attempt() -> bool:
+            with self._using(socket.socket(family_of(to.host))) as connection:
+                connection.connect((to.host, to.port))
+                try:
+                    _introduce(connection, to, request)
+                except ConnectionError:
+                    return False
+                with open(slot.file, "rb", buffering=0, closefd=False) as file:
+                    connection.sendfile(file, CONTENT_AT, header.size)
+                _read(connection, 1)
+                return True
 
         def run() -> None:
             try:
-                with self._using(socket.socket(family_of(to.host))) as connection:
-                    connection.connect((to.host, to.port))
-                    connection.sendall(request)
-                    with open(slot.file, "rb", buffering=0, closefd=False) as file:
-                        connection.sendfile(file, CONTENT_AT, header.size)
-                    if not connection.recv(1):
-                        raise ConnectionError("the receiver has not kept it")
+                if not any(attempt() for _ in range(_ATTEMPTS)):
+                    raise ConnectionError("the receiver does not take it")
                 done.set_result(None)
             except OSError as error:
                 done.set_exception(OSError(f"{to.host}, port {to.port}: {error}"))
@@ -98,7 +113,7 @@ class Copies:
     def _using(self, connection: socket.socket) -> Iterator[socket.socket]:
         with connection:
             with self._changed:
-                if self._is_closed or len(self._sockets) > _MOST_CONNECTIONS:
+                if self._is_closed:
                     raise ConnectionAbortedError("no more connections are taken")
                 self._sockets.add(connection)
             try:
@@ -111,26 +126,73 @@ class Copies:
 
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError), self._using(listener):
-            while True:
-                threads.start(_THREAD, self._receive, listener.accept()[0])
+            while not self._is_closed:
+                try:
+                    connection = listener.accept()[0]
+                except OSError:  # Such as a lack of descriptors, which passes.
+                    time.sleep(0.01)
+                    continue
+                with self._changed, contextlib.suppress(OSError):
+                    self._strangers.append(connection)
+                    if len(self._strangers) > _MOST_STRANGERS:
+                        self._strangers.pop(0).shutdown(socket.SHUT_RDWR)
+                threads.start(_THREAD, self._receive, connection)
 
     def _receive(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError), self._using(connection):
-            connection.settimeout(_REQUEST_SECONDS)
-            _fill(memoryview(request := bytearray(_REQUEST.size)), connection)
-            token, step, origin, packed = _REQUEST.unpack(request)
-            if not hmac.compare_digest(token, self.receiver.token):
-                return
-            connection.settimeout(None)
+            try:
+                step, origin, packed, digest = _REQUEST.unpack(_admit(connection, self.receiver))
+            finally:
+                with self._changed, contextlib.suppress(ValueError):
+                    self._strangers.remove(connection)
+            connection.sendall(b"!")
             header = Header(*HEADER.unpack(packed))
             slot = self._slots.claim(header, Version(step, origin))
             _fill(slot.content(), connection)
-            slot.header = header
-            connection.sendall(b"!")
+            if _digest(slot) == digest:
+                slot.header = header
+                connection.sendall(b"!")
+
+
+def _introduce(connection: socket.socket, to: Receiver, request: bytes) -> None:
+    connection.sendall(challenges := os.urandom(_CHALLENGE_BYTES))
+    challenges += _read(connection, _CHALLENGE_BYTES)
+    _check_signature(connection, to, b"receiver" + challenges)
+    connection.sendall(request + _sign(to, b"sender" + challenges + request))
+    _read(connection, 1)
+
+
+def _admit(connection: socket.socket, own: Receiver) -> bytes:
+    connection.settimeout(_REQUEST_SECONDS)
+    challenges = _read(connection, _CHALLENGE_BYTES) + os.urandom(_CHALLENGE_BYTES)
+    connection.sendall(challenges[_CHALLENGE_BYTES:] + _sign(own, b"receiver" + challenges))
+    request = _read(connection, _REQUEST.size)
+    _check_signature(connection, own, b"sender" + challenges + request)
+    connection.settimeout(None)
+    return request
+
+
+def _sign(receiver: Receiver, message: bytes) -> bytes:
+    secret = os.fsencode(settings.text("TORCH_NPU_JOB_SECRET"))
+    return hmac.digest(receiver.token + secret, message, "sha256")
+
+
+def _check_signature(connection: socket.socket, receiver: Receiver, message: bytes) -> None:
+    if not hmac.compare_digest(_read(connection, _SIGNATURE_BYTES), _sign(receiver, message)):
+        raise PermissionError("it is no rank of this job, or has another TORCH_NPU_JOB_SECRET")
+
+
+def _digest(slot: Slot) -> bytes:
+    return hashlib.sha256(pickled_part(slot)).digest()
+
+
+def _read(connection: socket.socket, size: int) -> bytes:
+    _fill(memoryview(data := bytearray(size)), connection)
+    return bytes(data)
 
 
 def _fill(rest: memoryview, connection: socket.socket) -> None:
     while rest:
         if not (count := connection.recv_into(rest, 0, socket.MSG_WAITALL)):
-            raise ConnectionError("the sender has gone")
+            raise ConnectionError("the other end has hung up")
         rest = rest[count:]

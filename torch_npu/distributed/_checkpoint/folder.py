@@ -1,6 +1,7 @@
 """`CheckpointFolder`: checkpoints on disk, which can be written in the background on `hccl`."""
 
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -145,6 +146,18 @@ class CheckpointFolder:
     def _set_aside(self, step: int) -> None:
         self.wait()
         self._on_first_rank(lambda: self._folders.set_aside(step))
+
+    def _save_aside(self, dicts: dict[str, Any], step: int, instead_of: str | None) -> str:
+        self.wait()
+        aside = self._on_first_rank(lambda: self._folders.new_aside(step))
+        save(dicts, checkpoint_id=aside, **self._ranks())
+        if instead_of:
+            self._on_first_rank(lambda: shutil.rmtree(instead_of, ignore_errors=True))
+        return aside
+
+    def _check_is_new(self, step: int) -> None:
+        self.wait()
+        self._on_first_rank(lambda: self._folders.check_is_new(step))
 
     def _check_covers_checkpoint(self, dicts: dict[str, Any], checkpoint: Path) -> None:
         requested = RequestedKeys(dicts)

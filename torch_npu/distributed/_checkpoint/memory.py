@@ -15,12 +15,13 @@ from torch_npu.distributed._checkpoint.folder import CheckpointFolder, check_int
 from torch_npu.distributed._checkpoint.replicas import Replicas, Survey
 from torch_npu.distributed._checkpoint.sigterm import HeldSigterm
 from torch_npu.distributed._checkpoint.slots import Slots
-from torch_npu.distributed._checkpoint.snapshot import Snapshot, restore
+from torch_npu.distributed._checkpoint.snapshot import Layout, Snapshot, read, restore
 from torch_npu.distributed._checkpoint.state_dicts import (
     as_dicts,
     check_no_nested_dtensors,
     hand_back,
 )
+from torch_npu.distributed._checkpoint.write_through import WriteThrough
 from torch_npu_watchdog import settings
 from torch_npu_watchdog.diagnosis.signatures import Signatures
 
@@ -40,8 +41,8 @@ class _Request(NamedTuple):
 class MemoryCheckpoint:
     """The last two steps, in host memory that outlives the worker, with a copy on another node.
 
-    It writes through to `folder` `every` so many steps and on SIGTERM, and falls back on it. Every
-    rank of the default group must make the same calls.
+    It writes through to `folder` `every` so many steps, on SIGTERM and at the end, and falls back
+    on it. Every rank of the default group must make the same calls.
     """
 
     def __init__(self, folder: CheckpointFolder | None = None, *, every: int | None = None) -> None:
@@ -52,7 +53,8 @@ class MemoryCheckpoint:
         if every is not None:
             check_int("every", every, least=1)
             _check_has_folder(folder, "every")
-        self._folder, self._every, self._group = folder, every, dist.group.WORLD
+        self._folder, self._group = folder, dist.group.WORLD
+        self._disk = WriteThrough(folder, every) if folder else None
         self._name = hashlib.sha256(os.fsencode(folder._path) if folder else b"").hexdigest()[:16]
         if (other := _open.get(self._name)) and other._group is self._group:
             raise ValueError(
@@ -62,6 +64,7 @@ class MemoryCheckpoint:
         if other:  # An earlier attempt has left it open.
             other._release()
         self._step = -1  # The last that was saved or loaded.
+        self._layout: Layout | None = None  # Of that step, unless only a part was loaded.
         self._is_doubted = False
         keeper, place = _keeper.address(), _place_on_node()
         with contextlib.ExitStack() as parts:
@@ -84,10 +87,15 @@ class MemoryCheckpoint:
             return self.close()
         try:
             # NaN in one step's collective may come from the weights that the one before has left.
-            if isinstance(error, dist.DistBackendError) and str(error).startswith("nonfinite:"):
+            is_nan = isinstance(error, dist.DistBackendError) and str(error).startswith(
+                "nonfinite:"
+            )
+            if is_nan:
                 self._replicas.doubt()
             if self._folder:
                 self._folder.__exit__(kind, error, traceback)
+                if is_nan:  # Now, since the mark in memory ends with the job.
+                    self._folder._folders.set_aside(self._step)
         finally:
             self._release()
 
@@ -119,14 +127,19 @@ class MemoryCheckpoint:
         if step is None or step not in steps:
             which = f"no step {step}, only {steps}" if steps else "no checkpoint"
             raise FileNotFoundError(f"There is {which}." + dist_error(ErrCode.NOT_FOUND))
+        layout, due = None, -1
         if version := in_memory.get(step):
             slot, dicts = self._replicas.fetch(version, survey.whole[version]), as_dicts(state)
-            restore(slot, dicts, strict)
+            layout, due = restore(slot, dicts, strict), slot.header.due
+            if not all(self._replicas.exchange(layout is not None)):
+                layout = self._layout if step == self._step else None
             hand_back(dicts, state)
         elif self._folder:
             self._folder.load(state, step, strict=strict)
             self._replicas.current = None
-        self._step = step
+        self._step, self._layout, self._is_doubted = step, layout, False
+        if self._disk:
+            self._disk.resume(step, due, on_disk)
         _doubt.clear()
         self._useful.restart()
         return step
@@ -150,15 +163,22 @@ class MemoryCheckpoint:
             _check_has_folder(self._folder, "write_through")
         dicts = as_dicts(state)
         check_no_nested_dtensors(dicts)
-        snapshot = Snapshot(dicts)
-        is_due = self._every is not None and step // self._every > max(self._step, 0) // self._every
+        snapshot, disk = Snapshot(dicts), self._disk
+        is_due = disk is not None and disk.is_due(step)
         requests = self._agree(step, bool(blocking), snapshot.size, write_through or is_due)
         is_signalled = any(each.is_signalled for each in requests)
+        is_due = is_signalled or any(each.wants_disk for each in requests)
+        if disk:
+            disk.begin(step, is_due)
         if self._is_trusted(requests):
-            self._replicas.save(snapshot, step, [each.size for each in requests])
-            self._step = step
-            if is_signalled or any(each.wants_disk for each in requests):
-                self._write_through(dicts, step)
+            sizes = [each.size for each in requests]
+            self._replicas.save(snapshot, step, sizes, disk.due if disk else None)
+            self._step, self._layout = step, snapshot.layout
+            if disk and disk.due > disk.newest:
+                disk.write(dicts, step)
+        elif disk and is_due:
+            self._write_last_step()
+            disk.write_aside(dicts, step)
         self._useful.count(step)
         if blocking or is_signalled:
             self.wait()
@@ -174,8 +194,10 @@ class MemoryCheckpoint:
             self._folder.wait()
 
     def close(self) -> None:
-        """Waits for the folder. The memory stays, for a restart, until the job ends."""
+        """Gives the folder the last step, and waits. The memory stays until the job ends."""
         try:
+            if _open.get(self._name) is self:
+                self._write_last_step()
             if self._folder and not self._folder._is_closed:
                 self._folder.wait()
         finally:
@@ -207,10 +229,17 @@ class MemoryCheckpoint:
         self._is_doubted = bool(doubters)
         return not doubters
 
-    def _write_through(self, dicts: dict[str, Any], step: int) -> None:
-        # The folder may have the step from before a failure that memory could not keep it through.
-        if self._folder and step not in self._folder._steps():
-            self._folder.save(dicts, step, blocking=False)
+    def _write_last_step(self) -> None:
+        """From memory, since the script's own state may have changed."""
+        if not (disk := self._disk) or self._step <= disk.newest:
+            return
+        if self._group is not dist.group.WORLD or disk.folder._is_closed:
+            why = "the folder was closed, or the process group destroyed, before the checkpoint"
+        elif self._layout is None:
+            why = "only a part of it was loaded, or it has a ShardedTensor"
+        else:
+            return disk.write(read(self._replicas.own(), self._layout), self._step)
+        warnings.warn(f"Step {self._step} is in memory alone, because {why}.", stacklevel=3)
 
     def _check_open(self) -> None:
         if _open.get(self._name) is not self:

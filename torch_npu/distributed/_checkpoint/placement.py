@@ -58,9 +58,9 @@ class Budget(NamedTuple):
         return cls(machine, state, reserved, own.rss - own.shared, available, limit)
 
 
-def check_room(budgets: Sequence[Budget], partners: dict[int, int]) -> None:
+def check_room(budgets: Sequence[Budget], partners: dict[int, int], has_folder: bool) -> None:
     """Raises MemoryError unless each machine can hold two steps of its ranks and their copies."""
-    needed = [2 * each.state for each in budgets]
+    needed = [(2 + has_folder) * each.state for each in budgets]
     for rank, partner in partners.items():
         needed[partner] += 2 * budgets[rank].state
     by_machine = defaultdict(list)
@@ -78,8 +78,9 @@ def check_room(budgets: Sequence[Budget], partners: dict[int, int]) -> None:
                 f"MemoryCheckpoint needs {_in_mib(need)} on the machine of rank {ranks[0]}, which "
                 f"has room for {_in_mib(room)}. It keeps two steps of the "
                 f"{_in_mib(sum(each.state for each in here))} that the ranks there save"
-                f"{', and of the copies from another node' * bool(partners)}. Use more nodes, or "
-                "CheckpointFolder alone." + dist_error(ErrCode.MEMORY)
+                f"{', and of the copies from another node' * bool(partners)}"
+                f"{', and one more while it writes to the folder' * has_folder}. Use more nodes, "
+                "or CheckpointFolder alone." + dist_error(ErrCode.MEMORY)
             )
 
 

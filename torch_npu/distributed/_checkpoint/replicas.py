@@ -29,7 +29,7 @@ class Survey(NamedTuple):
 
 
 class Replicas:
-    """Every rank must make the same calls, apart from `doubt` and `close`."""
+    """Every rank must make the same calls, apart from `own`, `doubt` and `close`."""
 
     def __init__(self, slots: Slots, keeper: str) -> None:
         self._slots, self._group = slots, dist.group.WORLD
@@ -79,14 +79,18 @@ class Replicas:
             if not any(is_waiting for is_waiting, _, _ in answers):
                 return [value for _, _, value in answers]
 
-    def save(self, snapshot: Snapshot, step: int, sizes: list[int]) -> None:
-        """Follows an `exchange`, which has made the last save safe and told each rank's size."""
+    def save(self, snapshot: Snapshot, step: int, sizes: list[int], due: int | None) -> None:
+        """Follows an `exchange`, which has made the last save safe and told each rank's size.
+
+        `due` is as in a header, or None if there is no folder.
+        """
         if not self._fitting or any(map(int.__gt__, sizes, self._fitting)):
             reserved = sum(slot.capacity for slot in self._slots.all)
             budget = placement.Budget.measure(self._machine, snapshot.size, reserved)
-            placement.check_room(self.exchange(budget), self._partners)
+            placement.check_room(self.exchange(budget), self._partners, due is not None)
             self._fitting = [size + os.sysconf("SC_PAGESIZE") for size in sizes]
         header = Header(step, self._origin, self._rank, len(sizes), snapshot.size)
+        header = header._replace(due=-1 if due is None else due)
         slot = self._slots.claim(header, self.current)
         snapshot.write(slot, header)
         if self._partners:
@@ -113,6 +117,11 @@ class Replicas:
                 self._send(self._find(version, rank), worker)
         self.exchange(None)
         return self._find(version, self._rank)
+
+    def own(self) -> Slot:
+        """This rank's part of the last save or load."""
+        assert self.current is not None
+        return self._find(self.current, self._rank)
 
     def doubt(self) -> None:
         """Marks this rank's last save, so that no rank resumes from it."""

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-HEADER = struct.Struct("<6Q2?")
+HEADER = struct.Struct("<6Q2?q")
 CONTENT_AT = 64
 
 
@@ -29,6 +29,7 @@ class Header(NamedTuple):
     checksum: int = 0
     is_whole: bool = False
     is_doubted: bool = False
+    due: int = -1  # The last step so far that was meant for the folder.
 
     @property
     def version(self) -> Version:
@@ -106,7 +107,9 @@ class Slots:
                     old.version not in (header.version, kept) or old[:3] == header[:3]
                 ):
                     slot.header = Header(0, 0, 0, 0, 0)
-            slot = next(slot for slot in self.all if not slot.header.origin)
+            # The nearest in size, or unequal ranks would make every file grow to the larger.
+            free = [slot for slot in self.all[:-1] if not slot.header.origin] or self.all[-1:]
+            slot = min(free, key=lambda each: abs(each.capacity - header.size))
             if slot is self.all[-1]:
                 self.all.append(Slot(self._open_file(len(self.all))))
             slot.header = header._replace(is_whole=False)

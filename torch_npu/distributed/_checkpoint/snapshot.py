@@ -8,12 +8,17 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from torch_npu._errors import ErrCode, dist_error
-from torch_npu._torch_private.checkpoint import ShardedTensor, flatten_state_dict
+from torch_npu._torch_private.checkpoint import (
+    ShardedTensor,
+    flatten_state_dict,
+    unflatten_state_dict,
+)
 from torch_npu.distributed._checkpoint.slots import Header, Slot
 from torch_npu.distributed._checkpoint.state_dicts import Keys, RequestedKeys, put_value
 
 _ALIGNMENT = 64
 _Place = tuple[torch.dtype, tuple[int, ...], int]  # The last is the offset.
+Layout = dict[str, Any]  # The DTensors' specs, which a slot cannot hold.
 
 
 class _Index(NamedTuple):
@@ -29,6 +34,7 @@ class Snapshot:
     def __init__(self, state: dict[str, Any]) -> None:
         flat, keys = flatten_state_dict(state)
         index, end = _Index(dict(keys), {}, {}), 0
+        self.layout = _layout_of(flat)
         self._parts: list[tuple[torch.Tensor, int]] = []
         for name, value in flat.items():
             if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
@@ -57,13 +63,12 @@ class Snapshot:
         slot.header = header._replace(checksum=checksum.intdigest(), is_whole=True)
 
 
-def restore(slot: Slot, state: dict[str, Any], strict: bool) -> None:
-    """Fills `state` in place from an intact slot. If they do not fit, it changes nothing."""
-    content, source = slot.content(), f"step {slot.header.step} in memory"
-    length = int.from_bytes(content[:8], "little")
-    # Only a rank of this job can have written it, as with `all_gather_object`.
-    index = _Index(*pickle.loads(content[8 : 8 + length]))
-    data = content[_aligned(8 + length) :]
+def restore(slot: Slot, state: dict[str, Any], strict: bool) -> Layout | None:
+    """Fills `state` in place from an intact slot. If they do not fit, it changes nothing.
+
+    Returns what `read` needs, unless `state` is only a part of what was saved.
+    """
+    (index, data), source = _open(slot), f"step {slot.header.step} in memory"
     flat, keys = flatten_state_dict(state)
     if strict:
         RequestedKeys(state).check_has_places(index.keys, source)
@@ -84,6 +89,36 @@ def restore(slot: Slot, state: dict[str, Any], strict: bool) -> None:
         part.copy_(_as_tensor(data[offset:], dtype, shape))
     for name in flat.keys() & index.values.keys():
         put_value(state, keys[name], flat[name], index.values[name])
+    return _layout_of(flat) if flat.keys() == index.keys.keys() else None
+
+
+def read(slot: Slot, layout: Layout) -> dict[str, Any]:
+    """The state in an intact slot, on the host. It shares the slot's memory."""
+    index, data = _open(slot)
+    flat = dict(index.values)
+    for name, (_, places) in index.tensors.items():
+        ((dtype, shape, offset),) = places
+        flat[name] = _as_tensor(data[offset:], dtype, shape)
+        if name in layout:  # `from_local` would move it to the device.
+            flat[name] = DTensor(flat[name], layout[name], requires_grad=False)
+    return unflatten_state_dict({name: flat[name] for name in index.keys}, index.keys)
+
+
+def pickled_part(slot: Slot) -> memoryview:
+    """The index with its length. Whoever can write it can run code in the rank that loads it."""
+    content = slot.content()
+    return content[: 8 + int.from_bytes(content[:8], "little")]
+
+
+def _open(slot: Slot) -> tuple[_Index, memoryview]:
+    pickled = pickled_part(slot)
+    return _Index(*pickle.loads(pickled[8:])), slot.content()[_aligned(len(pickled)) :]
+
+
+def _layout_of(flat: dict[str, Any]) -> Layout | None:
+    if any(isinstance(value, ShardedTensor) for value in flat.values()):
+        return None  # PyTorch cannot copy one to the host.
+    return {name: value._spec for name, value in flat.items() if isinstance(value, DTensor)}
 
 
 @torch.no_grad()

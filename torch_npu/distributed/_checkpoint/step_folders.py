@@ -39,14 +39,18 @@ class StepFolders:
         # An entry that merely has such a name is not ours to load or remove.
         return [step for step in named if (self.complete(step) / ".metadata").is_file()]
 
-    def prepare(self, step: int) -> None:
-        """Removes what earlier saves have left, and creates the step's partial folder."""
+    def check_is_new(self, step: int) -> None:
+        """Raises if there is a checkpoint of this step, or of a later one."""
         newest = max([-1, *self.steps()])
         if newest >= step or os.path.lexists(self.complete(step)):
             raise FileExistsError(
                 f"Cannot save step {step}, because {self.complete(max(newest, step))} exists. "
                 "Resume from it, remove it, or choose another folder." + dist_error(ErrCode.PARAM)
             )
+
+    def prepare(self, step: int) -> None:
+        """Removes what earlier saves have left, and creates the step's partial folder."""
+        self.check_is_new(step)
         for entry in self._matching(_LEFTOVER):
             with _warn_if_not_removed(leftover := self.path / entry[0]):
                 _remove(leftover)
@@ -76,11 +80,19 @@ class StepFolders:
                     _remove(self.complete(old).rename(self.partial(old)))
 
     def set_aside(self, step: int) -> None:
-        """Renames a checkpoint that must not be resumed, if there is one."""
+        """Renames a checkpoint that must not be resumed, if there is one. Ranks may race."""
         if step in self.steps():
-            aside = tempfile.mkdtemp(prefix=f"step-{step}.doubted-", dir=self.path)
-            self.complete(step).rename(aside)
+            aside = self.new_aside(step)
+            try:
+                self.complete(step).rename(aside)
+            except FileNotFoundError:
+                return os.rmdir(aside)
             warnings.warn(f"Step {step} is in doubt, and has been moved to {aside}.", stacklevel=1)
+
+    def new_aside(self, step: int) -> str:
+        """An empty folder for a step in doubt."""
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return tempfile.mkdtemp(prefix=f"step-{step}.doubted-", dir=self.path)
 
     def _matching(self, pattern: re.Pattern[str]) -> Iterator[re.Match[str]]:
         with contextlib.suppress(FileNotFoundError):
