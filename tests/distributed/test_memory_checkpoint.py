@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -118,6 +119,17 @@ def test_too_large_a_state_is_refused_with_the_numbers():
         with pytest.raises(MemoryError, match=r"needs 67,108,864 MiB .* room for [\d,]+ MiB"):
             memory.save(huge, 2)
         assert resumed(memory) == 1
+
+
+def test_two_jobs_of_one_torchrun_agent_have_a_keeper_each(monkeypatch):
+    def address(run_id):
+        monkeypatch.setenv("TORCHELASTIC_RUN_ID", run_id)
+        return _keeper.address()
+
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    # As if each were there already, so that none is started.
+    monkeypatch.setattr(_keeper.local_sockets, "listen", mock.Mock(side_effect=OSError))
+    assert address("first") == address("first") != address("second")
 
 
 def test_bad_calls_name_their_cause(tmp_path):

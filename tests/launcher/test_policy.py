@@ -1,11 +1,13 @@
 import random
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from programs import CHECKOUT
 
 from torch_npu_launcher.agent._incidents import IncidentReader
+from torch_npu_launcher.agent._local_agent import LocalAgent
 from torch_npu_launcher.preflight import _pairing
 from torch_npu_launcher.preflight._pairing import Link
 from torch_npu_launcher.state._codec import MalformedError, decode, encode
@@ -78,6 +80,20 @@ def test_the_ranks_of_a_shrunk_job_are_not_the_launchers(launched, culprits, tmp
     reader = IncidentReader("sample", launched)
     shutil.copy(CHECKOUT / "tests/samples/incident-sample-1-node0.json", tmp_path)
     assert reader.fatal().culprit_ranks == culprits
+
+
+@pytest.mark.parametrize("lacking", [None, "restart", "memory", "spare", "silence"])
+def test_a_warning_gives_up_only_a_silent_node_that_is_cheap_to_replace(lacking):
+    agent = SimpleNamespace(
+        _remaining_restarts=int(lacking != "restart"),
+        _keeper=SimpleNamespace(users=set() if lacking == "memory" else {1}),
+        _rdzv=SimpleNamespace(has_spare=lambda: lacking != "spare"),
+    )
+    consensus = SimpleNamespace(is_silent=lambda node: lacking != "silence")
+    warning = Verdict("unreachable", [5], "")
+    incidents = SimpleNamespace(fatal=lambda: None, unreachable=warning)
+    lost = LocalAgent._lost_node(agent, consensus, RoundPlan(NODES, FRESH), incidents)
+    assert lost == (None if lacking else warning)
 
 
 def test_a_verdict_without_a_culprit_in_the_job_blames_nobody():
