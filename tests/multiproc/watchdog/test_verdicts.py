@@ -9,6 +9,7 @@ import os
 import signal
 import socket
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -381,10 +382,18 @@ def step_with_many_gradients():
 @functools.cache
 def sharded_model():
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(6))).npu()
+    for module in (*model, model):
+        fully_shard(module)
+    # On a loaded machine FSDP2's own time would hide the difference between the ranks.
+    for _ in range(2):
+        start = time.monotonic()
+        model(ones()).sum().backward()
+    own_time = torch.tensor(time.monotonic() - start, device="npu")
+    dist.all_reduce(own_time, dist.ReduceOp.MAX)
+    seconds = max(0.02, own_time.item() / 3)
     for layer in model:
-        fully_shard(layer)
-        layer.register_forward_hook(lambda *_: work_for(0.02 * (1 + dist.get_rank())))
-    return fully_shard(model)
+        layer.register_forward_hook(lambda *_: work_for(seconds * (1 + dist.get_rank())))
+    return model
 
 
 def step_with_slow_layers():
