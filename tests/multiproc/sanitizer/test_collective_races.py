@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from npu.sanitizer.test_races import LARGE, main, settled
+from npu.sanitizer.test_races import LARGE, error_of, main, settled
 from torch.distributed import _functional_collectives as functional
 
 from multiproc.harness import run_ranks
@@ -143,17 +143,6 @@ def input_freed_under_a_side_stream(ordered):
 
 def sanitized(function):
     return run_ranks(function, 2, env={"TORCH_NPU_SANITIZER": 1})
-
-
-def error_of(program, ordered):
-    try:
-        program(ordered)
-    except RuntimeError as error:
-        return str(error)
-    finally:
-        torch.npu.synchronize()
-        torch.npu.empty_cache()
-    return None
 
 
 @pytest.fixture(scope="module")

@@ -440,9 +440,9 @@ def pinned_buffer_between_two_streams(side, ordered):
         staging.to("npu", non_blocking=True)
 
 
-def error_of(program, ordered):
+def error_of(program, *arguments):
     try:
-        program(torch.npu.Stream(), ordered)
+        program(*arguments)
     except RuntimeError as error:
         return str(error)
     finally:
@@ -459,7 +459,7 @@ def sanitized(function, value=1):
 def errors():
     def run_all():
         return {
-            name: [error_of(program, ordered) for ordered in (False, True)]
+            name: [error_of(program, torch.npu.Stream(), ordered) for ordered in (False, True)]
             for name, (program, *_) in RACES.items()
         }
 
@@ -495,7 +495,7 @@ def test_backward_kernel_is_named_by_its_forward_line(errors):
 
 @pytest.mark.parametrize("value", ["0", " Off ", ""])
 def test_nothing_is_raised_when_it_is_off(value):
-    assert sanitized(lambda: error_of(read_after_write, ordered=False), value) is None
+    assert sanitized(lambda: error_of(read_after_write, torch.npu.Stream(), False), value) is None
 
 
 def test_upload_that_converts_is_ordered_after_its_download():
@@ -562,13 +562,13 @@ def test_two_views_race_exactly_if_they_share_an_element():
         for _ in range(500):
             first, second = part(), part()
 
-            def program(*_, first=first, second=second):
+            def program(first=first, second=second):
                 data[first].zero_()
                 with side:
                     data[second].transpose(0, 2).zero_()
 
             shares = torch.isin(indices[first].flatten(), indices[second].flatten()).any().item()
-            assert (error_of(program, False) is not None) == shares, (first, second)
+            assert (error_of(program) is not None) == shares, (first, second)
             outcomes.add(shares)
         return outcomes
 
