@@ -109,7 +109,7 @@ format: $(TOOLS)
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP_FILES)
-	cd tools && $(BIN)/python -m codegen docs ../docs/cann-operator-list.md
+	cd tools && $(BIN)/python -m codegen docs ../docs/reference/cann-operator-list.md
 
 wheels:
 	for python in $(WHEEL_PYTHONS); do tools/build_wheel.sh $$python || exit; done
@@ -117,7 +117,7 @@ wheels:
 # Needs Open MPI (Debian's openmpi-bin and libopenmpi-dev).
 bench: $(PACKAGE) etcd
 	$(BIN)/pip install --quiet mpi4py matplotlib
-	$(BIN)/python -m benchmarks.distributed.collectives --plot docs/collectives.svg
+	$(BIN)/python -m benchmarks.distributed.collectives --plot docs/reference/collectives.svg
 	$(BIN)/python -m benchmarks.distributed.fsdp2_step
 	$(BIN)/python -m benchmarks.distributed.fsdp2_memory
 	$(BIN)/python -m benchmarks.distributed.saving

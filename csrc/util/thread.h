@@ -1,4 +1,4 @@
-// How all our threads start. docs/threads.md lists them.
+// How all our threads start. docs/design/threads.md lists them.
 #pragma once
 
 #include <functional>

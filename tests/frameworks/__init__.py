@@ -1,1 +1,1 @@
-"""Other people's training frameworks, as their users start them. See docs/frameworks.md."""
+"""Other people's training frameworks, as their users start them. See docs/guides/frameworks.md."""

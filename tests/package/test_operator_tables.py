@@ -13,7 +13,7 @@ def test_the_docs_list_is_up_to_date(tmp_path):
         [sys.executable, "-m", "codegen", "docs", tmp_path / "list.md"],
         {"PYTHONPATH": CHECKOUT / "tools"},
     )
-    committed = (CHECKOUT / "docs/cann-operator-list.md").read_text()
+    committed = (CHECKOUT / "docs/reference/cann-operator-list.md").read_text()
     assert (tmp_path / "list.md").read_text() == committed, "Run `make format`."
 
 

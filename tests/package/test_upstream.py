@@ -1,4 +1,4 @@
-"""Keeps the table in docs/upstream.md true."""
+"""Keeps the table in docs/reference/upstream.md true."""
 
 import functools
 import importlib
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
 
 
 def read_table():
-    lines = (CHECKOUT / "docs/upstream.md").read_text().splitlines()
+    lines = (CHECKOUT / "docs/reference/upstream.md").read_text().splitlines()
     for line in [line for line in lines if line.startswith("|")][2:]:
         place, names, status, note = (cell.strip() for cell in line.split("|")[1:-1])
         for name in names.split(", "):

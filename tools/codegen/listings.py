@@ -55,7 +55,7 @@ def cases(rows: list[Row]) -> str:
 
 
 def docs(sections: list[Section]) -> str:
-    """The text of docs/cann-operator-list.md."""
+    """The text of docs/reference/cann-operator-list.md."""
     families = {name for section in sections for row in section.rows for name in row.families}
     lines = [_DOCS.format(count=len(families))]
     for section in sections:

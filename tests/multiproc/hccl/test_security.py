@@ -1,4 +1,4 @@
-"""What docs/security.md claims about a job's ranks.
+"""What docs/reference/security.md claims about a job's ranks.
 
 A stranger is played with the plain store, which every rank of a test has, and without the secret.
 """

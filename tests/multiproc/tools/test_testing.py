@@ -22,7 +22,7 @@ def npu(*values, dtype=None):
 
 
 def test_the_recipe_in_the_docs_works(tmp_path):
-    page = (CHECKOUT / "docs/testing.md").read_text()
+    page = (CHECKOUT / "docs/guides/testing.md").read_text()
     files = re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page, re.DOTALL)
     for name, text in files:
         (tmp_path / name).write_text(text)

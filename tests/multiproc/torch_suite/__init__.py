@@ -1,1 +1,1 @@
-"""Runs the `distributed_test` suite that ships with PyTorch on hccl. See docs/torch-suite.md."""
+"""Runs the `distributed_test` suite that ships with PyTorch on hccl. See docs/reference/torch-suite.md."""

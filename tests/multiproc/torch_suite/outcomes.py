@@ -1,4 +1,4 @@
-"""The tests that are skipped, by reason. docs/torch-suite.md lists the same."""
+"""The tests that are skipped, by reason. docs/reference/torch-suite.md lists the same."""
 
 NOT_RUN = {
     "Expects profiler events that `hccl` names differently or does not record": [

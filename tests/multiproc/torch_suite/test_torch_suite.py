@@ -11,7 +11,7 @@ from multiproc.torch_suite import outcomes, source
 pytestmark = pytest.mark.slow
 
 CASES = source.read()[1]
-PAGE = CHECKOUT / "docs/torch-suite.md"
+PAGE = CHECKOUT / "docs/reference/torch-suite.md"
 
 
 @pytest.fixture(scope="module")

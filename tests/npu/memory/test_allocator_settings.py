@@ -232,7 +232,7 @@ def test_the_manual_lists_exactly_the_options_that_exist():
     with pytest.raises(RuntimeError) as caught:
         set_settings("?")
     options = re.search(r"with keys from (.*)\.", str(caught.value))[1].split(", ")
-    manual = (CHECKOUT / "docs/memory.md").read_text()
+    manual = (CHECKOUT / "docs/reference/memory.md").read_text()
     assert sorted(re.findall(r"^\| `([a-z_0-9]+):", manual, re.MULTILINE)) == options
 
 
