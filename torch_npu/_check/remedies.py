@@ -37,7 +37,8 @@ def explain(found: Occurrences) -> tuple[str, str]:
         return (
             f"{found.text} has no kernel on a card, so each call would wait for the stream and "
             "copy its tensors to the CPU and back.",
-            "Use one that docs/reference/cann-operator-list.md lists, or keep this one out of the step.",
+            "Use one that docs/reference/cann-operator-list.md lists, or keep this one out of "
+            "the step.",
         )
     if found.kind == "float64":
         return (

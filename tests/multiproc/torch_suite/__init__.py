@@ -1,1 +1,1 @@
-"""Runs the `distributed_test` suite that ships with PyTorch on hccl. See docs/reference/torch-suite.md."""
+"""Runs PyTorch's own `distributed_test` suite on hccl. See docs/reference/torch-suite.md."""
