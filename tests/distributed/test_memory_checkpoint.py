@@ -228,6 +228,17 @@ def test_in_doubt_the_folder_gets_the_last_good_step_and_the_newest_beside_it(
     assert resumed(CheckpointFolder(tmp_path)) == 5
 
 
+def test_a_step_in_doubt_is_passed_over_however_short_the_cooldown():
+    with MemoryCheckpoint() as memory:
+        save_steps(memory, 1)
+        _doubt.note(seconds=0)
+        with pytest.warns(UserWarning, match="Step 2 is not saved"):
+            save_steps(memory, 2)
+        assert memory.latest() == 1
+        save_steps(memory, 3)
+        assert resumed(memory) == 3
+
+
 def test_sigterm_reaches_the_scripts_handler_once_the_step_is_on_disk(tmp_path):
     seen = []
     before = signal.signal(signal.SIGTERM, lambda *_: seen.append(sorted(os.listdir(tmp_path))))
