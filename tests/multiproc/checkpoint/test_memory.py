@@ -88,17 +88,20 @@ def test_fsdp2_goes_on_after_each_node_is_lost_in_turn(on):
     on("cd", last)
 
 
-def test_a_sharded_tensor_is_restored_and_another_sharding_is_refused(on):
+def test_a_sharded_tensor_is_restored_and_another_sharding_is_refused(on, tmp_path):
     def body(me):
         places = [f"rank:{rank}/npu:{rank}" for rank in range(me.size)]
         older = sharded_tensor.ones(ChunkShardingSpec(0, places), 4, 2)
         mesh, whole = init_device_mesh("npu", (me.size,)), torch.ones(2, 2)
-        with MemoryCheckpoint() as memory:
+        with MemoryCheckpoint(folder := CheckpointFolder(tmp_path / "saved"), every=1) as memory:
             memory.save({"older": older, "newer": distribute_tensor(whole, mesh, [Shard(0)])}, 1)
             older.local_tensor().zero_()
             memory.load({"older": older})
             with pytest.raises(ValueError, match="Only a CheckpointFolder can change the sharding"):
                 memory.load({"newer": distribute_tensor(whole, mesh, [Shard(1)])})
+        assert older.local_tensor().sum().item() == 4
+        older.local_tensor().zero_()
+        folder.load({"older": older})
         return older.local_tensor().sum().item()
 
     assert on("aa", body) == [4, 4]

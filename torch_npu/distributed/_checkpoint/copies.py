@@ -18,14 +18,7 @@ from collections.abc import Iterator
 from concurrent import futures
 from typing import NamedTuple
 
-from torch_npu.distributed._checkpoint.slots import (
-    CONTENT_AT,
-    HEADER,
-    Header,
-    Slot,
-    Slots,
-    Version,
-)
+from torch_npu.distributed._checkpoint.slots import HEADER, Header, Slot, Slots, Version
 from torch_npu.distributed._checkpoint.snapshot import pickled_part
 from torch_npu.distributed._own_address import family_of
 from torch_npu_watchdog import settings, threads
@@ -67,7 +60,7 @@ class Copies:
         """Begins to copy a slot, which must not change until `unfinished` is empty."""
         done: futures.Future[None] = futures.Future()
         self._sending[done] = to
-        header = slot.header
+        header, content = slot.header, slot.content()
         request = _REQUEST.pack(*(kept or (0, 0)), HEADER.pack(*header), _digest(slot))
 
         def attempt() -> bool:
@@ -77,8 +70,7 @@ class Copies:
                     _introduce(connection, to, request)
                 except ConnectionError:
                     return False
-                with open(slot.file, "rb", buffering=0, closefd=False) as file:
-                    connection.sendfile(file, CONTENT_AT, header.size)
+                connection.sendall(content)  # sendfile, which goes page by page, is slower.
                 _read(connection, 1)
                 return True
 

@@ -12,12 +12,14 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.constants import default_pg_timeout
 
 from torch_npu._errors import ErrCode, dist_error
+from torch_npu._torch_private.checkpoint import flatten_state_dict
 from torch_npu.distributed._checkpoint import at_exit, call_signatures
 from torch_npu.distributed._checkpoint.background import BackgroundSave, CachingSavePlanner
 from torch_npu.distributed._checkpoint.state_dicts import (
     InPlaceLoadPlanner,
     RequestedKeys,
     as_dicts,
+    can_copy_to_host,
     check_no_nested_dtensors,
     copy_to_host,
     hand_back,
@@ -121,9 +123,9 @@ class CheckpointFolder:
         mine = step, blocking, call_signatures.of_this_rank()
         call_signatures.check_save(self._planner.ranks.all_gather_object(mine))
         dicts = as_dicts(state)
-        check_no_nested_dtensors(dicts)
+        check_no_nested_dtensors(flat := flatten_state_dict(dicts)[0])
         self._on_first_rank(lambda: self._folders.prepare(step))
-        if blocking:
+        if blocking or not can_copy_to_host(flat):
             save(dicts, checkpoint_id=self._folders.partial(step), **self._ranks())
             self._on_first_rank(lambda: self._folders.publish(step))
             return

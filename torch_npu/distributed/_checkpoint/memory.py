@@ -16,11 +16,7 @@ from torch_npu.distributed._checkpoint.replicas import Replicas, Survey
 from torch_npu.distributed._checkpoint.sigterm import HeldSigterm
 from torch_npu.distributed._checkpoint.slots import Slots
 from torch_npu.distributed._checkpoint.snapshot import Layout, Snapshot, read, restore
-from torch_npu.distributed._checkpoint.state_dicts import (
-    as_dicts,
-    check_no_nested_dtensors,
-    hand_back,
-)
+from torch_npu.distributed._checkpoint.state_dicts import as_dicts, hand_back
 from torch_npu.distributed._checkpoint.write_through import WriteThrough
 from torch_npu_watchdog import settings
 from torch_npu_watchdog.diagnosis.signatures import Signatures
@@ -162,7 +158,6 @@ class MemoryCheckpoint:
         if write_through:
             _check_has_folder(self._folder, "write_through")
         dicts = as_dicts(state)
-        check_no_nested_dtensors(dicts)
         snapshot, disk = Snapshot(dicts), self._disk
         is_due = disk is not None and disk.is_due(step)
         requests = self._agree(step, bool(blocking), snapshot.size, write_through or is_due)

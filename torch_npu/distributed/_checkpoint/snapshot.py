@@ -14,7 +14,13 @@ from torch_npu._torch_private.checkpoint import (
     unflatten_state_dict,
 )
 from torch_npu.distributed._checkpoint.slots import Header, Slot
-from torch_npu.distributed._checkpoint.state_dicts import Keys, RequestedKeys, put_value
+from torch_npu.distributed._checkpoint.state_dicts import (
+    Keys,
+    RequestedKeys,
+    can_copy_to_host,
+    check_no_nested_dtensors,
+    put_value,
+)
 
 _ALIGNMENT = 64
 _Place = tuple[torch.dtype, tuple[int, ...], int]  # The last is the offset.
@@ -33,6 +39,7 @@ class Snapshot:
 
     def __init__(self, state: dict[str, Any]) -> None:
         flat, keys = flatten_state_dict(state)
+        check_no_nested_dtensors(flat)
         index, end = _Index(dict(keys), {}, {}), 0
         self.layout = _layout_of(flat)
         self._parts: list[tuple[torch.Tensor, int]] = []
@@ -116,8 +123,8 @@ def _open(slot: Slot) -> tuple[_Index, memoryview]:
 
 
 def _layout_of(flat: dict[str, Any]) -> Layout | None:
-    if any(isinstance(value, ShardedTensor) for value in flat.values()):
-        return None  # PyTorch cannot copy one to the host.
+    if not can_copy_to_host(flat):
+        return None
     return {name: value._spec for name, value in flat.items() if isinstance(value, DTensor)}
 
 

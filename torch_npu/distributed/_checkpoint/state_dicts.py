@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from torch_npu._errors import ErrCode, dist_error
 from torch_npu._torch_private import tree_leaves
-from torch_npu._torch_private.checkpoint import flatten_state_dict
+from torch_npu._torch_private.checkpoint import ShardedTensor, flatten_state_dict
 
 # The way to a value: a dict's keys as strings, and a list's indices.
 Keys = tuple[str | int, ...]
@@ -54,9 +54,14 @@ def copy_to_host(state: dict[str, Any]) -> Any:
         return stager.stage(state)
 
 
-def check_no_nested_dtensors(state: dict[str, Any]) -> None:
+def can_copy_to_host(flat: dict[str, Any]) -> bool:
+    """PyTorch cannot do that to a ShardedTensor."""
+    return not any(isinstance(value, ShardedTensor) for value in flat.values())
+
+
+def check_no_nested_dtensors(flat: dict[str, Any]) -> None:
     """PyTorch looks into dicts and lists. Of anything else, it pickles one rank's copy."""
-    for name, value in flatten_state_dict(state)[0].items():
+    for name, value in flat.items():
         if not isinstance(value, torch.Tensor) and _holds_shards(value):
             raise ValueError(
                 f"{name!r} is a {type(value).__name__} that holds DTensors, so only one rank's "
