@@ -83,7 +83,7 @@ def main() -> bool:
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=default)
     # With more, a node would be excluded.
     parser.add_argument("--kills", type=int, choices=range(1, 5), default=3)
-    parser.add_argument("--steady", type=float, default=25, help="seconds of calm before each")
+    parser.add_argument("--steady", type=float, default=15, help="seconds of calm before each")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder for the logs")
     args = parser.parse_args()
     if args.fault != "worker" and not set(args.setups) <= set(default):
@@ -91,7 +91,7 @@ def main() -> bool:
     # The first node and the second in turn, in the middle between two writes to the folder.
     steps = range(STEPS_PER_FAULT - 2, STEPS_PER_FAULT * args.kills, STEPS_PER_FAULT)
     plan = [Fault(FAULTS[args.fault], 3 * (at % 2), step) for at, step in enumerate(steps)]
-    medians, is_met = {}, True
+    medians, slowest, is_met = {}, {}, True
     print("| Launcher | Median | Each | Steps repeated | Processes kept | Reads the disk | Loss |")
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as scratch:
@@ -102,7 +102,7 @@ def main() -> bool:
             seconds, repeated, kept = zip(
                 *(cost_of(e["time"], run) for e in run.of("fault")), strict=True
             )
-            medians[setup] = statistics.median(seconds)
+            medians[setup], slowest[setup] = statistics.median(seconds), max(seconds)
             each = ", ".join(f"{value:.1f}" for value in seconds)
             print(
                 f"| {SETUPS[setup]} | {medians[setup]:.1f} s | {each} | {max(repeated)} "
@@ -116,8 +116,8 @@ def main() -> bool:
                 is_met = is_met and run.loss == expected and not run.of("disk")
     if "recovery" in medians and (args.fault != "worker" or "etcd-v3" in medians):
         limit = medians["etcd-v3"] / 2 if args.fault == "worker" else NODE_SECONDS
-        is_fast = medians["recovery"] <= limit
-        print("\nTime of a recovery", against(f"at most {limit:.1f} s", is_fast))
+        is_fast = slowest["recovery"] <= limit
+        print("\nTime of the slowest recovery", against(f"at most {limit:.1f} s", is_fast))
         print("Its steps, processes, disk and loss", against("floors", is_met))
         return is_met and is_fast
     return is_met

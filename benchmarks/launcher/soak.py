@@ -15,6 +15,7 @@ from pathlib import Path
 from benchmarks.launcher.job import LAYOUT, OURS, Cluster
 from benchmarks.launcher.planned import SMALL_MODEL, Fault, Run, train
 from benchmarks.outcome import against, run_benchmark
+from torch_npu_watchdog import files
 
 # When each kind can strike. "join" and "load" are in the recovery from the fault before.
 PHASES = {
@@ -57,6 +58,11 @@ def has_no_growth(name: str, samples: list[list[int]]) -> bool:
         against("no growth", is_flat),
     )
     return is_flat
+
+
+def boards() -> set[Path]:
+    """The watchdog's, which are all that a job keeps in shared memory under a name."""
+    return set(files.private_root("/dev/shm").glob("boards/*"))
 
 
 def report(run: Run, plan: list[Fault], expected: float, witness: int) -> bool:
@@ -104,12 +110,15 @@ def main() -> bool:
         command = [*OURS, *LAYOUT, f"--nnodes={args.nodes}", *cluster.start_etcd()]
         return lambda _: [*command, f"--max-restarts={2 * args.faults}"]
 
+    before = boards()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         calm = train(folder / "undisturbed", launcher, [*options, "--no-recovery"], [], args.nodes)
         env = {"TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC": "10"}
         run = train(folder / "disturbed", launcher, options, plan, args.nodes + 1, 20, **env)
-    return report(run, plan, calm.loss, witness)
+    is_met, left = report(run, plan, calm.loss, witness), boards() - before
+    print(f"Status boards left: {len(left)}", against("none", not left))
+    return is_met and not left
 
 
 if __name__ == "__main__":
