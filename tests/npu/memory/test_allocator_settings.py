@@ -232,8 +232,9 @@ def test_the_manual_lists_exactly_the_options_that_exist():
     with pytest.raises(RuntimeError) as caught:
         set_settings("?")
     options = re.search(r"with keys from (.*)\.", str(caught.value))[1].split(", ")
-    manual = (CHECKOUT / "docs/reference/memory.md").read_text()
-    assert sorted(re.findall(r"^\| `([a-z_0-9]+):", manual, re.MULTILINE)) == options
+    manual = (CHECKOUT / "docs/reference/settings.md").read_text()
+    section = manual.partition("### Allocator options")[2].partition("\n## ")[0]
+    assert sorted(re.findall(r"^\| `(\w+)`", section, re.MULTILINE)) == options
 
 
 def test_the_variable_is_read_at_first_use_and_its_mistakes_name_it():
