@@ -1,6 +1,7 @@
 # Alert rules for torch_npu. Test them with `promtool test rules deploy/alerts_test.yml`.
 #
 # Every node reports a verdict, so the rules about verdicts merge the nodes into one alert.
+# A runbook is a path in the repository. Put the address of your copy before it to get a link.
 groups:
   - name: torch_npu
     rules:
@@ -11,6 +12,7 @@ groups:
         annotations:
           summary: "The watchdog ended job {{ $labels.run_id }}: {{ $labels.kind }}"
           description: Run `torch-npu explain` on one of the job's nodes.
+          runbook: "docs/guides/troubleshooting.md#{{ $labels.kind }}"
 
       - alert: TorchNpuRankSuspect
         expr: max by (run_id, rank, kind) (torch_npu_rank_suspect{kind!="straggler"}) == 1
@@ -19,6 +21,7 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} of job {{ $labels.run_id }} is suspect: {{ $labels.kind }}"
           description: Run `torch-npu explain` on one of the job's nodes.
+          runbook: "docs/guides/troubleshooting.md#{{ $labels.kind }}"
 
       - alert: TorchNpuStraggler
         expr: max by (run_id, rank) (torch_npu_rank_suspect{kind="straggler"}) == 1
@@ -28,6 +31,7 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} of job {{ $labels.run_id }} keeps the others waiting"
           description: Compare its device, input and host load with those of the other ranks.
+          runbook: docs/guides/troubleshooting.md#straggler
 
       # Ranks may finish at different times, and take a moment to start.
       - alert: TorchNpuRankDown
@@ -38,6 +42,7 @@ groups:
         annotations:
           summary: "Rank {{ $labels.rank }} of job {{ $labels.run_id }} has no heartbeat"
           description: Run `torch-npu status` on its node.
+          runbook: docs/guides/troubleshooting.md#a-rank-is-down
 
       - alert: TorchNpuCollectiveStuck
         expr: max by (run_id, group) (torch_npu_collective_pending_seconds) > 300
@@ -46,3 +51,4 @@ groups:
         annotations:
           summary: "Group {{ $labels.group }} of job {{ $labels.run_id }} has waited for over 5 minutes"
           description: Run `torch-npu status` on one of the job's nodes.
+          runbook: docs/guides/troubleshooting.md#a-collective-is-stuck

@@ -22,6 +22,7 @@ tests:
             exp_annotations:
               summary: "The watchdog ended job r: dead"
               description: Run `torch-npu explain` on one of the job's nodes.
+              runbook: docs/guides/troubleshooting.md#dead
       - eval_time: 15s
         alertname: TorchNpuRankSuspect
         exp_alerts:
@@ -29,6 +30,7 @@ tests:
             exp_annotations:
               summary: "Rank 3 of job r is suspect: dead"
               description: Run `torch-npu explain` on one of the job's nodes.
+              runbook: docs/guides/troubleshooting.md#dead
       - { eval_time: 45s, alertname: TorchNpuJobFailed }
       - { eval_time: 45s, alertname: TorchNpuRankSuspect }
 
@@ -50,6 +52,7 @@ tests:
             exp_annotations:
               summary: Rank 1 of job r keeps the others waiting
               description: Compare its device, input and host load with those of the other ranks.
+              runbook: docs/guides/troubleshooting.md#straggler
 
   - name: a rank that has finished, or is briefly silent, is not down
     interval: 15s
@@ -75,6 +78,7 @@ tests:
             exp_annotations:
               summary: Rank 1 of job r has no heartbeat
               description: Run `torch-npu status` on its node.
+              runbook: docs/guides/troubleshooting.md#a-rank-is-down
 
   - name: a long wait is one alert for its group
     interval: 1m
@@ -94,3 +98,4 @@ tests:
             exp_annotations:
               summary: Group 0 of job r has waited for over 5 minutes
               description: Run `torch-npu status` on one of the job's nodes.
+              runbook: docs/guides/troubleshooting.md#a-collective-is-stuck
