@@ -9,8 +9,8 @@ import torch
 import torch_npu
 import torch_npu_watchdog
 
-# Importing it would patch this process, and it exports nothing.
-LEFT_OUT = {"torch_npu.contrib.transfer_to_npu"}
+# Importing the first would patch this process, and it exports nothing. The second needs torchft.
+LEFT_OUT = {"torch_npu.contrib.transfer_to_npu", "torch_npu.distributed.torchft"}
 
 
 def public_modules(package):

@@ -4,8 +4,11 @@ Every `import torch` loads this, so the rest is imported only when a group needs
 """
 
 import atexit
+import contextlib
+import contextvars
 import os
 import sys
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +20,24 @@ from torch_npu._errors import ErrCode, dist_error
 if TYPE_CHECKING:
     from torch_npu_watchdog.board.records import Trace
 
+_may_begin_job = contextvars.ContextVar("may_begin_job", default=True)
+
 
 def register() -> None:
     """Gives the extension its callbacks, and has the groups finished at exit."""
     _c10d._set_job_joiner(_join_job)
     _c10d._dump_hccl_trace, _c10d._dump_hccl_trace_json = _dump_hccl_trace, _dump_hccl_trace_json
     atexit.register(lambda: _finish_groups(getattr(sys, "last_value", None)))
+
+
+@contextlib.contextmanager
+def without_new_job() -> Iterator[None]:
+    """A group that this thread makes inside is not watched, unless a job has all of its ranks."""
+    before = _may_begin_job.set(False)
+    try:
+        yield
+    finally:
+        _may_begin_job.reset(before)
 
 
 class _Publisher:
@@ -47,6 +62,8 @@ def _join_job(
     store: Any, name: str, ranks: list[int], rank: int, is_default: bool, timeout: timedelta
 ) -> tuple[bytes, list[int], bool]:
     """Gives the board, the job's ranks, and whether the job outlasts this group."""
+    if not _may_begin_job.get():
+        return b"", [], False
     from torch_npu_watchdog import settings
     from torch_npu_watchdog.rank import job as jobs
     from torch_npu_watchdog.rank.missing_ranks import RendezvousError
