@@ -61,9 +61,10 @@ struct KnownCode {
   py::object code;  // Held, so that its address is not used again.
   hccl::CallSite site;
   Origin origin;
+  ska::flat_hash_map<int, int> lines{};  // By instruction. Python would search for each.
 };
 
-const KnownCode& look_up(PyFrameObject* frame) {
+KnownCode& look_up(PyFrameObject* frame) {
   static auto& known = *new ska::flat_hash_map<PyObject*, KnownCode>;
   const py::object code = own(PyFrame_GetCode(frame));
   if (const auto found = known.find(code.ptr()); found != known.end()) return found->second;
@@ -73,6 +74,12 @@ const KnownCode& look_up(PyFrameObject* frame) {
                   origin_of(*site.file, *intern(py::str(globals.attr("get")("__name__", ""))))};
   if (known.size() >= kMostCodeObjects) std::exchange(known, {}).clear();
   return known.emplace(code.ptr(), std::move(entry)).first->second;
+}
+
+int line_of(PyFrameObject* frame) {
+  int& line = look_up(frame).lines[PyFrame_GetLasti(frame)];
+  if (line == 0) line = PyFrame_GetLineNumber(frame);
+  return line;
 }
 
 }  // namespace
@@ -96,7 +103,7 @@ hccl::CallSite find_call_site() {
     }
     frame = origin == Origin::kUser ? py::object() : own(PyFrame_GetBack(current));
   }
-  if (chosen) site.line = PyFrame_GetLineNumber(reinterpret_cast<PyFrameObject*>(chosen.ptr()));
+  if (chosen) site.line = line_of(reinterpret_cast<PyFrameObject*>(chosen.ptr()));
   site.label = label;
   site.is_checkpoint = is_checkpoint;
   return site;

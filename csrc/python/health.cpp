@@ -1,7 +1,7 @@
 #include "core/runtime/errors.h"
 #include "distributed/backend/process_group.h"
 #include "python/bindings.h"
-#include "util/os.h"
+#include "util/cgroup.h"
 
 namespace npu::python {
 namespace {

@@ -78,11 +78,6 @@ uint64_t inode_of(const char* path) {
   return stat(path, &status) == 0 ? status.st_ino : 0;
 }
 
-uint64_t limit_in(const std::filesystem::path& file) {
-  uint64_t limit = 0;
-  return std::ifstream(file) >> limit ? limit : UINT64_MAX;
-}
-
 }  // namespace
 
 Fd::Fd(int number, const char* action) : number_(number) {
@@ -180,24 +175,6 @@ std::map<int, uint64_t> open_sockets() {
 void keep_from_children(int socket, uint64_t inode) {
   std::lock_guard lock(owned().mutex);
   owned().foreign_sockets[socket] = inode;
-}
-
-uint64_t usable_memory() {
-  uint64_t limit = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * getpagesize();
-  // Lines read "id:controllers:/path". A limit may stand on the group or on any ancestor.
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const bool unified = line.starts_with("0::");
-    if (!unified && line.find(":memory:") == line.npos) continue;
-    std::filesystem::path folder = unified ? "/sys/fs/cgroup" : "/sys/fs/cgroup/memory";
-    const char* file = unified ? "memory.max" : "memory.limit_in_bytes";
-    limit = std::min(limit, limit_in(folder / file));
-    for (const auto& part : std::filesystem::path(line.substr(line.find('/') + 1))) {
-      folder /= part;
-      limit = std::min(limit, limit_in(folder / file));
-    }
-  }
-  return limit;
 }
 
 }  // namespace npu

@@ -72,7 +72,4 @@ std::string loopback_identity();
 // kernel, container, user and TORCH_NPU_NODE_ID.
 std::string node_identity();
 
-// Physical memory, or the limit of this process's control group if that is lower.
-uint64_t usable_memory();
-
 }  // namespace npu

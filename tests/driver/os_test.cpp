@@ -5,11 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "check.h"
-#include "driver/host/collectives/spin_wait.h"
-#include "driver/host/runtime/machine.h"
 
 namespace npu::test {
 
@@ -28,12 +24,6 @@ TEST(files_with_one_inode_number_get_mappings_of_their_own) {
     check(mappings.emplace_back(Mapping::of(file, Mapping::kReadWrite))->size() == size);
     check(Mapping::of(file, Mapping::kReadWrite) == mappings.back());
   }
-}
-
-TEST(ranks_are_counted_against_the_cores_that_any_of_them_may_use) {
-  check(!host::outnumber_cores({"11", "11"}) && host::outnumber_cores({"11", "11", "01"}));
-  check(!host::outnumber_cores({"1", "01", "0001"}) && host::outnumber_cores({"001", "001"}));
-  check(std::ranges::count(host::own_cores(), '1') == host::machine_properties(0).cube_cores);
 }
 
 }  // namespace npu::test

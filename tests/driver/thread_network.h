@@ -24,28 +24,31 @@ class ThreadNetwork final : public driver::Network {
  public:
   ThreadNetwork(Wires& wires, int rank) : wires_(wires), rank_(rank) {}
 
-  void exchange(const std::optional<Message>& send,
-                const std::optional<Message>& receive) override {
+  void exchange(const Messages& sends, const Messages& receives) override {
     std::unique_lock lock(wires_.mutex);
-    const std::tuple out(rank_, send ? send->peer : -1, send ? send->channel : 0);
+    const auto out = [&](const Message& send) {
+      return std::tuple(rank_, send.peer, send.channel);
+    };
     const auto await = [&](int peer, auto holds) {
       wires_.changed.notify_all();
       wires_.changed.wait(lock,
                           [&] { return holds() || wires_.closed[peer] || wires_.closed[rank_]; });
       if (holds()) return;
-      wires_.offers.erase(out);
+      for (const Message& send : sends) wires_.offers.erase(out(send));
       throw std::runtime_error("connection lost");
     };
-    if (send) check(wires_.offers.emplace(out, *send).second);
-    if (receive) {
-      const std::tuple in(receive->peer, rank_, receive->channel);
-      await(receive->peer, [&] { return wires_.offers.contains(in); });
+    for (const Message& send : sends) check(wires_.offers.emplace(out(send), send).second);
+    for (const Message& receive : receives) {
+      const std::tuple in(receive.peer, rank_, receive.channel);
+      await(receive.peer, [&] { return wires_.offers.contains(in); });
       const Message offer = wires_.offers.extract(in).mapped();
-      check(offer.bytes <= receive->bytes);
-      std::memcpy(receive->data, offer.data, offer.bytes);
+      check(offer.bytes <= receive.bytes);
+      std::memcpy(receive.data, offer.data, offer.bytes);
       wires_.changed.notify_all();
     }
-    if (send) await(send->peer, [&] { return !wires_.offers.contains(out); });
+    for (const Message& send : sends) {
+      await(send.peer, [&] { return !wires_.offers.contains(out(send)); });
+    }
   }
 
   void close() override {

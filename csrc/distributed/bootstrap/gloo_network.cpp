@@ -31,18 +31,18 @@ class GlooNetwork final : public driver::Network {
  public:
   explicit GlooNetwork(c10::intrusive_ptr<c10d::Backend> gloo) : gloo_(std::move(gloo)) {}
 
-  void exchange(const std::optional<Message>& send,
-                const std::optional<Message>& receive) override {
+  void exchange(const Messages& sends, const Messages& receives) override {
     std::unique_lock lock(mutex_);
     const c10::intrusive_ptr<c10d::Backend> gloo = gloo_;
     if (!gloo) throw closed();
     std::vector<WorkPtr> works;
-    for (const auto* message : {&receive, &send}) {
-      if (!*message) continue;
-      const auto [peer, channel, data, bytes] = **message;
-      std::vector<at::Tensor> buffer{at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte)};
-      works.push_back(message == &send ? gloo->send(buffer, peer, channel)
-                                       : gloo->recv(buffer, peer, channel));
+    for (const bool is_send : {false, true}) {
+      for (const auto& [peer, channel, data, bytes] : is_send ? sends : receives) {
+        std::vector<at::Tensor> buffer{
+            at::from_blob(data, {static_cast<int64_t>(bytes)}, at::kByte)};
+        works.push_back(is_send ? gloo->send(buffer, peer, channel)
+                                : gloo->recv(buffer, peer, channel));
+      }
     }
     const auto entry = pending_.insert(pending_.end(), &works);
     lock.unlock();

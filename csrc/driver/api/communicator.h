@@ -27,11 +27,11 @@ class Network {
     void* data;
     size_t bytes;  // To receive: at least the size of what is sent.
   };
+  using Messages = std::vector<Message>;
 
   virtual ~Network() = default;
-  // Blocks until both have ended. Throws when a connection is lost or close() is called.
-  virtual void exchange(const std::optional<Message>& send,
-                        const std::optional<Message>& receive) = 0;
+  // Blocks until all have ended. Throws when a connection is lost or close() is called.
+  virtual void exchange(const Messages& sends, const Messages& receives) = 0;
   // From any thread. Peers see their connections drop.
   virtual void close() = 0;
 };

@@ -5,6 +5,7 @@
 #include "driver/host/collectives/communicator.h"
 #include "driver/host/faults/faults.h"
 #include "driver/host/runtime/device.h"
+#include "util/cgroup.h"
 #include "util/settings.h"
 
 namespace npu::host {

@@ -43,6 +43,23 @@ def test_every_collective_at_every_size(nodes, async_op):
     run_on(nodes, body)
 
 
+@pytest.mark.host_only
+@pytest.mark.parametrize("nodes", ["aabb", "abca"])
+def test_an_all_to_all_mixes_pieces_in_frames_with_pieces_from_rank_to_rank(nodes):
+    def piece(source, destination):
+        count = [0, 5, 131_071, 131_072, 200_001][(2 * source + destination) % 5]  # 512 KiB.
+        return torch.arange(count, dtype=torch.int32) + 1000 * source + destination
+
+    def body(me):
+        inputs = [piece(me.rank, peer).npu() for peer in range(me.size)]
+        expected = [piece(peer, me.rank) for peer in range(me.size)]
+        outputs = [torch.zeros_like(each).npu() for each in expected]
+        dist.all_to_all(outputs, inputs)
+        assert torch.equal(torch.cat(outputs).cpu(), torch.cat(expected))
+
+    run_on(nodes, body)
+
+
 @pytest.mark.parametrize(
     ("nodes", "instructions"),
     [

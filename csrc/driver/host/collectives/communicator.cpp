@@ -74,7 +74,8 @@ class Communicator final : public driver::Communicator {
       pending_peers.awaited.push_back(rank);
       if (gone) pending_peers.gone.push_back(rank);
     }
-    const int node = control.header().awaited_node.load() - 1;
+    int node = group_->collectives.awaited_node;
+    if (node < 0) node = control.header().awaited_node.load() - 1;
     if (node >= 0 && node < topology.node_count()) pending_peers.awaited = topology.members[node];
     return pending_peers;
   }

@@ -6,6 +6,7 @@
 #include <span>
 
 #include "driver/host/collectives/signature.h"
+#include "driver/host/collectives/spin_wait.h"
 #include "driver/host/runtime/futex_condition.h"
 #include "driver/host/runtime/machine.h"
 #include "util/error.h"
@@ -74,6 +75,7 @@ struct alignas(kCacheLine) ControlHeader {
 
   alignas(kCacheLine) FutexCondition barriers;
   alignas(kCacheLine) std::atomic<uint32_t> state;
+  YieldBackoff yields;
   std::atomic<int32_t> awaited_node;  // Plus one; 0 while the leader is not on the network.
   Code failure_code;
   char failure_text[2048];

@@ -5,6 +5,7 @@
 
 #include "driver/host/collectives/copy.h"
 #include "driver/host/collectives/frame_channel.h"
+#include "driver/host/collectives/network.h"
 
 namespace npu::host {
 namespace {
@@ -12,6 +13,9 @@ namespace {
 using driver::Kind;
 using driver::Operation;
 using driver::Reduction;
+
+// A smaller one costs less as a part of a frame than as a message of its own.
+constexpr size_t kLeastDirectBytes = kFrameBytes;
 
 // One piece of the sequence from one node to another.
 struct Route {
@@ -32,8 +36,10 @@ class CrossNodeCollective {
 
   void lead();
   void follow();
+  void exchange_large_pieces();
 
  private:
+  bool goes_directly(uint64_t count) const;
   std::vector<Route> routes(int from, int to) const;
   void unpack(const Delivery& delivery) const;
 
@@ -86,6 +92,13 @@ void for_window(const std::vector<Route>& routes, uint64_t begin, uint64_t count
   }
 }
 
+bool CrossNodeCollective::goes_directly(uint64_t count) const {
+  const Kind kind = operation_.kind;
+  const bool is_for_one =
+      kind == Kind::kAllToAll || kind == Kind::kGather || kind == Kind::kScatter;
+  return is_for_one && count * element_ >= kLeastDirectBytes;
+}
+
 // One of the two nodes is this one, and its descriptors give the counts.
 std::vector<Route> CrossNodeCollective::routes(int from, int to) const {
   const Kind kind = operation_.kind;
@@ -95,9 +108,9 @@ std::vector<Route> CrossNodeCollective::routes(int from, int to) const {
   for (int source : topology_.members[from]) {
     for (int destination : topology_.members[to]) {
       if (!descriptors_.signature().flows(source, destination)) continue;
-      found.push_back({source, destination, shared,
-                       from == topology_.node ? descriptors_.offered(source, destination)
-                                              : descriptors_.expected(destination, source)});
+      const uint64_t count = from == topology_.node ? descriptors_.offered(source, destination)
+                                                    : descriptors_.expected(destination, source);
+      if (!goes_directly(count)) found.push_back({source, destination, shared, count});
       if (shared) break;
     }
     if (operation_.reduction != Reduction::kNone) break;  // The node speaks as one.
@@ -132,6 +145,27 @@ void CrossNodeCollective::lead() {
   operation_.reduction == Reduction::kNone ? move_data() : reduce_data();
   if (!has_unpublished_) open_delivery().count = 0;
   publish(/*is_last=*/true);
+}
+
+// The leaders have compared the counts by now, so both ends of a piece take the same way.
+void CrossNodeCollective::exchange_large_pieces() {
+  const auto pieces = [&](int node, bool sends) {
+    Messages found;
+    for (const int peer : topology_.members[node]) {
+      const int source = sends ? topology_.rank : peer, destination = sends ? peer : topology_.rank;
+      if (!descriptors_.signature().flows(source, destination)) continue;
+      const auto [data, count] = span_for(sends ? operation_.inputs : operation_.outputs, peer);
+      if (goes_directly(count)) found.push_back({peer, kPieceChannel, data, count * element_});
+    }
+    return found;
+  };
+  for (int step = 1; step < topology_.node_count(); ++step) {
+    const Messages sends = pieces(ahead(step), true), receives = pieces(behind(step), false);
+    if (sends.empty() && receives.empty()) continue;
+    group_.collectives.awaited_node = receives.empty() ? ahead(step) : behind(step);
+    exchange_or_throw(group_, operation_.kind, sends, receives);
+  }
+  group_.collectives.awaited_node = -1;
 }
 
 void CrossNodeCollective::move_data() {
@@ -256,6 +290,7 @@ void CrossNodeCollective::publish(bool is_last) {
 void cross_nodes(Group& group, const Operation& operation, const Descriptors& descriptors) {
   CrossNodeCollective collective(group, operation, descriptors);
   group.topology().slot == 0 ? collective.lead() : collective.follow();
+  collective.exchange_large_pieces();
 }
 
 }  // namespace npu::host

@@ -1,8 +1,9 @@
 // The part of a collective that crosses nodes.
 //
-// Only each node's leader uses the network. What one node has for another is a sequence of pieces,
+// What one node has for another is a sequence of pieces,
 // reduced over the node first if the collective reduces. Leaders exchange those sequences pair by
 // pair, in frames of fixed size, and deliver each frame to their node through the control block.
+// A large piece that only one rank wants gains nothing by that, and goes from rank to rank instead.
 #pragma once
 
 #include "driver/host/collectives/descriptors.h"

@@ -2,14 +2,9 @@
 
 #include <cstring>
 
+#include "driver/host/collectives/network.h"
+
 namespace npu::host {
-namespace {
-
-using Message = driver::Network::Message;
-
-constexpr int kCollectiveChannel = 0;
-
-}  // namespace
 
 size_t FrameChannel::header_bytes(int node, bool first) const {
   static_assert(sizeof(Signature) <= kCacheLine);
@@ -62,29 +57,18 @@ void FrameChannel::check_header(int from, const std::byte* frame) const {
 
 std::byte* FrameChannel::exchange(int to, size_t bytes, int from, bool expects, bool first,
                                   std::byte* frame) {
-  std::optional<Message> send, receive;
+  Messages send, receive;
   if (first || bytes > 0) {
-    send = {topology_.members[to].front(), kCollectiveChannel,
-            group_.collectives.outgoing_frame.data(), header_bytes(to, first) + bytes};
+    send = {{topology_.members[to].front(), kFrameChannel, group_.collectives.outgoing_frame.data(),
+             header_bytes(to, first) + bytes}};
   }
   if (first || expects) {
-    receive = {topology_.members[from].front(), kCollectiveChannel, frame, kFrameCapacity};
+    receive = {{topology_.members[from].front(), kFrameChannel, frame, kFrameCapacity}};
   }
   group_.check();  // A rank that left early may have reused the buffer that was just read.
   std::atomic<int32_t>& awaited = group_.control().header().awaited_node;
-  awaited = (receive ? from : to) + 1;
-  try {
-    group_.network().exchange(send, receive);
-  } catch (const std::exception&) {
-    group_.check();
-    std::vector<int> ranks = topology_.members[from];
-    if (to != from)
-      ranks.insert(ranks.end(), topology_.members[to].begin(), topology_.members[to].end());
-    throw dist_error(Code::kHccl, name_of(descriptors_.signature().kind), " in group '",
-                     group_.name(),
-                     "' lost its connection to another node. A rank there has exited, failed or ",
-                     "destroyed the group: see the output of ", group_.name_ranks(ranks), ".");
-  }
+  awaited = (receive.empty() ? to : from) + 1;
+  exchange_or_throw(group_, descriptors_.signature().kind, send, receive);
   awaited = 0;
   if (first) check_header(from, frame);
   return frame + header_bytes(from, first);

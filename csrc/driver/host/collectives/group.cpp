@@ -4,6 +4,8 @@
 #include <cstring>
 #include <thread>
 
+#include "util/cgroup.h"
+
 namespace npu::host {
 
 std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
@@ -19,7 +21,7 @@ std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
     if (identities.back().starts_with(machine)) cores_here.push_back(cores);
   }
   // Now, since the default group has all the ranks but may never run an operation.
-  if (outnumber_cores(cores_here)) SpinWait::set_oversubscribed();
+  set_wait_policy(choose_wait_policy(cores_here, cpu_quota()));
   Topology topology(identities, spec.rank);
   for (const std::vector<int>& members : topology.members) {
     if (members.size() > kMostDevices) {

@@ -68,6 +68,7 @@ class Group {
     uint64_t started = 0;
     std::vector<std::byte> outgoing_frame;
     std::vector<std::byte> partial_result;
+    std::atomic<int> awaited_node{-1};  // By this rank alone. Any thread may read it.
   } collectives;
 
  private:
@@ -103,7 +104,7 @@ class Group {
 template <typename Condition>
 bool Group::await(FutexCondition& condition, Condition holds, Deadline pause) {
   const auto holds_or_ended = [&] { return holds() || has_ended(); };
-  for (SpinWait timeout; !holds_or_ended() && timeout.spin();) {
+  for (SpinWait moment(control_.header().yields); !holds_or_ended() && moment.spin();) {
   }
   if (!condition.wait(holds_or_ended, pause)) return false;
   if (!holds()) throw_ending();

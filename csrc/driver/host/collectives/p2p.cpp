@@ -4,17 +4,14 @@
 #include <cstring>
 
 #include "driver/host/collectives/link_faults.h"
+#include "driver/host/collectives/network.h"
 
 namespace npu::host {
 namespace {
 
 using driver::Kind;
 using P2pState = Group::P2pState;
-using Message = driver::Network::Message;
 
-// Network channels, by the role of the rank that writes. Collectives use 0.
-constexpr int kFromSender = 1;
-constexpr int kFromReceiver = 2;
 constexpr size_t kLargestMessage = 64 << 20;
 
 Channel& channel_of(const Group& group, Kind kind, int peer) {
@@ -70,8 +67,7 @@ void P2pTask::receive_locally() {
 
 void P2pTask::cross_network() {
   std::atomic<P2pState>& p2p_state = group_->p2p_state(operation_.kind, peer_);
-  const auto exchange = [&](const std::optional<Message>& send,
-                            const std::optional<Message>& receive) {
+  const auto exchange = [&](const Messages& send, const Messages& receive) {
     try {
       group_->network().exchange(send, receive);
     } catch (const std::exception&) {
@@ -82,13 +78,13 @@ void P2pTask::cross_network() {
   };
   p2p_state = P2pState::kWaiting;
   Signature mine = signature_, theirs{};
-  exchange(Message{peer_, sends_ ? kFromSender : kFromReceiver, &mine, sizeof(mine)},
-           Message{peer_, sends_ ? kFromReceiver : kFromSender, &theirs, sizeof(theirs)});
+  exchange({{peer_, sends_ ? kFromSender : kFromReceiver, &mine, sizeof(mine)}},
+           {{peer_, sends_ ? kFromReceiver : kFromSender, &theirs, sizeof(theirs)}});
   verify(theirs);
   for (size_t done = 0; done < bytes_; done += kLargestMessage) {
-    const Message part{peer_, kFromSender, static_cast<std::byte*>(span_.data) + done,
-                       std::min(kLargestMessage, bytes_ - done)};
-    sends_ ? exchange(part, std::nullopt) : exchange(std::nullopt, part);
+    const Messages part{{peer_, kFromSender, static_cast<std::byte*>(span_.data) + done,
+                         std::min(kLargestMessage, bytes_ - done)}};
+    sends_ ? exchange(part, {}) : exchange({}, part);
   }
   p2p_state = P2pState::kIdle;
 }

@@ -134,12 +134,24 @@ template <size_t kCount, typename In, typename Wide, typename Out, typename Comb
   convert_block<kCount>(static_cast<Out*>(job.destination) + start, total);
 }
 
+// The processor's own prefetcher follows only a few sources, and stops at the end of each page.
+[[gnu::always_inline]] inline void prefetch(const ReduceJob& job, size_t offset, size_t bytes) {
+  constexpr size_t kAhead = 512, kLine = 64;
+  for (int source = 0; source < job.source_count; ++source) {
+    const uintptr_t next = reinterpret_cast<uintptr_t>(job.sources[source]) + offset + kAhead;
+    for (size_t line = 0; line < bytes; line += kLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next + line));
+    }
+  }
+}
+
 // The job is a copy, so that the compiler knows that no store changes it.
 template <typename In, typename Wide = In, typename Out = In, typename Combine>
 void reduce_all(const ReduceJob job, Combine combine) {
   constexpr size_t kBlock = 256 / sizeof(Wide);
   size_t start = 0;
   for (; start + kBlock <= job.count; start += kBlock) {
+    prefetch(job, start * sizeof(In), kBlock * sizeof(In));
     reduce_block<kBlock, In, Wide, Out>(job, start, combine);
   }
   for (; start < job.count; ++start) reduce_block<1, In, Wide, Out>(job, start, combine);

@@ -1,3 +1,5 @@
+// Gives the peers a moment to arrive before a thread goes to sleep. A sleep and its wake-up cost
+// more than a small collective, above all when they leave a core idle.
 #pragma once
 
 #include <string>
@@ -7,19 +9,43 @@
 
 namespace npu::host {
 
+// From the least crowded machine to the most.
+enum class WaitPolicy {
+  kSpin,
+  kYield,  // Ranks outnumber cores, so spinning would take the core that a peer needs.
+  kSleep,  // They could use up the control group's quota, and waiting must spend none of it.
+};
+
 // A digit for each core up to the last that this thread may run on: 1 if it may, and 0 if not.
 std::string own_cores();
-// Takes that of each rank of one machine.
-bool outnumber_cores(const std::vector<std::string>& cores_by_rank);
+// Takes that of each rank of one machine, and the quota in cores.
+WaitPolicy choose_wait_policy(const std::vector<std::string>& cores_by_rank, double quota);
+// For the whole process, since a small group shares the cores with all other ranks too. The policy
+// for the more crowded machine stays.
+void set_wait_policy(WaitPolicy policy);
+WaitPolicy wait_policy();
 
-// Gives a peer a moment to arrive before the thread goes to sleep. Returns false when that is over.
-class SpinWait {
+// A yield gives a thread that computes its whole time slice, where a sleeper would be woken at
+// once. So when yields keep coming back late, a node's ranks do without them for a while. Valid
+// when zeroed; any rank may use it at any time.
+class YieldBackoff {
  public:
-  bool spin();
-  // Call when ranks outnumber cores: spinning would then take the core that the peer needs.
-  static void set_oversubscribed();
+  bool allows_yield(Deadline now) const { return now >= until_.load(std::memory_order_relaxed); }
+  void note_yield(Deadline begin, Deadline end);
 
  private:
+  std::atomic<Deadline> until_{};
+  std::atomic<Clock::duration> length_{};
+};
+
+class SpinWait {
+ public:
+  explicit SpinWait(YieldBackoff& backoff) : backoff_(backoff) {}
+  // False when the moment is over.
+  bool spin();
+
+ private:
+  YieldBackoff& backoff_;
   unsigned rounds_ = 0;
   Deadline until_{};
 };
