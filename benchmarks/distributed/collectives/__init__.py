@@ -1,0 +1,1 @@
+"""The benchmark of collectives. `__main__.py` describes it."""

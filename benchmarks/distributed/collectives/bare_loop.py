@@ -1,0 +1,64 @@
+"""Ranks that read each other's buffers and do nothing else: what the machine itself allows."""
+
+import ctypes
+import functools
+import itertools
+import mmap
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from benchmarks.distributed.collectives.turn import BUILD, CORES, OPERATIONS, Turn
+from torch_npu._local_job import Member
+from torch_npu.cli._bench.measure import Result
+from torch_npu.cli._bench.process_group import GroupCommunicator
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    BUILD.mkdir(parents=True, exist_ok=True)
+    command = ["c++", "-std=c++20", "-O3", "-march=native", "-shared", "-fPIC"]
+    source = Path(__file__).with_suffix(".cpp")
+    subprocess.run([*command, source, "-o", BUILD / "bare_loop.so"], check=True, timeout=300)
+    return ctypes.CDLL(str(BUILD / "bare_loop.so"))
+
+
+class _Communicator(GroupCommunicator):
+    """`memory` has a row for each rank with its two buffers, and then one for the barrier."""
+
+    def __init__(self, member: Member, memory: torch.Tensor) -> None:
+        super().__init__(member, torch.device("cpu"))
+        self._memory = memory
+        self._buffers = itertools.cycle(memory[self.rank])
+
+    def copy_in(self, values: torch.Tensor) -> torch.Tensor:
+        return next(self._buffers)[: values.nbytes].view(values.dtype).copy_(values)
+
+    def bind(self, op: str, output: torch.Tensor, source: torch.Tensor) -> Callable[[], object]:
+        stride = self._memory.stride(0)
+        call = (ctypes.c_int64 * 10)(  # As in bare_loop.cpp.
+            (*OPERATIONS, "barrier").index(op),
+            self.rank,
+            self._ranks,
+            self._ranks > CORES,
+            output.dtype == torch.bfloat16,
+            max(output.nbytes, source.nbytes),
+            stride,
+            self._memory[-1].data_ptr(),
+            *(each.data_ptr() - self.rank * stride for each in (output, source)),
+        )
+        return functools.partial(_library().run, call)
+
+    def barrier(self) -> None:
+        self.bind("barrier", self._memory, self._memory)()
+
+
+def run(turn: Turn) -> list[Result]:
+    """Measures the turn's cases."""
+    _library()
+    size = -(-max(case.size for case in turn.cases) // mmap.PAGESIZE) * mmap.PAGESIZE
+    shared = mmap.mmap(-1, (turn.ranks + 1) * 2 * size)
+    memory = torch.frombuffer(shared, dtype=torch.uint8).view(-1, 2, size)
+    return turn.on_forked_ranks(lambda member: turn.measure(_Communicator(member, memory)))
