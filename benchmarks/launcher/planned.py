@@ -64,7 +64,8 @@ def train(
     with Cluster(folder) as cluster:
         (folder / "plan.json").write_text(json.dumps(plan))
         report, command_of = folder / "report.json", launcher(cluster)
-        script = [str(Path(__file__).with_name("faults_rank.py")), *options]
+        name = "faults_rank.py" if "--no-recovery" in options else "restartable_rank.py"
+        script = [str(Path(__file__).with_name(name)), *options]
         script += [f"--checkpoints={folder}/checkpoints", f"--report={report}"]
         env["LAUNCHER_BENCHMARK_FOLDER"] = str(folder)
         seen_running: dict[int, float] = {}

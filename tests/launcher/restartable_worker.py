@@ -1,4 +1,4 @@
-"""Trains with FSDP2 through faults, each of which strikes once. Arguments: KIND:RANK:STEP."""
+"""Trains with FSDP2 through faults, each of which strikes once. Arguments: KIND:RANK:STEP, uce."""
 
 import os
 import signal
@@ -33,7 +33,7 @@ def error_of(outputs, inputs):
 
 def strike(step):
     """Step 0 is before the group is made, and is spared in generation 0."""
-    for fault in sys.argv[1:]:
+    for fault in (each for each in sys.argv[1:] if each != "uce"):
         kind, rank, at = fault.split(":")
         if kind == "stall" and int(at) == step and not (FOLDER / fault).exists():
             dist.barrier()
@@ -85,6 +85,11 @@ class Training:
 def train():
     assert "TORCH_NPU_LAUNCHER_SOCKET" not in os.environ
     strike(0)
+    if "uce" in sys.argv and (RANK, os.environ["TORCH_NPU_GENERATION"]) == (1, "0"):
+        if os.environ["TORCH_NPU_DRIVER"] == "cann":
+            os.environ["CANN_DOUBLE_INJECT"] = "task:aclnnTanh=507053@4"
+        else:
+            os.environ["TORCH_NPU_FAULTS"] = "uce:device=1,after=150"
     torch.npu.set_device(int(os.environ["LOCAL_RANK"]))
     held = torch.npu.memory_allocated()
     dist.init_process_group("hccl")

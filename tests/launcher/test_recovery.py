@@ -74,6 +74,16 @@ def test_only_a_killed_worker_is_replaced_and_at_most_a_step_is_lost(job, undist
     assert "Traceback" not in next(job.folder.glob("logs/*/attempt_0/0/stderr.log")).read_text()
 
 
+@pytest.mark.both_drivers
+def test_a_device_error_costs_only_its_own_worker(job, undisturbed):
+    node = job.start("a", "--nproc-per-node=2", *PATIENT, WORKER, "uce", **COLD)
+    assert_exits(0, node)
+    first, second = job.working(2), job.working(2, after=0)
+    assert "UCE ERROR" in node.outcome().stderr
+    assert kept(first, second) == [True, False] and second[0]["done"] > 0
+    assert final_losses(job) == undisturbed
+
+
 @long
 def test_a_stall_a_freeze_and_a_kill_during_the_recovery_cost_only_the_culprit(job, undisturbed):
     faults = ["stall:1:2", "wait:1:4", "kill:1:0"]

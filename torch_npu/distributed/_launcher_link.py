@@ -49,9 +49,12 @@ class LauncherLink:
         self._send(FAILED + failure.partition("\n")[0][:2000].encode(errors="replace"))
         return self._messages.get() == STOP
 
+    def say_ready(self) -> None:
+        """The worker has unwound."""
+        self._send(READY)
+
     def await_next_generation(self) -> None:
         """Takes on its variables and log files."""
-        self._send(READY)
         if not (message := self._messages.get()):
             raise SystemExit("error: this worker has lost its launcher")
         assignment = json.loads(message)

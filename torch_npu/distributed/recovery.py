@@ -66,6 +66,9 @@ def _call_until_done(call: Callable[[], _T], link: LauncherLink) -> _T:
             if not link.asks_to_unwind(traceback.format_exception_only(error)[0]):
                 raise
         _unwind()  # Only now, as the error's frames hold the model.
+        link.say_ready()
+        gc.collect()  # It is slow, and the launchers need not wait for it.
+        npu.empty_cache()
         link.await_next_generation()
         sys.excepthook = excepthook  # Each init_process_group wraps it.
 
@@ -100,8 +103,6 @@ def _unwind() -> None:
     background.forget_abandoned()
     _meshes.forget()
     _doubt.clear()
-    gc.collect()
-    npu.empty_cache()
 
 
 def _devices_in_use() -> list[int]:
