@@ -28,6 +28,14 @@ class Check:
         return job, cls().train(job)
 
 
+def stall_torchdata_loader(rank):
+    """torchdata gives its workers no name of their own. They are the rank's forks."""
+    workers = [child for child in rank.children() if child.cmdline() == rank.cmdline()]
+    for worker in workers:
+        worker.suspend()
+    return workers
+
+
 class Trains(Check):
     def test_trains_and_saves(self, whole):
         job, metrics = whole

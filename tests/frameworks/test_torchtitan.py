@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 
-from frameworks.checks import Drills, Resumes, Trains, assert_same
+from frameworks.checks import Drills, Resumes, Trains, assert_same, stall_torchdata_loader
 from frameworks.recipe import Job, Recipe
 
 
@@ -51,12 +51,7 @@ class Torchtitan(Recipe):
     def checkpoint(self, output, step):
         return output / "checkpoint" / f"step-{step}"
 
-    def stall_loader(self, rank):
-        """torchdata gives its workers no name of their own. They are the rank's forks."""
-        workers = [child for child in rank.children() if child.cmdline() == rank.cmdline()]
-        for worker in workers:
-            worker.suspend()
-        return workers
+    stall_loader = staticmethod(stall_torchdata_loader)
 
     def metrics(self, job, output):
         lines = re.findall(r"step: +(\d+) +loss: +(\S+) +grad_norm: +(\S+)", output)

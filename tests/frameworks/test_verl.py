@@ -9,7 +9,16 @@ import torch
 from programs import Program, eventually, run
 from safetensors.torch import load_file
 
-from frameworks.checks import SAVE_EVERY, STEPS, Check, Drills, Resumes, Trains, assert_same
+from frameworks.checks import (
+    SAVE_EVERY,
+    STEPS,
+    Check,
+    Drills,
+    Resumes,
+    Trains,
+    assert_same,
+    stall_torchdata_loader,
+)
 from frameworks.recipe import Job, Recipe, chat
 
 _TO_PARQUET = (
@@ -70,12 +79,7 @@ class Sft(Recipe):
 class TestSft(Sft, Drills, Resumes, Trains):
     loader_frame = r"stateful_dataloader\.py.* _try_get_data"
 
-    def stall_loader(self, rank):
-        # torchdata does not name its workers. They are the rank's forks.
-        workers = [each for each in rank.children() if each.cmdline() == rank.cmdline()]
-        for worker in workers:
-            worker.suspend()
-        return workers
+    stall_loader = staticmethod(stall_torchdata_loader)
 
     def test_sequence_parallelism_and_offloading_keep_the_losses(self, whole, tmp_path):
         self.options = (

@@ -18,7 +18,7 @@ _STYLES = {
 
 
 def plot(times: Times, title: str, path: Path) -> None:
-    """Draw one panel per rank count and operation, of time against size, from times of one dtype."""
+    """Draws time against size, in a panel per rank count and operation. Takes one dtype."""
     from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
 
     ranks = sorted({case.ranks for case in times})

@@ -8,10 +8,8 @@ pickles, so it is connected as the host driver's is: on the job's network, and w
 """
 
 import functools
-import os
 import sys
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ import torch.distributed as dist
 from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu._process_groups import hccl_backend
 from torch_npu._torch_private import _DistributedBackendOptions
+from torch_npu_watchdog.rank import identity
 
 _BACKEND = "hccl_checkpoint"
 
@@ -42,7 +41,7 @@ def _gloo_group(group: Any, alone: bool) -> Any:
     assert backend is not None
     if alone not in known:
         ranks = [dist.get_rank()] if alone else dist.get_process_group_ranks(group)
-        networks = [_network_identity()] * len(ranks)
+        networks = [identity.machine()] * len(ranks)
         if not alone:
             dist.all_gather_object(networks, networks[0], group)
         if _BACKEND not in dist.Backend.backend_list:
@@ -56,11 +55,6 @@ def _gloo_group(group: Any, alone: bool) -> Any:
             sort_ranks=False,
         )
     return known[alone]
-
-
-def _network_identity() -> tuple[str, str]:
-    """Processes that agree on this reach each other on loopback."""
-    return Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")
 
 
 def _connect(group: _DistributedBackendOptions, options: dict[str, bool]) -> object:
