@@ -34,7 +34,8 @@ class _Communicator(GroupCommunicator):
         self._buffers = itertools.cycle(memory[self.rank])
 
     def copy_in(self, values: torch.Tensor) -> torch.Tensor:
-        return next(self._buffers)[: values.nbytes].view(values.dtype).copy_(values)
+        buffer: torch.Tensor = next(self._buffers)
+        return buffer[: values.nbytes].view(values.dtype).copy_(values)
 
     def bind(self, op: str, output: torch.Tensor, source: torch.Tensor) -> Callable[[], object]:
         stride = self._memory.stride(0)

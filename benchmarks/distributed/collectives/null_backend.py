@@ -46,7 +46,8 @@ if __name__ == "__main__":
     source = str(Path(__file__).with_suffix(".cpp"))
     backend = cpp_extension.load("null_backend", source, ["-O2"], build_directory=str(folder))
     dist.Backend.register_backend("null", backend.create, devices=["cpu"])
-    dist.init_process_group("null", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("null", store=store, rank=0, world_size=1)
     fork = multiprocessing.get_context("fork")
     all_ranks, end = fork.Barrier(ranks), fork.Value("d")
     with fork.Pool(ranks) as pool:
