@@ -12,11 +12,12 @@ BUILD_INPUTS := $(filter-out tests/%,$(CPP_FILES)) $(shell find csrc cmake -name
 	$(wildcard tools/codegen/*.py) CMakeLists.txt pyproject.toml
 TOOLS := $(VENV)/.tools
 PACKAGE := $(VENV)/.package
+DOCS_TOOLS := $(VENV)/.docs
 # Many tests wait for a deadline, so even two cores have room for three files at a time.
 PYTEST := $(BIN)/pytest --numprocesses=3 --dist=loadfile
 QUICK := -m 'not slow and not long'
 
-.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside test-witness frameworks cann-double test-driver test-sanitizers test-threads test-aarch64 lint format wheels bench clean
+.PHONY: demo build prometheus etcd test test-slow test-cann test-long test-beside test-witness frameworks cann-double test-driver test-sanitizers test-threads test-aarch64 lint format docs wheels bench clean
 
 demo: $(PACKAGE)
 	$(BIN)/torchrun --nproc_per_node=8 --master-addr=127.0.0.1 examples/train_fsdp2.py
@@ -34,7 +35,7 @@ etcd:
 test: $(PACKAGE) prometheus etcd test-driver
 	$(PYTEST) $(or $(PYTEST_ARGS),$(QUICK))
 
-test-slow: $(PACKAGE) etcd cann-double
+test-slow: $(PACKAGE) $(DOCS_TOOLS) prometheus etcd cann-double
 	$(PYTEST) -m 'slow and not long'
 
 # The tests that are marked for both drivers, on the double.
@@ -111,6 +112,10 @@ format: $(TOOLS)
 	$(BIN)/clang-format -i $(CPP_FILES)
 	cd tools && $(BIN)/python -m codegen docs ../docs/reference/cann-operator-list.md
 
+# The site, in build/site. A broken link or anchor fails it.
+docs: $(DOCS_TOOLS)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
 wheels:
 	for python in $(WHEEL_PYTHONS); do tools/build_wheel.sh $$python || exit; done
 
@@ -150,6 +155,10 @@ clean:
 $(TOOLS): requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(DOCS_TOOLS): $(TOOLS) requirements-docs.txt
+	$(BIN)/pip install --quiet -r requirements-docs.txt
 	touch $@
 
 $(PACKAGE): $(TOOLS) $(BUILD_INPUTS)
