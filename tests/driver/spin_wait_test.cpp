@@ -23,7 +23,7 @@ TEST(ranks_are_counted_against_the_cores_that_any_of_them_may_use) {
 TEST(ranks_that_could_use_up_their_quota_sleep_at_once) {
   using enum host::WaitPolicy;
   const auto policy = host::choose_wait_policy;
-  check(policy({"1111", "1111"}, 2) == kSpin && policy({"1111", "1111"}, 1.5) == kSleep);
+  check(policy({"1111", "1111"}, 4) == kSpin && policy({"1111", "1111"}, 2) == kSleep);
   check(policy({"11", "11", "11"}, 2) == kYield && policy({"111", "111", "111"}, 2) == kSleep);
 }
 

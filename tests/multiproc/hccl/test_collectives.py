@@ -48,6 +48,7 @@ def test_every_collective_at_every_size(nodes, async_op):
 def test_an_all_to_all_mixes_pieces_in_frames_with_pieces_from_rank_to_rank(nodes):
     def piece(source, destination):
         count = [0, 5, 131_071, 131_072, 200_001][(2 * source + destination) % 5]  # 512 KiB.
+        count = 2**24 + 3 if (source, destination) == (2, 0) else count  # Two messages.
         return torch.arange(count, dtype=torch.int32) + 1000 * source + destination
 
     def body(me):

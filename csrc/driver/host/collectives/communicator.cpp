@@ -1,5 +1,8 @@
 #include "driver/host/collectives/communicator.h"
 
+#include <algorithm>
+#include <set>
+
 #include "driver/host/collectives/card_limits.h"
 #include "driver/host/collectives/collective.h"
 #include "driver/host/collectives/p2p.h"
@@ -74,9 +77,15 @@ class Communicator final : public driver::Communicator {
       pending_peers.awaited.push_back(rank);
       if (gone) pending_peers.gone.push_back(rank);
     }
-    int node = group_->collectives.awaited_node;
-    if (node < 0) node = control.header().awaited_node.load() - 1;
-    if (node >= 0 && node < topology.node_count()) pending_peers.awaited = topology.members[node];
+    std::vector<int> remote;
+    for (const int node :
+         std::set<int>{control.header().awaited_node - 1, group_->collectives.sends_to_node,
+                       group_->collectives.receives_from_node}) {
+      if (node < 0 || node >= topology.node_count()) continue;
+      remote.insert(remote.end(), topology.members[node].begin(), topology.members[node].end());
+    }
+    std::ranges::sort(remote);
+    if (!remote.empty()) pending_peers.awaited = remote;
     return pending_peers;
   }
 

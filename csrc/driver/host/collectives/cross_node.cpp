@@ -155,17 +155,22 @@ void CrossNodeCollective::exchange_large_pieces() {
       const int source = sends ? topology_.rank : peer, destination = sends ? peer : topology_.rank;
       if (!descriptors_.signature().flows(source, destination)) continue;
       const auto [data, count] = span_for(sends ? operation_.inputs : operation_.outputs, peer);
-      if (goes_directly(count)) found.push_back({peer, kPieceChannel, data, count * element_});
+      const size_t bytes = goes_directly(count) ? count * element_ : 0;
+      for (size_t done = 0; done < bytes; done += kLargestMessage) {
+        found.push_back({peer, kPieceChannel, static_cast<std::byte*>(data) + done,
+                         part_of(bytes, done, kLargestMessage)});
+      }
     }
     return found;
   };
   for (int step = 1; step < topology_.node_count(); ++step) {
     const Messages sends = pieces(ahead(step), true), receives = pieces(behind(step), false);
     if (sends.empty() && receives.empty()) continue;
-    group_.collectives.awaited_node = receives.empty() ? ahead(step) : behind(step);
+    group_.collectives.sends_to_node = sends.empty() ? -1 : ahead(step);
+    group_.collectives.receives_from_node = receives.empty() ? -1 : behind(step);
     exchange_or_throw(group_, operation_.kind, sends, receives);
   }
-  group_.collectives.awaited_node = -1;
+  group_.collectives.sends_to_node = group_.collectives.receives_from_node = -1;
 }
 
 void CrossNodeCollective::move_data() {

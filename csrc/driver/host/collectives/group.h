@@ -68,7 +68,8 @@ class Group {
     uint64_t started = 0;
     std::vector<std::byte> outgoing_frame;
     std::vector<std::byte> partial_result;
-    std::atomic<int> awaited_node{-1};  // By this rank alone. Any thread may read it.
+    // Those with which this rank by itself exchanges pieces. Any thread may read them.
+    std::atomic<int> sends_to_node{-1}, receives_from_node{-1};
   } collectives;
 
  private:

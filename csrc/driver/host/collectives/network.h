@@ -7,6 +7,8 @@ namespace npu::host {
 
 using Messages = driver::Network::Messages;
 
+inline constexpr size_t kLargestMessage = 64 << 20;
+
 // Collectives use the first two. Transfers use the others, by the role of the rank that writes.
 enum NetworkChannel { kFrameChannel, kPieceChannel, kFromSender, kFromReceiver };
 

@@ -12,8 +12,6 @@ namespace {
 using driver::Kind;
 using P2pState = Group::P2pState;
 
-constexpr size_t kLargestMessage = 64 << 20;
-
 Channel& channel_of(const Group& group, Kind kind, int peer) {
   const int mine = group.topology().slot, theirs = group.topology().slot_of[peer];
   return kind == Kind::kSend ? group.control().channel(mine, theirs)

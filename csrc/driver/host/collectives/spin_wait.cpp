@@ -45,7 +45,8 @@ WaitPolicy choose_wait_policy(const std::vector<std::string>& cores_by_rank, dou
     }
   }
   const size_t ranks = cores_by_rank.size();
-  if (static_cast<double>(std::min(ranks, cores.size())) > quota) return WaitPolicy::kSleep;
+  // A rank's stream may wait while its main thread computes.
+  if (static_cast<double>(std::min(2 * ranks, cores.size())) > quota) return WaitPolicy::kSleep;
   return ranks > cores.size() ? WaitPolicy::kYield : WaitPolicy::kSpin;
 }
 
