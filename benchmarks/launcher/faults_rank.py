@@ -27,7 +27,8 @@ from torch_npu.distributed.checkpoint import CheckpointFolder
 
 FOLDER = Path(os.environ["LAUNCHER_BENCHMARK_FOLDER"])
 RANK = int(os.environ["RANK"])
-_WAIT_SECONDS = 10  # The timeout, for faults that only a timeout makes fatal.
+# The timeout, for faults that only a timeout makes fatal.
+_WAIT_SECONDS = int(os.environ.get("TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC", "10"))
 _OPERATIONS_BEFORE_UCE = 1500
 
 
@@ -89,8 +90,8 @@ class Attempt:
             return
         self.phase = ""
         if self.kind in ("stall", "deadlock"):
-            world: Any = dist.group.WORLD
-            world.set_timeout(timedelta(seconds=_WAIT_SECONDS))
+            for group in dist.distributed_c10d._world.pg_map:  # A folder has one of its own.
+                group.set_timeout(timedelta(seconds=_WAIT_SECONDS))
         if self.actor == RANK:
             (FOLDER / f"fired-{self.number}").touch()
             note("fault", kind=self.kind)

@@ -114,7 +114,7 @@ def main() -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         calm = train(folder / "undisturbed", launcher, [*options, "--no-recovery"], [], args.nodes)
-        env = {"TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC": "10"}
+        env = {"TORCH_HCCL_HEARTBEAT_TIMEOUT_SEC": "6"}
         run = train(folder / "disturbed", launcher, options, plan, args.nodes + 1, 20, **env)
     is_met, left = report(run, plan, calm.loss, witness), boards() - before
     print(f"Status boards left: {len(left)}", against("none", not left))

@@ -16,7 +16,8 @@ from torch_npu_watchdog.text import name_ranks, printable
 _MOST_LINES = 8
 _MOST_CULPRITS_SHOWN = 3
 _ADVICE = {
-    "dead": "Read that rank's output. If it has none, look for the out-of-memory killer in dmesg.",
+    "dead": "Read that rank's output. If it has none, check that its node is up, and look for the "
+    "out-of-memory killer in dmesg.",
     "mismatch": "Make every rank call the same operations in the same order, with sizes and dtypes "
     "that fit.",
     "device_error": "Take that device out of the job and check it.",
