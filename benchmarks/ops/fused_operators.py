@@ -6,14 +6,16 @@ import os
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 import torch_npu
+from benchmarks.outcome import against, run_benchmark
+from benchmarks.turns import median_seconds
 
 Step = Callable[[], Tensor]
 
@@ -34,24 +36,47 @@ timed(lambda: importlib.import_module("torch_npu.distributed.dtensor"))
 """
 
 
-def leaf(*shape: int) -> Tensor:
-    return torch.randn(shape, device="npu", requires_grad=True)
+class Attention(NamedTuple):
+    """With 4 heads of 64."""
+
+    length: int
+    is_causal: bool = True
+    dtype: torch.dtype = torch.float32
+    keep_prob: float = 1
+
+    def __str__(self) -> str:
+        kind = "causal" if self.is_causal else "full"
+        dropout = ", dropout" if self.keep_prob < 1 else ""
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{kind} attention, {self.length}, {dtype}{dropout}"
+
+    def steps(self) -> tuple[Step, Step]:
+        q, k, v = (leaf(1, 4, self.length, 64, dtype=self.dtype) for _ in range(3))
+        options = {"scale": 0.125, "keep_prob": self.keep_prob}
+        mask = torch.ones(2048, 2048, dtype=torch.bool, device="npu").triu_(1)
+        causal = {"atten_mask": mask, "sparse_mode": 2} if self.is_causal else {}
+        plain = functional.scaled_dot_product_attention
+        return (
+            lambda: torch_npu.npu_fusion_attention(q, k, v, 4, "BNSD", **options, **causal)[0],
+            lambda: plain(q, k, v, None, 1 - self.keep_prob, self.is_causal),
+        )
 
 
-def attention(length: int, keep_prob: float) -> tuple[Step, Step]:
-    q, k, v = (leaf(1, 4, length, 64) for _ in range(3))
-    mask = torch.ones(2048, 2048, dtype=torch.bool, device="npu").triu_(1)
-    options = {"atten_mask": mask, "sparse_mode": 2, "scale": 0.125, "keep_prob": keep_prob}
-    return (
-        lambda: torch_npu.npu_fusion_attention(q, k, v, 4, "BNSD", **options)[0],
-        lambda: functional.scaled_dot_product_attention(q, k, v, None, 1 - keep_prob, True),
-    )
+def leaf(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device="npu", requires_grad=True)
 
 
-def pairs(rows: int) -> Iterator[tuple[str, Step, Step]]:
-    for length, keep_prob in (rows // 2, 1), (rows * 2, 1), (rows, 0.9):
-        yield f"causal attention, {length}, keep {keep_prob}", *attention(length, keep_prob)
+def attentions(rows: int) -> list[Attention]:
+    return [
+        Attention(rows // 2),
+        Attention(rows * 2),
+        Attention(rows // 2, is_causal=False),
+        Attention(rows // 2, dtype=torch.bfloat16),
+        Attention(rows, keep_prob=0.9),
+    ]
 
+
+def other_operators(rows: int) -> Iterator[tuple[str, Step, Step]]:
     x, gamma = leaf(rows, 1024), leaf(1024)
     yield (
         "rms_norm",
@@ -87,22 +112,34 @@ def pairs(rows: int) -> Iterator[tuple[str, Step, Step]]:
     )
 
 
-def run(step: Step) -> tuple[float, float]:
-    """Milliseconds, and the MiB that were allocated at the peak."""
-    torch.accelerator.reset_peak_memory_stats()
-    before, start = torch.accelerator.memory_allocated(), time.perf_counter()
+def both_passes(step: Step) -> None:
     result = step()
     result.backward(torch.ones_like(result))
-    torch.accelerator.synchronize()
-    elapsed = time.perf_counter() - start
-    return elapsed * 1e3, (torch.accelerator.max_memory_allocated() - before) / 2**20
+
+
+def peak_mib(step: Step) -> float:
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    both_passes(step)
+    return (torch.accelerator.max_memory_allocated() - before) / 2**20
+
+
+def compare(name: str, fused: Step, plain: Step, rounds: int) -> float:
+    """Prints a row of the table, and returns our time as a multiple of PyTorch's."""
+    calls = {"ours": lambda: both_passes(fused), "theirs": lambda: both_passes(plain)}
+    ours, theirs = median_seconds(calls, rounds).values()
+    print(
+        f"| {name} | {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f} "
+        f"| {peak_mib(fused):.1f} | {peak_mib(plain):.1f} |"
+    )
+    return ours / theirs
 
 
 def medians(samples: Sequence[tuple[float, ...]]) -> list[float]:
     return list(map(statistics.median, zip(*samples, strict=True)))
 
 
-def main() -> None:
+def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2048)
     parser.add_argument("--repeats", type=int, default=5)
@@ -110,18 +147,28 @@ def main() -> None:
     os.environ["TORCH_NPU_DRIVER"] = "host"
     torch.set_num_threads(1)
 
-    print("| Operator | ms | PyTorch's, ms | MiB | PyTorch's, MiB |\n|---|---|---|---|---|")
-    for name, fused, plain in pairs(options.rows):
-        samples = [run(fused) + run(plain) for _ in range(options.repeats + 1)][1:]
-        ours, our_memory, theirs, their_memory = medians(samples)
-        print(f"| {name} | {ours:.1f} | {theirs:.1f} | {our_memory:.0f} | {their_memory:.0f} |")
+    print("| Operator | ms | PyTorch's, ms | Ratio | MiB | PyTorch's, MiB |\n" + "|---" * 6 + "|")
+    short = Attention(options.rows // 16)
+    short_ratio = compare(str(short), *short.steps(), 16 * options.repeats)  # It varies more.
+    worst = max(
+        compare(str(each), *each.steps(), options.repeats) for each in attentions(options.rows)
+    )
+    for name, fused, plain in other_operators(options.rows):
+        compare(name, fused, plain, options.repeats)
+    print(
+        f"\nFrom length {options.rows // 2}, attention takes at most {worst:.2f} times as long as "
+        f"PyTorch's {against('floor 1x', worst <= 1)}\n"
+        f"At length {short.length}, where a call's fixed cost counts, {short_ratio:.2f} times "
+        f"{against('goal 1x', short_ratio <= 1)}"
+    )
 
     load = functools.partial(subprocess.check_output, [sys.executable, "-c", LOADING], timeout=120)
     hooks, operators, strategies = medians([tuple(map(float, load().split())) for _ in range(3)])
     print(
         f"\nLoading, ms: hooks {hooks:.2f}, operators {operators:.0f}, strategies {strategies:.0f}"
     )
+    return worst <= 1
 
 
 if __name__ == "__main__":
-    main()
+    run_benchmark(main)

@@ -59,8 +59,8 @@ class AttentionArgs(NamedTuple):
 
     def scores_shape(self) -> tuple[int, int, int, int]:
         """Batch entries, heads, queries and keys. Packed sequences count as one entry."""
-        batch, heads, queries = (self._size(self.query, dim) for dim in "BNS")
-        return batch, heads, queries, self._size(self.key, "S")
+        size, query = self._size, self.query
+        return size(query, "B"), size(query, "N"), size(query, "S"), size(self.key, "S")
 
     def output_shape(self) -> tuple[int, ...]:
         """The query's shape, with the value's features."""

@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_npu.ops._attention.arguments import SCHEMA, STATISTIC_COPIES, AttentionArgs
-from torch_npu.ops._attention.tiles import Dropout, Tile, sequences, tiles
+from torch_npu.ops._attention import host_kernels
+from torch_npu.ops._attention.arguments import SCHEMA, AttentionArgs
+from torch_npu.ops._attention.layouts import head_major, statistic_in, statistic_out
+from torch_npu.ops._attention.tiles import Dropout, Tile, tiles
 from torch_npu.ops._common.define import Gradient, npu, operator, wide_dtype
 
 _TENSORS = AttentionArgs._fields.index("ends")  # The fields before this one.
@@ -18,23 +20,15 @@ class _HeadMajorTensors:
     def __init__(self, call: AttentionArgs) -> None:
         self.call = call
         self.dtype = wide_dtype(call.query)
-        self.batch, self.heads, self.queries, _ = call.scores_shape()
+        self.batch, self.heads, _, _ = call.scores_shape()
         self.key_heads = call.key_heads()
-        self.query = self.view(call.query, self.heads)
+        self.query = head_major(call, call.query, self.heads)
         self.keys, self.values = (
-            self.view(tensor, self.key_heads).contiguous().to(self.dtype).flatten(0, 1)
+            head_major(call, tensor, self.key_heads).contiguous().to(self.dtype).flatten(0, 1)
             for tensor in (call.key, call.value)
         )
         self.sink = None if call.sink is None else call.sink.to(self.dtype)[:, None, None]
         self.dropout = None if call.seeds is None else Dropout(call.seeds, call)
-
-    def view(self, tensor: Tensor, heads: int) -> Tensor:
-        layout = self.call.layout
-        if layout == "TND":
-            return tensor.transpose(0, 1)[None]
-        if "H" in layout:
-            tensor = tensor.unflatten(-1, (heads, tensor.shape[-1] // heads))
-        return tensor.permute(*map(layout.replace("H", "ND").index, "BNSD"))
 
     def by_key_head(self, tile: Tensor) -> Tensor:
         """Stacks the rows of the heads that share a key, so that keys need not be repeated."""
@@ -52,30 +46,6 @@ class _HeadMajorTensors:
             scores.add_(tile.slice_pse(call.pse), alpha=call.scale)
         tile.apply_mask(scores, call)
         return queries, scores
-
-    def statistic_out(self, by_head: Tensor) -> Tensor:
-        """From (batch, head, query, 1) to what a card returns."""
-        call, values = self.call, by_head
-        if call.layout == "TND":
-            values = by_head.new_empty(self.queries, self.heads, 1)
-            for rows, stored in self._stored(values):
-                stored.copy_(by_head[0, :, rows])
-        return values.expand(*values.shape[:-1], STATISTIC_COPIES)
-
-    def statistic_in(self, given: Tensor) -> Tensor:
-        values = given[..., :1].to(self.dtype).contiguous()
-        if self.call.layout != "TND":
-            return values
-        return torch.cat([stored for _, stored in self._stored(values)], 1)[None]
-
-    def _stored(self, values: Tensor) -> list[tuple[slice, Tensor]]:
-        """Runs of packed queries, each with its part of `values` as (head, query, 1)."""
-        if self.call.by_token:
-            return [(slice(None), values.transpose(0, 1))]
-        # Whatever the shape says, a card stores one sequence after another, each head by head.
-        ends = [queries.stop for queries, _ in sequences(self.call)]
-        runs = map(slice, [0, *ends], [*ends, self.queries])
-        return [(run, values[run].view(self.heads, run.stop - run.start, 1)) for run in runs]
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
@@ -102,9 +72,11 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 @operator(Gradient(_save, _backward), _fake, f"({SCHEMA}) -> (Tensor, Tensor, Tensor)")
 def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     call = AttentionArgs(*arguments)
+    if host_kernels.takes(call):
+        return host_kernels.forward(call)
     heads = _HeadMajorTensors(call)
     result = call.query.new_zeros(call.output_shape())
-    out = heads.view(result, heads.heads)
+    out = head_major(call, result, heads.heads)
     # A row that sees nothing keeps these: a finite maximum, and no weight but the sink's.
     row_sum = out.new_zeros(*out.shape[:3], 1, dtype=heads.dtype)
     row_max = torch.full_like(row_sum, torch.finfo(heads.dtype).min)
@@ -124,7 +96,7 @@ def _attention(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
             weights.mul_(heads.dropout.keep_mask(tile))
         mixed = torch.bmm(heads.by_key_head(weights), heads.values[:, tile.columns])
         out[:, :, tile.rows] = heads.by_head(mixed).mul_(_inverse(total) / call.keep_prob)
-    return result, heads.statistic_out(row_max), heads.statistic_out(row_sum)
+    return result, statistic_out(call, row_max), statistic_out(call, row_sum)
 
 
 def _inverse(row_sum: Tensor) -> Tensor:
@@ -146,12 +118,14 @@ def _zero_gradients(*arguments: Any) -> tuple[Tensor, ...]:
 )
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
     call = AttentionArgs(*arguments[:-4])
+    if host_kernels.takes(call):
+        return host_kernels.backward(call, *arguments[-4:])
     heads = _HeadMajorTensors(call)
-    grad, out = (heads.view(tensor, heads.heads) for tensor in arguments[-4:-2])
-    row_max, row_sum = map(heads.statistic_in, arguments[-2:])
+    grad, out = (head_major(call, tensor, heads.heads) for tensor in arguments[-4:-2])
+    row_max, row_sum = (statistic_in(call, each) for each in arguments[-2:])
     inverse = _inverse(row_sum)
     results = dquery, dkey, dvalue, dpse, dsink = _zero_gradients(*call)
-    dqueries = heads.view(dquery, heads.heads)
+    dqueries = head_major(call, dquery, heads.heads)
     dkeys, dvalues = torch.zeros_like(heads.keys), torch.zeros_like(heads.values)
     pse_total, sink_total = dpse.to(heads.dtype), dsink.to(heads.dtype)
 
@@ -182,7 +156,7 @@ def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
         dqueries[:, :, tile.rows] = unscaled.mul_(call.scale)
 
     for result, total in (dkey, dkeys), (dvalue, dvalues):
-        target = heads.view(result, heads.key_heads)
+        target = head_major(call, result, heads.key_heads)
         target.copy_(total.view(target.shape))
     dpse.copy_(pse_total)
     dsink.copy_(sink_total)

@@ -74,22 +74,26 @@ def _ranges(name: str, ends: list[int], total: int) -> list[range]:
 
 
 def _band(call: AttentionArgs, queries: int, keys: int) -> tuple[int, int]:
-    """The least and the greatest `key - query` that is seen."""
     if call.mask is None or call.sparse_mode == 1:
         return -queries, keys
     diagonal = keys - queries if call.sparse_mode in (3, 4) else 0
     if call.sparse_mode in (2, 3):
         return -queries, diagonal
-    return diagonal - call.before, diagonal + call.after
+    return diagonal - min(call.before, queries + keys), diagonal + min(call.after, queries + keys)
+
+
+def banded_sequences(call: AttentionArgs) -> Iterator[tuple[range, range, int, int]]:
+    """Each sequence's queries and keys, and the least and the greatest `key - query` it sees."""
+    for queries, keys in sequences(call):
+        _check_mask(call, len(queries), len(keys))
+        yield queries, keys, *_band(call, len(queries), len(keys))
 
 
 def tiles(call: AttentionArgs) -> Iterator[Tile]:
     """Leaves out the tiles that would see no key."""
     if 0 in call.scores_shape()[:2]:
         return
-    for queries, keys in sequences(call):
-        _check_mask(call, len(queries), len(keys))
-        low, high = _band(call, len(queries), len(keys))
+    for queries, keys, low, high in banded_sequences(call):
         for top in range(0, len(queries), _TILE_ROWS):
             bottom = min(top + _TILE_ROWS, len(queries))
             left, right = max(top + low, 0), min(bottom + high, len(keys))
