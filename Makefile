@@ -145,6 +145,7 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python -m benchmarks.launcher.restart --fault silent-node
 	$(BIN)/python -m benchmarks.launcher.faults
 	$(BIN)/python -m benchmarks.launcher.soak
+	$(BIN)/python -m benchmarks.launcher.scale
 	$(BIN)/python -m benchmarks.profiler.cost
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.build

@@ -37,6 +37,7 @@ from torch_npu_launcher.state._policy import (
     RunState,
 )
 from torch_npu_launcher.util._console import LaunchError, first_line, say
+from torch_npu_launcher.util._errors import StoreFullError
 from torch_npu_launcher.util._waiting import SignalHandler, try_for
 from torch_npu_launcher.workers import _store
 from torch_npu_launcher.workers._process_tree import ProcessTree
@@ -135,6 +136,8 @@ class Agent(LocalAgent):
                 consensus.end_round()
             if not self._options.limits.awaits_substitutes:
                 self._fail(consensus, "a node has gone, and no restarts are allowed")
+        except StoreFullError:
+            raise  # No other round can begin, and the workers may stop in good order.
         except RendezvousConnectionError as error:
             # The others may give this node's place away, so its workers must not write any more.
             self._stop(signal.SIGKILL, 0)
@@ -169,6 +172,11 @@ class Agent(LocalAgent):
 
     def _newest_state(self, consensus: RoundConsensus) -> RunState:
         own, rendezvous = self._metrics.state, self._rdzv
+        if not consensus.is_decider:
+            # The deciders bring the history. Its list of all nodes must not come from each of them.
+            if own.working and rendezvous.is_protected and rendezvous.run_store is not None:
+                return replace(own, revision=own.revision - 1, working={})
+            return own
         # What anybody may have written is for a launcher that knows nothing better.
         if rendezvous.run_store is None or (own.revision and not rendezvous.is_protected):
             return own
@@ -224,7 +232,8 @@ class Agent(LocalAgent):
         incidents = IncidentReader(plan.state.run_id, sum(node.workers for node in plan.nodes))
         name = plan.nodes[consensus.index].name
         self._metrics.state = plan.state
-        consensus.call_with_retries(lambda: self._record(plan.state))
+        if consensus.is_decider:  # No group forms without the first node's workers.
+            consensus.call_with_retries(lambda: self._record(plan.state))
         self._launch(plan, consensus.index, self._rdzv.secret)
         self._metrics.note_start(consensus.size)
         if consensus.size > 1 or plan.state.generation:
@@ -239,11 +248,8 @@ class Agent(LocalAgent):
         self._metrics.state = decision.state
         if decision.action != "succeed":
             self._metrics.note_stop(time.monotonic())
-        # If this fails on all nodes and none is left, the generation is still counted, as lost.
-        try_for(_RECORD_SECONDS, lambda: self._record(decision.state), self._is_cut_off)
-        for node in decision.fenced:
-            evict = functools.partial(self._rdzv.evict, node, first_line(decision.root_cause))
-            try_for(_RECORD_SECONDS, evict, self._is_cut_off)  # Or else its lease runs out.
+        if consensus.is_decider:
+            self._carry_out(decision)
         self._end_generation(decision, plan.ranks_of(consensus.index), name)
         if decision.action == "succeed":
             self._finish(consensus, True, "all workers have succeeded")
@@ -255,6 +261,13 @@ class Agent(LocalAgent):
             consensus.await_readers()
             raise LaunchError(f"node {name} {_EXCLUDED}")
         return False
+
+    def _carry_out(self, decision: Decision) -> None:
+        # If this fails and no node is left, the generation is still counted, as lost.
+        try_for(_RECORD_SECONDS, lambda: self._record(decision.state), self._is_cut_off)
+        for node in decision.fenced:
+            evict = functools.partial(self._rdzv.evict, node, first_line(decision.root_cause))
+            try_for(_RECORD_SECONDS, evict, self._is_cut_off)  # Or else its lease runs out.
 
     def _end_generation(self, decision: Decision, ranks: range, name: str) -> None:
         """Stops this node's workers. After a failure the healthy ones are kept, if they can be."""

@@ -1,34 +1,37 @@
-"""Adds to etcd3gw what it lacks: several endpoints, login, retries and deadlines."""
+"""Requests to etcd's JSON gateway, with several endpoints, login, retries and deadlines."""
 
-import contextlib
+import itertools
 import json
 import re
 import secrets
-import threading
 import time
 from collections.abc import Sequence
 
-import requests
-from etcd3gw import exceptions
-from etcd3gw.client import Etcd3Client
+import certifi
+import urllib3
 from torch.distributed import DistNetworkError
 from torch.distributed.elastic.rendezvous import RendezvousConnectionError
+from urllib3 import BaseHTTPResponse, HTTPConnectionPool, HTTPSConnectionPool
 
 from torch_npu_launcher.etcd._messages import Message, Reply
 from torch_npu_launcher.etcd._settings import Endpoint, Settings
+from torch_npu_launcher.util._errors import StoreFullError
 from torch_npu_watchdog.text import printable
 
-_PAUSE = 0.1
+_IDLE_CONNECTIONS = 3
 _LONGEST_QUOTE = 300
-# gRPC's invalid argument, not found, permission denied, failed precondition and unimplemented.
-_FINAL_CODES = (3, 5, 7, 9, 12)
+# gRPC's invalid argument, not found, permission denied, failed precondition, out of range and
+# unimplemented.
+_FINAL_CODES = (3, 5, 7, 9, 11, 12)
+_NO_SPACE = "database space exceeded"
+_MAKE_ROOM = (
+    "It takes no writes until you make room with `etcdctl compact`, `etcdctl defrag` and "
+    "`etcdctl alarm disarm`. Its option --auto-compaction-retention=1h keeps it from filling."
+)
 _NO_LEASE = "lease not found"
 _STALE_LOGIN = re.compile("invalid auth token|revision of auth store is old|user name is empty")
-_SERVER_ERRORS = (
-    exceptions.InternalServerError,
-    exceptions.ConnectionFailedError,
-    exceptions.ConnectionTimeoutError,
-)
+# A load balancer in front of a member that is down answers so.
+_PASSING_STATUSES = (408, 500, 502, 503, 504)
 _TLS_FAULTS = {
     "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted (check ca_cert and the host name)",
     r"ALERT_(BAD_CERT|CERTIFICATE|UNKNOWN_CA|HANDSHAKE)": (
@@ -50,8 +53,16 @@ class LeaseExpiredError(EtcdError):
     """A lease has run out, or has been revoked."""
 
 
+class EtcdFullError(EtcdError, StoreFullError):
+    """etcd's database has reached its quota. Reads and renewals still work."""
+
+
 class _Failure(Exception):
     """One request has failed. The next may not."""
+
+
+class _Timeout(_Failure):
+    """The endpoint may be gone, or only slow."""
 
 
 class _Unusable(_Failure):
@@ -73,11 +84,15 @@ class Client:
     A request whose reply is lost is sent again, so it must be harmless to apply twice.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, spread: bool = False) -> None:
+        """With `spread` it begins at a random endpoint, and otherwise at the first."""
         self.settings = settings
-        self._preferred = 0
+        self._preferred = secrets.randbelow(len(settings.endpoints)) if spread else 0
         self._token: str | None = None
-        self._of_thread = threading.local()
+        self._latency = 0.0  # Of the latest reply.
+        self._idle: dict[Endpoint, list[HTTPConnectionPool]] = {
+            endpoint: [] for endpoint in settings.endpoints
+        }
 
     def transact(
         self,
@@ -95,80 +110,105 @@ class Client:
         request = {"ID": str(lease), "TTL": seconds}
         self.call("lease/grant", request, deadline, harmless="lease already exists")
 
-    def renew(self, lease: int, deadline: float) -> bool:
+    def renew(self, lease: int, deadline: float, patience: float = 0) -> bool:
         """False if the lease has run out."""
-        return int(self.call("lease/keepalive", {"ID": str(lease)}, deadline).get("TTL", 0)) > 0
+        reply = self.call("lease/keepalive", {"ID": str(lease)}, deadline, patience=patience)
+        return int(reply.get("TTL", 0)) > 0
 
     def revoke(self, lease: int, deadline: float) -> None:
         """Ends the lease, which deletes its keys."""
         self.call("lease/revoke", {"ID": str(lease)}, deadline, harmless=_NO_LEASE)
 
-    def await_change(self, keys: Message, revision: int, seconds: float) -> None:
-        """Sleeps until `keys` may have changed since `revision`, or for about `seconds`.
+    def stream(self, path: str, messages: Sequence[Message]) -> BaseHTTPResponse:
+        """Opens a stream on a connection of its own. It tries once, and raises as urllib3 does."""
+        with self._connect(self.settings.endpoints[self._preferred]) as gateway:
+            body = "".join(map(json.dumps, messages))
+            return _send(gateway, path, body, self._headers(), self._timeout(), is_stream=True)
 
-        It is only a hint: a watch on a member that has lost its cluster stays silent.
+    def pass_over(self) -> str:
+        """Turns to the next endpoint, and returns words for the one that was in use."""
+        self._fail_over(index := self._preferred)
+        return f"etcd at {self.settings.endpoints[index]}"
+
+    def call(
+        self, path: str, request: Message, deadline: float, harmless: str = "", patience: float = 0
+    ) -> Message:
+        """Tries the endpoints in turn until one answers, and each at least once.
+
+        An error with `harmless` in it is none. With `patience`, each try may take that long.
         """
-        gateway = self._gateway(self.settings.endpoints[self._preferred])
-        request = {"create_request": {**keys, "start_revision": str(revision + 1)}}
-        started = time.monotonic()
-        # etcd3gw's own watch has no timeout.
-        with (
-            contextlib.suppress(OSError),
-            gateway.session.post(
-                gateway.get_url("watch"),
-                json=request,
-                headers=self._headers(),
-                allow_redirects=False,
-                stream=True,
-                timeout=seconds,
-            ) as response,
-        ):
-            for line in response.iter_lines(chunk_size=None):
-                if b'"events"' in line:
-                    return
-                if b'"canceled"' in line or time.monotonic() > started + seconds:
-                    break
-        time.sleep(max(0, started + min(seconds, 2 * _PAUSE) - time.monotonic()))
-
-    def call(self, path: str, request: Message, deadline: float, harmless: str = "") -> Message:
-        """Tries the endpoints in turn until one answers. An error with `harmless` in it is none."""
         endpoints = self.settings.endpoints
         failures: dict[Endpoint, _Failure] = {}
-        started, index = time.monotonic(), self._preferred
-        while True:
-            gateway = self._gateway(endpoints[index])
-            left = deadline - time.monotonic()
-            gateway.timeout = min(self.settings.request_timeout, max(left, 1))
+        started, index, timeout = time.monotonic(), self._preferred, self._timeout()
+        for tries in itertools.count(1):
+            endpoint, left = endpoints[index], deadline - time.monotonic()
             try:
-                return self._post_logged_in(gateway, path, request)
+                return self._try(endpoint, path, request, patience or min(timeout, max(left, 1)))
             except _Failure as failure:
                 if harmless and harmless in str(failure):
                     return {}
+                if _NO_SPACE in str(failure):
+                    raise EtcdFullError(f"etcd at {endpoint} is full. {_MAKE_ROOM}") from None
                 if isinstance(failure, _Refusal):
                     kind = LeaseExpiredError if _NO_LEASE in str(failure) else EtcdError
-                    raise kind(f"etcd at {endpoints[index]} refuses: {failure}") from None
-                failures[endpoints[index]] = failure
-            self._preferred = index = (index + 1) % len(endpoints)
+                    raise kind(f"etcd at {endpoint} refuses: {failure}") from None
+                failures[endpoint] = failure
+            index = self._fail_over(index)
+            if tries < len(endpoints):
+                continue
             causes = "; ".join(f"{endpoint}: {failure}" for endpoint, failure in failures.items())
-            if sum(isinstance(each, _Unusable) for each in failures.values()) == len(endpoints):
+            if all(isinstance(each, _Unusable) for each in failures.values()):
                 raise EtcdError(f"Cannot use etcd. {causes}")
-            if (now := time.monotonic()) >= deadline:
-                raise OutageError(f"Could not reach etcd for {now - started:.0f} s. {causes}")
-            if len(failures) == len(endpoints):
-                time.sleep(_PAUSE)
+            if time.monotonic() >= deadline:
+                break
+            if isinstance(failures[endpoint], _Timeout):
+                timeout = self._timeout(timeout)
+            time.sleep(self.settings.retry_pause)
+        raise OutageError(f"Could not reach etcd for {time.monotonic() - started:.0f} s. {causes}")
 
-    def _post_logged_in(self, gateway: Etcd3Client, path: str, request: Message) -> Message:
+    def _timeout(self, too_short: float = 0) -> float:
+        """A slow etcd gets longer, or it would only ever work on requests that were given up."""
+        stretched = min(2 * max(self._latency, too_short), self.settings.ttl / 2)
+        return max(self.settings.request_timeout, stretched)
+
+    def _fail_over(self, index: int) -> int:
+        following = (index + 1) % len(self.settings.endpoints)
+        self._idle[self.settings.endpoints[index]] = []  # What broke one connection broke all.
+        if self._preferred == index:
+            self._preferred = following
+        return following
+
+    def _try(self, endpoint: Endpoint, path: str, request: Message, timeout: float) -> Message:
+        try:
+            gateway = self._idle[endpoint].pop()
+        except IndexError:
+            gateway = self._connect(endpoint)
+        sent = time.monotonic()
+        try:
+            reply = self._post_logged_in(gateway, path, request, timeout)
+        except _Failure:
+            gateway.close()
+            raise
+        self._latency = time.monotonic() - sent
+        if len(self._idle[endpoint]) < _IDLE_CONNECTIONS:
+            self._idle[endpoint].append(gateway)
+        return reply
+
+    def _post_logged_in(
+        self, gateway: HTTPConnectionPool, path: str, request: Message, timeout: float
+    ) -> Message:
         user = self.settings.user
         if user and self._token is None:
             login = {"name": user, "password": self.settings.password}
             try:
-                self._token = str(_post(gateway, "auth/authenticate", login, {}).get("token"))
+                reply = _post(gateway, "auth/authenticate", login, {}, timeout)
+                self._token = str(reply.get("token"))
             except _Refusal as refusal:
                 password = self.settings.password or ""
                 hint = "" if password == password.strip() else " (spaces in password_file count)"
                 raise _Refusal(f"no login as {user!r}: {refusal}{hint}") from None
         try:
-            return _post(gateway, path, request, self._headers())
+            return _post(gateway, path, request, self._headers(), timeout)
         except _Failure as failure:
             if not _STALE_LOGIN.search(str(failure)):
                 raise
@@ -178,35 +218,62 @@ class Client:
             raise _Failure(str(failure)) from None
 
     def _headers(self) -> dict[str, str]:
-        return {"Authorization": token} if (token := self._token) else {}
+        # So a member that has lost its cluster refuses renewals and ends its watches.
+        headers = {"Grpc-Metadata-Hasleader": "true"}
+        return {**headers, "Authorization": token} if (token := self._token) else headers
 
-    def _gateway(self, endpoint: Endpoint) -> Etcd3Client:
-        gateways: dict[Endpoint, Etcd3Client] = vars(self._of_thread).setdefault("gateways", {})
-        if endpoint not in gateways:
-            gateway = Etcd3Client(endpoint.host, endpoint.port, endpoint.protocol, api_path="/v3/")
-            # Or a proxy meant for downloads gets the login, and REQUESTS_CA_BUNDLE beats ca_cert.
-            gateway.session.trust_env = False
-            gateway.session.verify = self.settings.ca_cert or True
-            if certificate := self.settings.ssl_cert:
-                gateway.session.cert = (certificate, self.settings.ssl_cert_key or certificate)
-            gateways[endpoint] = gateway
-        return gateways[endpoint]
+    def _connect(self, endpoint: Endpoint) -> HTTPConnectionPool:
+        """A pool of one connection, which no variable of the environment can redirect."""
+        if endpoint.protocol == "http":
+            return HTTPConnectionPool(endpoint.host, endpoint.port)
+        return HTTPSConnectionPool(
+            endpoint.host,
+            endpoint.port,
+            ca_certs=self.settings.ca_cert or certifi.where(),
+            cert_file=self.settings.ssl_cert,
+            key_file=self.settings.ssl_cert_key,
+        )
 
 
-def _post(gateway: Etcd3Client, path: str, request: Message, headers: dict[str, str]) -> Message:
-    url = gateway.get_url(path)
+def _send(
+    gateway: HTTPConnectionPool,
+    path: str,
+    body: str,
+    headers: dict[str, str],
+    timeout: float,
+    is_stream: bool = False,
+) -> BaseHTTPResponse:
+    return gateway.urlopen(
+        "POST",
+        f"/v3/{path}",
+        body.encode(),
+        # Without Accept, etcd takes the name in its own certificate for the user's.
+        {"Accept": "application/json", "Content-Type": "application/json", **headers},
+        retries=False,
+        redirect=False,
+        timeout=timeout,
+        preload_content=not is_stream,
+    )
+
+
+def _post(
+    gateway: HTTPConnectionPool,
+    path: str,
+    request: Message,
+    headers: dict[str, str],
+    timeout: float,
+) -> Message:
     try:
-        reply = gateway.post(url, json=request, headers=headers, allow_redirects=False)
-    except exceptions.Etcd3Exception as error:
-        if isinstance(error.__context__, requests.RequestException):
-            raise _network_failure(gateway, error.__context__) from None
-        # A load balancer in front of a member that is down answers so.
-        passing = isinstance(error, _SERVER_ERRORS) or "Bad Gateway" in error.args
-        raise _failure_in(error.detail_text or "", passing) from None
-    except requests.JSONDecodeError:
-        raise _Failure("its reply is not etcd's") from None
-    except OSError as error:
+        response = _send(gateway, path, json.dumps(request), headers, timeout)
+    except (OSError, urllib3.exceptions.HTTPError) as error:
         raise _network_failure(gateway, error) from None
+    if response.status != 200:
+        passing = response.status in _PASSING_STATUSES
+        raise _failure_in(response.data.decode(errors="replace"), passing)
+    try:
+        reply = json.loads(response.data)
+    except (ValueError, RecursionError):
+        raise _Failure("its reply is not etcd's") from None
     # Renewals are a stream, whose messages and errors come wrapped.
     content = reply.get("result", reply) if isinstance(reply, dict) else None
     if not isinstance(content, dict) or "header" not in content:
@@ -226,17 +293,18 @@ def _failure_in(body: str, passing: bool) -> _Failure:
         return _Failure(text) if passing else _Unusable(text)
 
 
-def _network_failure(gateway: Etcd3Client, error: OSError) -> _Failure:
-    text = str(error)
+def _network_failure(gateway: HTTPConnectionPool, error: Exception) -> _Failure:
+    text = repr(error)
     for sign, meaning in _TLS_FAULTS.items():
         if re.search(sign, text):
             detail = re.search(r"\[SSL: \w+\] (.*?) \(_ssl", text)
             return _Unusable(f"{meaning}: {detail[1]}" if detail else meaning)
-    if isinstance(error, requests.Timeout):
-        return _Failure("no reply in time")
+    # For urllib3, a refused connection is a kind of timeout.
+    if isinstance(error, urllib3.exceptions.TimeoutError) and "[Errno" not in text:
+        return _Timeout("no reply in time")
     if re.search("Connection aborted|SSLEOFError|SSLZeroReturnError", text):
         # etcd also hangs up without a word on a client that has the wrong protocol.
-        other = "http" if gateway.protocol == "https" else "https"
+        other = "http" if gateway.scheme == "https" else "https"
         return _Failure(f"it closed the connection (is it down, or does it expect {other}?)")
     cause = re.search(r"\[Errno -?\d+\] ([\w ]+)", text)
     return _Failure(cause[1] if cause else _quoted(text))

@@ -9,6 +9,7 @@ import math
 import os
 import socket
 import sys
+import threading
 import time
 from datetime import timedelta
 from urllib.parse import quote
@@ -24,30 +25,33 @@ from torch.distributed.elastic.rendezvous import (
     RendezvousTimeoutError,
 )
 
+from torch_npu_launcher.etcd._channel import RoundOverError, WatchedChannel
 from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError
-from torch_npu_launcher.etcd._membership import Membership, NodeSpec, log
-from torch_npu_launcher.etcd._messages import one, read
+from torch_npu_launcher.etcd._compaction import compact_unless_shared
+from torch_npu_launcher.etcd._lease import log
+from torch_npu_launcher.etcd._membership import Membership, NodeSpec
+from torch_npu_launcher.etcd._messages import Entry, one, read
 from torch_npu_launcher.etcd._settings import (
     CONNECTION_OPTIONS,
+    flag,
     known_options,
     parse_settings,
     seconds,
 )
-from torch_npu_launcher.etcd._state import Round, State, bounded_text
+from torch_npu_launcher.etcd._state import Opening, Round, State, bounded_text, decode, encode
 from torch_npu_launcher.etcd._store import KeysExpiredError, LeasedStore
 from torch_npu_launcher.state._outcome import Outcome
 from torch_npu_launcher.util import _secret
+from torch_npu_launcher.util._waiting import poll_seconds
 
 _TIMES = ("join_timeout", "timeout", "last_call_timeout", "run_ttl")
-_OPTIONS = (*CONNECTION_OPTIONS, "key_prefix", *_TIMES)
+_OPTIONS = (*CONNECTION_OPTIONS, "key_prefix", "compact", *_TIMES)
 # torch's agent counts itself in under this key once its workers have succeeded.
 _EXIT_BARRIER = "torchelastic/agent/terminal_state"
-_SECRET = "etcd-v3/secret"
-_SLICE = 0.1
-
-
-class RoundOverError(DistStoreError):
-    """A key will not come, because a member has left the round."""
+_OPENING = "opening"
+# Nodes that differ in it cannot share a run, since they expect other keys of each other.
+_LAYOUT = 2
+_SPREAD_FROM = 16  # Nodes. Fewer use the endpoints in the order given.
 
 
 class _MemberStore(LeasedStore):
@@ -63,10 +67,11 @@ class _MemberStore(LeasedStore):
 
 class _RoundStore(_MemberStore):
     def __init__(
-        self, client: Client, membership: Membership, generation: int, timeout: timedelta
+        self, client: Client, membership: Membership, began: State, timeout: timedelta
     ) -> None:
-        super().__init__(client, membership, membership.store_folder(generation), timeout)
-        self._generation = generation
+        self._generation = began.round.generation
+        super().__init__(client, membership, membership.store_folder(self._generation), timeout)
+        self.channel = WatchedChannel(client, membership, began)
         self.success_counter: str | None = None
 
     def add(self, key: str, value: int) -> int:
@@ -78,8 +83,21 @@ class _RoundStore(_MemberStore):
     def _abort_reason(self) -> Exception | None:
         state = self._membership.current()
         superseded = state.round.generation != self._generation
-        reason = "a later one has begun" if superseded else state.why_broken()
+        reason = "a later one has begun" if superseded else state.why_broken
         return RoundOverError(f"Round {self._generation} is over: {reason}") if reason else None
+
+    def await_opening(self) -> Opening:
+        """What the first node has published for this round."""
+        deadline = time.monotonic() + self.timeout.total_seconds()
+        while True:
+            seen, reason = self._membership.state, self._abort_reason()
+            if text := self.channel.read(_OPENING):
+                return decode(Opening, Entry(_OPENING, text, 0, 0, 0))
+            if reason:
+                raise reason
+            if time.monotonic() > deadline:
+                raise DistStoreError(f"Timed out waiting for round {self._generation} to open")
+            self._membership.await_change(seen, 1)
 
 
 class EtcdHandler(RendezvousHandler):
@@ -96,7 +114,8 @@ class EtcdHandler(RendezvousHandler):
                 "etcd-v3 needs a run id, or all jobs on this etcd would join each other. Give "
                 "every node of this job the same --rdzv-id, such as the scheduler's job id."
             )
-        self._client = Client(parse_settings(parameters.endpoint or "", options))
+        settings = parse_settings(parameters.endpoint or "", options, parameters.max_nodes)
+        self._client = Client(settings, spread=parameters.max_nodes >= _SPREAD_FROM)
         prefix = str(options.get("key_prefix", "/torch_npu/rendezvous")).rstrip("/")
         self._folder = f"{prefix}/{quote(self._run_id.strip(), safe='', errors='surrogateescape')}/"
         self._min_nodes, self._max_nodes = parameters.min_nodes, parameters.max_nodes
@@ -104,9 +123,11 @@ class EtcdHandler(RendezvousHandler):
         self._join_timeout = seconds(options, "join_timeout", seconds(options, "timeout", 900), 1)
         self._last_call = seconds(options, "last_call_timeout", 10)
         self._run_seconds = math.ceil(seconds(options, "run_ttl", 3600))
+        self._compacts = flag(options, "compact", True)
+        self._last_round_at = 0  # A revision.
         self._given_secret = _secret.given()
         self.secret = ""  # For the workers of the latest round.
-        self.run_store: LeasedStore | None = None
+        self.run_store: _MemberStore | None = None
         self._membership: Membership | None = None
         self._store: _RoundStore | None = None
         self._round = Round()
@@ -138,8 +159,7 @@ class EtcdHandler(RendezvousHandler):
         while True:
             self._membership = membership = membership.regained(self._join_deadline)
             try:
-                self._round = self._await_round(membership)
-                return self._enter_round(membership)
+                return self._enter_round(membership, self._await_round(membership))
             except (RoundOverError, KeysExpiredError) as error:  # A later round deletes them.
                 log.warning("%s", error)
             except EtcdError as error:
@@ -167,7 +187,7 @@ class EtcdHandler(RendezvousHandler):
 
     def has_spare(self) -> bool:
         """Whether a node is waiting for a place. Never blocks."""
-        return bool(self._membership and self._membership.state.newcomers)
+        return bool(self._membership and self._membership.state.newcomer)
 
     def evict(self, index: int, reason: str) -> None:
         """Takes another node of this round out. If it lives, it stops and joins as a new one."""
@@ -217,6 +237,7 @@ class EtcdHandler(RendezvousHandler):
         if self._membership is None:
             name = f"{self._local_addr or socket.gethostname()} (pid {os.getpid()})"
             terms = f"nnodes={self._min_nodes}:{self._max_nodes} ttl={self._client.settings.ttl:g}"
+            terms += f" layout={_LAYOUT}"
             if self._given_secret:
                 mark = _secret.fingerprint(self._given_secret, self._folder)
                 terms += f" and a {_secret.VARIABLE} with the fingerprint {mark}"
@@ -230,61 +251,76 @@ class EtcdHandler(RendezvousHandler):
             atexit.register(self._leave_at_exit, os.getpid())
         return self._membership
 
-    def _await_round(self, membership: Membership) -> Round:
-        """Returns the next round with this node in it."""
+    def _await_round(self, membership: Membership) -> State:
+        """Returns the first view that has a new round with this node in it."""
         last_call_ends = None
         is_spare = False
-        acted_on = None
+        given_up = proposed_on = None
         while True:
             state, now = membership.current(), time.monotonic()
+            if now >= self._join_deadline and not state.is_whole:
+                state = membership.survey()  # To end the last call, or to say who is missing.
             if state.outcome:
                 log.warning("Nothing is left to do here: %s", state.outcome)
                 raise RendezvousGracefulExitError(str(state.outcome))
             is_member = membership.id in state.round.members
             if is_member and state.round.generation > self.generation:
-                return state.round
-            working = state.still_working()
-            proposal = state.next_round(self._max_nodes)
-            if membership.id in working:
-                if acted_on is not state:
-                    membership.give_up_round(acted_on := state)
-            elif working and state.why_over(self._max_nodes) is None:
+                return state
+            if state.is_working(membership.id):
+                if given_up != (own := state.modified[f"nodes/{membership.id}"]):
+                    membership.give_up_round(state)
+                    given_up = own
+            elif not is_member and state.needs_nobody(self._max_nodes):
                 if not is_spare:
                     log.warning("The run %r is full. This node waits as a spare.", self._run_id)
                 is_spare, last_call_ends = True, None
                 self._join_deadline = now + self._join_timeout
-            elif working or len(proposal.members) < self._min_nodes:
+            elif not state.is_whole:
+                pass  # The observers propose.
+            elif state.still_working() or len(state.nodes) < self._min_nodes:
                 last_call_ends = None
                 if now >= self._join_deadline:
                     raise self._timed_out(state)
             else:
                 last_call_ends = last_call_ends or min(now + self._last_call, self._join_deadline)
                 # Where one newcomer has come, more may follow. A mere restart waits for nobody.
-                more_may_come = state.newcomers and len(proposal.members) < self._max_nodes
-                if (not more_may_come or now >= last_call_ends) and acted_on is not state:
-                    membership.propose(acted_on := state, proposal)
-            membership.await_change(state, _SLICE)
+                more_may_come = state.newcomers and len(state.nodes) < self._max_nodes
+                if (not more_may_come or now >= last_call_ends) and proposed_on is not state:
+                    membership.propose(proposed_on := state, state.next_round(self._max_nodes))
+            membership.await_change(state, 2 * poll_seconds(self._max_nodes))
 
-    def _enter_round(self, membership: Membership) -> RendezvousInfo:
-        members = self._round.members
+    def _enter_round(self, membership: Membership, began: State) -> RendezvousInfo:
+        self._round, members = began.round, began.round.members
         rank = members.index(membership.id)
+        timeout = timedelta(seconds=self._join_timeout + self._client.settings.lease_seconds)
+        store = _RoundStore(self._client, membership, began, timeout)
+        store.set(f"etcd-v3/present/{rank}", b"")
+        opening = store.await_opening() if rank else self._open_round(store)
+        self.secret = self._given_secret or opening.secret
+        self._store = store
+        if self.run_store is None or self.run_store._membership is not membership:
+            folder = membership.run_store_folder()
+            self.run_store = _MemberStore(self._client, membership, folder, timeout)
+        if self._compacts and rank == 0:
+            # The last round's revisions stay, for a node that is still catching up.
+            arguments = self._client, self._last_round_at or membership.joined_at
+            threading.Thread(
+                target=compact_unless_shared, args=arguments, name="etcd-compact", daemon=True
+            ).start()
+        self._last_round_at = began.modified["round"]
+        address = RendezvousStoreInfo(opening.host, opening.port)
+        return RendezvousInfo(store, rank, len(members), address)
+
+    def _open_round(self, store: _RoundStore) -> Opening:
         # A dead node keeps its lease for a while, and may have been given a place. So the address
         # is published only when all have answered, and nobody starts workers before.
-        timeout = timedelta(seconds=self._join_timeout + self._client.settings.lease_seconds)
-        store = _RoundStore(self._client, membership, self.generation, timeout)
-        store.set(f"etcd-v3/present/{rank}", b"")
-        if rank == 0:
-            store.wait([f"etcd-v3/present/{other}" for other in range(len(members))])
-        if rank == 0 and not self._given_secret:
-            # New for each round, so that nothing signed in an earlier one can be played back.
-            store.set(_SECRET, bytes.fromhex(_secret.generate()))
-        host, port = self._workers_address() if rank == 0 else (None, None)
-        address = RendezvousStoreInfo.build(rank, store, host, port)
-        self.secret = self._given_secret or store.get(_SECRET).hex()
-        self._store = store
-        folder = membership.run_store_folder()
-        self.run_store = _MemberStore(self._client, membership, folder, timeout)
-        return RendezvousInfo(store, rank, len(members), address)
+        store.wait([f"etcd-v3/present/{rank}" for rank in range(len(self._round.members))])
+        address = RendezvousStoreInfo.build(0, store, *self._workers_address())
+        # New for each round, so that nothing signed in an earlier one can be played back.
+        secret = "" if self._given_secret else _secret.generate()
+        opening = Opening(address.master_addr, address.master_port, secret)
+        store.channel.swap(_OPENING, b"", encode(opening).encode())
+        return opening
 
     def _workers_address(self) -> tuple[str | None, int | None]:
         """None leaves the choice to PyTorch."""

@@ -1,9 +1,12 @@
 """One node's place in a run: its lease, its view of the run, and all that it writes there."""
 
-import logging
+import contextlib
+import math
+import random
 import threading
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -14,36 +17,51 @@ from torch.distributed.elastic.rendezvous import (
 from torch_npu_launcher.etcd._client import (
     Client,
     EtcdError,
+    EtcdFullError,
     LeaseExpiredError,
     OutageError,
     new_lease_id,
 )
+from torch_npu_launcher.etcd._lease import Lease, log, on_the_second
 from torch_npu_launcher.etcd._messages import (
+    Message,
+    Reply,
     absent,
-    count,
     delete,
     modified_at,
+    nested,
     one,
+    present,
     put,
     read,
     under,
-    unmodified_since,
 )
 from torch_npu_launcher.etcd._state import (
+    FIRST_PUBLIC_KEY,
+    SEATS,
     Departure,
     Node,
+    Observer,
     Round,
     Run,
     State,
     decode,
     encode,
+    pack,
 )
+from torch_npu_launcher.etcd._watch import Mirror, Snapshot
 from torch_npu_launcher.state._outcome import Outcome
 
-log = logging.getLogger(__package__)
+_RUN_HAS_EXPIRED = "The run has lost its lease, and with it all its keys."
+_CHANCE = random.SystemRandom()
+_MOST_DELETIONS = 100  # Unless told otherwise, etcd takes 128 operations in a request.
+# How many nodes a second claim a free seat until they hear that it is taken, and if all are free.
+_CLAIMS_PER_SECOND, _URGENT_CLAIMS_PER_SECOND = 10, 200
 
-# Every node reads every change. So that a burst is read together, they share this rate.
-_READS_PER_SECOND = 100
+
+def _rest_after(state: State) -> float:
+    """The seconds for which an observer lets changes pile up, to take a burst in at once."""
+    return len(state.nodes) * 2e-4
 
 
 @dataclass(frozen=True)
@@ -61,39 +79,56 @@ class Membership:
 
     It tries until `deadline`, through outages and however often it loses its lease.
 
-    A thread renews the leases and follows the run. From then on it alone assigns `state`,
-    `_renewed`, `_outage` and `_fatal`. Nobody changes a `State` that it has published.
+    Threads: those of the lease and of the mirror, and one that checks the mirror and does an
+    observer's work. `_lock` guards `_state`, and is taken before the mirror's. Nobody changes a
+    `State` that has been returned.
     """
 
     def __init__(self, client: Client, spec: NodeSpec, deadline: float, only_run: int = 0) -> None:
         self._client = client
         self._settings = client.settings
         self._spec = spec
-        self._id_folder, self._name = spec.id_folder, spec.name
         self._only_run = only_run
-        self._lease = new_lease_id()
+        self._lease = Lease(client)
         self.run_lease = 0
-        self._outage: str | None = None
         self._fatal: Exception | None = None
-        self._changed = threading.Condition()
-        self._stopped = threading.Event()
-        self.state = self._join(deadline)
-        threading.Thread(target=self._follow, name="etcd-lease", daemon=True).start()
+        self._lock = threading.Lock()
+        self._has_left = False
+        self._check_at = time.monotonic() + self._settings.check_interval * _CHANCE.random()
+        self._claim_at = math.inf
+        self._needs_attention = threading.Event()
+        ranges, reply = self._join(deadline)
+        self.joined_at = reply.revision
+        self._state = self._parse(Snapshot(0, reply.revision, ranges, reply.entries), State())
+        self._mirror = Mirror(client, ranges, reply, self._on_change)
+        self._lease.keep(self._check_soon)
+        threading.Thread(target=self._follow, name="etcd-follow", daemon=True).start()
 
     @property
     def id(self) -> str:
         """This node's name in etcd's keys, which is the number of its lease."""
-        return f"{self._lease:x}"
+        return f"{self._lease.number:x}"
 
     @property
     def cut_off_at(self) -> float:
         """When this node must stop, unless it renews its lease before."""
-        return self._renewed + self._settings.cut_off_after
+        return self._lease.cut_off_at
 
     @property
     def expires_at(self) -> float:
         """etcd keeps this node's key at least until then, unless it is known to be gone."""
-        return 0 if self._fatal else self._renewed + self._settings.lease_seconds
+        return 0 if self._fatal else self._lease.expires_at
+
+    @property
+    def state(self) -> State:
+        """The latest view in which this node had its place. Never blocks."""
+        with self._lock:
+            if self._state.changes != self._mirror.changes and not self._has_ended():
+                try:
+                    self._accept(self._parse(self._mirror.snapshot(), self._state))
+                except RendezvousError as error:
+                    self._fail(error)
+            return self._state
 
     def store_folder(self, generation: int) -> str:
         """The prefix of one round's store."""
@@ -108,16 +143,22 @@ class Membership:
         state = self.state
         if state.outcome:
             return state
-        if self._stopped.is_set():
+        if self._has_left:
             raise RendezvousClosedError("This node has left the run.")
         if self._fatal:
             raise self._fatal
         if time.monotonic() >= self.cut_off_at:
             raise OutageError(
                 f"This node has been cut off from etcd for longer than ttl={self._settings.ttl:g} "
-                f"s, and must stop before another takes its place. {self._outage or ''}"
+                f"s, and must stop before another takes its place. {self._lease.outage or ''}"
             )
         return state
+
+    def survey(self) -> State:
+        """The whole state, for a node that is no observer and needs it once."""
+        ranges = self._ranges(is_whole=True)
+        reply = self._read(ranges)
+        return self._parse(Snapshot(self.state.changes, reply.revision, ranges, reply.entries))
 
     def is_cut_off(self) -> bool:
         """Whether this node has lost its lease, or may be about to."""
@@ -138,50 +179,62 @@ class Membership:
 
     def await_change(self, seen: State, seconds: float) -> None:
         """Waits that long at most for a newer view than `seen`."""
-        with self._changed:
-            self._changed.wait_for(lambda: self.state is not seen, seconds)
+        if self._has_ended():
+            time.sleep(min(seconds, 0.1))
+            return
+        with self._mirror.changed:
+            if self._mirror.changes == seen.changes:
+                self._mirror.changed.wait(seconds)
+        if seen.is_whole:
+            time.sleep(min(_rest_after(seen), seconds))
 
     def give_up_round(self, seen: State) -> None:
         """Tells the others that this node's workers of that round have stopped."""
         key = f"nodes/{self.id}"
-        node = Node(self._name, done_with=seen.round.generation)
+        node = Node(self._spec.name, done_with=seen.round.generation)
         self._client.transact(
             self.cut_off_at,
-            when=[modified_at(one(self._folder + key), seen.modified[key])],
-            then=[put(self._folder + key, encode(node), self._lease)],
+            when=[self._unchanged(seen, key)],
+            then=[put(self.folder + key, encode(node), self._lease.number)],
         )
 
     def propose(self, seen: State, proposal: Round) -> None:
-        """Of all proposals to follow one round, the first wins."""
+        """Of all proposals to follow one round, the first wins. It clears away what is old."""
+        old = [self._run_folder + "stores/", self.folder + "shared/"]
+        departures = (f"left/{node}" for node in seen.departures)
+        stale = [key for key in departures if seen.modified[key] < seen.modified.get("round", 0)]
         self._client.transact(
             self.cut_off_at,
-            when=[
-                modified_at(one(self._folder + "round"), seen.modified.get("round", 0)),
-                absent(one(self._folder + "outcome")),
-            ],
+            when=[self._unchanged(seen, "round"), absent(one(self.folder + "outcome"))],
             then=[
-                put(self._folder + "round", encode(proposal), self.run_lease),
-                delete(under(self._run_folder + "stores/")),
+                put(self.folder + "round", pack(encode(proposal).encode()), self.run_lease),
+                *(delete(under(folder)) for folder in old),
+                *(delete(one(self.folder + key)) for key in stale[:_MOST_DELETIONS]),
             ],
         )
 
     def evict(self, of: Round, index: int, reason: str) -> None:
-        """Does to a member what the end of its lease would, unless a later round has begun."""
+        """Ends a member's lease, unless a later round has begun."""
         seen, member = self.state, of.members[index]
         if seen.round == of:
             departure = encode(Departure(of.names[index], reason))
-            self._client.transact(
+            reply = self._client.transact(
                 self.cut_off_at,
-                when=[modified_at(one(self._folder + "round"), seen.modified["round"])],
+                when=[self._unchanged(seen, "round")],
                 then=[
-                    delete(one(f"{self._folder}nodes/{member}")),
-                    put(f"{self._folder}left/{member}", departure, self.run_lease),
+                    delete(one(f"{self.folder}nodes/{member}")),
+                    put(f"{self.folder}left/{member}", departure, self.run_lease),
                 ],
             )
+            # A round may have begun since a try whose reply was lost.
+            if reply.succeeded or member not in self.survey().nodes:
+                self._client.revoke(int(member, 16), self.cut_off_at)  # This frees its seat.
 
     def finish(self, outcome: Outcome) -> Outcome:
         """Returns the outcome that counts, which is the first."""
-        key = self._folder + "outcome"
+        if known := self.state.outcome:
+            return known
+        key = self.folder + "outcome"
         reply = self._client.transact(
             self.cut_off_at,
             when=[absent(one(key))],
@@ -192,151 +245,192 @@ class Membership:
 
     def leave(self, reason: str, succeeded_in: int = 0) -> None:
         """Records why this node goes, and revokes its lease. An outage is only a warning."""
-        self._stopped.set()
+        has_finished = self.state.outcome is not None
+        self._has_left = True
+        self._stop()
         # A success that goes unrecorded makes the others restart. Anything else only delays them.
         deadline = self.cut_off_at
         if not succeeded_in:
             timeout = self._settings.request_timeout * len(self._settings.endpoints)
             deadline = min(deadline, time.monotonic() + timeout)
-        departure = encode(Departure(self._name, reason, succeeded_in))
+        departure = encode(Departure(self._spec.name, reason, succeeded_in))
         try:
-            self._client.transact(
-                deadline, [put(f"{self._folder}left/{self.id}", departure, self.run_lease)]
-            )
-            self._client.revoke(self._lease, deadline)
+            if not has_finished:
+                with contextlib.suppress(EtcdFullError):  # It still takes a revocation.
+                    self._client.transact(
+                        deadline, [put(f"{self.folder}left/{self.id}", departure, self.run_lease)]
+                    )
+            self._client.revoke(self._lease.number, deadline)
         except EtcdError as error:
             log.warning("The others will miss this node only when its lease runs out. %s", error)
 
-    def _join(self, deadline: float) -> State:
-        pointer = self._id_folder + "run"
+    def _join(self, deadline: float) -> tuple[Sequence[Message], Reply]:
+        pointer = self._spec.id_folder + "run"
         deadline = max(deadline, time.monotonic() + self._settings.cut_off_after)
         failure = EtcdError(f"Could not join the run at etcd's key {pointer!r}: it keeps changing.")
         while time.monotonic() < deadline:
             try:
-                if state := self._try_to_join(pointer):
-                    return state
+                # A read tells if a reply was lost, and if the run has finished since.
+                if self._try_to_join(pointer) and (state := self._look()).nodes:
+                    ranges = self._ranges(is_whole=self.id in state.seats.values())
+                    if f"{self.folder}nodes/{self.id}" in (reply := self._read(ranges)).entries:
+                        return ranges, reply
             except (OutageError, LeaseExpiredError) as error:
                 log.warning("%s. This node goes on trying to join.", failure := error)
         raise failure
 
-    def _try_to_join(self, pointer: str) -> State | None:
+    def _try_to_join(self, pointer: str) -> bool:
+        """False if it has certainly failed."""
         client, terms = self._client, self._spec.terms
-        self._renewed = time.monotonic()
+        self._lease.obtain()
         deadline = self.cut_off_at
-        if not client.renew(self._lease, deadline):
-            # Never the old number: the others may have seen that node go.
-            self._lease = new_lease_id()
-            client.grant(self._lease, self._settings.lease_seconds, deadline)
         entry = client.transact(deadline, [read(one(pointer))]).entries.get(pointer)
         when, then = [modified_at(one(pointer), entry.modified if entry else 0)], []
         run, state = None, State()
         if entry:
             run = decode(Run, entry)
             self._choose_run(run.lease)
-            if self.id in (state := self._read(deadline)).nodes:
-                return state
+            if (state := self._look()).nodes:
+                return True
         if self._only_run and (not run or run.lease != self._only_run or state.outcome):
             raise EtcdError("This node has lost its lease, and the run has ended since.")
         if run and not state.outcome:
             if run.terms != terms:
-                if state.nodes or self._only_run:
+                nodes = under(self.folder + "nodes/")
+                if self._only_run or client.transact(deadline, [read(nodes, limit=1)]).entries:
                     raise RendezvousStateError(
                         f"This node has {terms}, but the run with its id has {run.terms}. Give all "
                         "nodes the same, or another --rdzv-id, or let a dead run's leases expire."
                     )
-                when.append(absent(under(self._folder + "nodes/")))
+                when.append(absent(nodes))
                 then.append(put(pointer, encode(Run(run.lease, terms)), run.lease))
-            if not client.renew(run.lease, deadline):
-                return None
-            when.append(absent(one(self._folder + "outcome")))
+            if not state.seats and not client.renew(run.lease, deadline):
+                return False
+            when.append(absent(one(self.folder + "outcome")))
         else:
             self._choose_run(new_lease_id())
-            # It outlasts the nodes' leases, which are renewed just before it.
-            seconds = max(self._spec.run_seconds, self._settings.lease_seconds + 1)
+            # The observers renew it, so it must last until lost ones have been replaced.
+            seconds = max(self._spec.run_seconds, 2 * self._settings.lease_seconds)
             client.grant(self.run_lease, seconds, deadline)
             then.append(put(pointer, encode(Run(self.run_lease, terms)), self.run_lease))
-        key = f"{self._folder}nodes/{self.id}"
-        then.append(put(key, encode(Node(self._name)), self._lease))
-        client.transact(deadline, then, when=[*when, absent(one(key))])
-        # This also tells if the reply was lost, and if the run has finished since.
-        return state if self.id in (state := self._read(deadline)).nodes else None
+        key = f"{self.folder}nodes/{self.id}"
+        then += [put(key, encode(Node(self._spec.name)), self._lease.number), *self._take_seat()]
+        return client.transact(deadline, then, when=[*when, absent(one(key))]).succeeded
 
     def _choose_run(self, lease: int) -> None:
         self.run_lease = lease
-        self._run_folder = f"{self._id_folder}{lease:x}/"
-        self._folder = self._run_folder + "state/"
+        self._run_folder = f"{self._spec.id_folder}{lease:x}/"
+        self.folder = self._run_folder + "state/"
 
-    def _read(self, deadline: float) -> State:
-        reply = self._client.transact(deadline, [read(under(self._folder))])
-        return State.parse(self._folder, reply)
+    def _take_seat(self, seats: Sequence[int] = range(SEATS)) -> list[Message]:
+        """The operations that take the first of the seats that is free."""
+        if not seats:
+            return []
+        key = f"{self.folder}seats/{seats[0]}"
+        take = put(key, encode(Observer(self.id)), self._lease.number)
+        return [nested([absent(one(key))], [take], self._take_seat(seats[1:]))]
 
-    def _reread(self, deadline: float) -> State:
-        """Every node does this at every renewal, so an unchanged state is not sent again."""
-        keys, known = under(self._folder), self.state
-        reply = self._client.transact(
-            deadline,
-            when=[unmodified_since(keys, known.revision)],
-            then=[count(keys)],
-            otherwise=[read(keys)],
-        )
-        if not reply.succeeded:
-            return State.parse(self._folder, reply)
-        if reply.counted < len(known.modified):  # A deletion modifies no key that is left.
-            return self._read(deadline)
-        return replace(known, revision=reply.revision)
+    def _unchanged(self, seen: State, key: str) -> Message:
+        return modified_at(one(self.folder + key), seen.modified.get(key, 0))
+
+    def _ranges(self, is_whole: bool) -> Sequence[Message]:
+        if is_whole:
+            return [under(self.folder)]
+        return [under(self.folder, FIRST_PUBLIC_KEY), one(f"{self.folder}nodes/{self.id}")]
+
+    def _read(self, ranges: Sequence[Message]) -> Reply:
+        return self._client.transact(self.cut_off_at, [read(keys) for keys in ranges])
+
+    def _look(self) -> State:
+        """The outcome, the seats and this node's own key."""
+        folder = self.folder
+        ranges = [
+            one(folder + "outcome"),
+            under(folder + "seats/"),
+            one(f"{folder}nodes/{self.id}"),
+        ]
+        reply = self._read(ranges)
+        return self._parse(Snapshot(0, reply.revision, ranges, reply.entries))
+
+    def _parse(self, snapshot: Snapshot, before: State | None = None) -> State:
+        is_whole = snapshot.ranges == self._ranges(is_whole=True)
+        return State.parse(self.folder, snapshot, is_whole, before or State())
+
+    def _accept(self, state: State) -> None:
+        before = self._state
+        if state.round.generation < before.round.generation or (
+            before.outcome and not state.outcome
+        ):
+            raise EtcdError(_RUN_HAS_EXPIRED)
+        if not state.outcome:
+            if self.id not in state.nodes:
+                raise EtcdError("This node has lost its lease, and with it its place.")
+            for news in state.news_since(before):
+                log.warning("%s", news)
+        self._state = state
+
+    def _has_ended(self) -> bool:
+        return self._has_left or self._fatal is not None
+
+    def _fail(self, error: Exception) -> None:
+        self._fatal = error
+        self._stop()
+
+    def _stop(self) -> None:
+        self._lease.stop()
+        self._mirror.close()
+        self._check_soon()
+
+    def _check_soon(self) -> None:
+        self._check_at = 0
+        self._needs_attention.set()
+
+    def _on_change(self, keys: list[str]) -> None:
+        places = self.folder + "seats/", self.folder + "nodes/"
+        if self._state.is_whole or any(key.startswith(places) for key in keys):
+            self._needs_attention.set()
 
     def _follow(self) -> None:
         try:
-            while not self._stopped.is_set() and not self.state.outcome:
+            while not self._has_ended():
+                self._needs_attention.clear()
                 try:
-                    self._refresh()
-                except EtcdError as error:
-                    if self._fatal:
-                        return
-                    if self._outage is None:
-                        log.warning("%s. This node bears that for %g s.", error, self._settings.ttl)
-                    self._outage = str(error)
-                    self._stopped.wait(0.1)
+                    self._attend_to(state := self.state)
+                except EtcdError:  # The renewals of the lease report an outage.
+                    time.sleep(10 * self._settings.retry_pause)
                     continue
-                self._await_update()
-        except RendezvousError as error:
-            self._fatal = error
+                time.sleep(_rest_after(state))
+                due = min(self._check_at, self._claim_at)
+                self._needs_attention.wait(max(due - time.monotonic(), 0))
         except Exception as error:
-            self._fatal = RendezvousStateError(f"Cannot follow the run in etcd: {error!r}")
+            self._fail(RendezvousStateError(f"Cannot follow the run in etcd: {error!r}"))
 
-    def _await_update(self) -> None:
-        """Returns when the state may have changed, or a renewal is due."""
-        due = self._renewed + self._settings.renewal_interval
-        pause = min(len(self.state.nodes) / _READS_PER_SECOND, due - time.monotonic())
-        if not self._stopped.wait(max(pause, 0.02)) and (left := due - time.monotonic()) > 0:
-            self._client.await_change(under(self._folder), self.state.revision, left)
-
-    def _refresh(self) -> None:
-        started = time.monotonic()
-        deadline = started + self._settings.request_timeout
-        is_due = started >= self._renewed + self._settings.renewal_interval
-        renewed = is_due and self._client.renew(self._lease, deadline)
-        if renewed and not self._client.renew(self.run_lease, deadline):
-            self._fatal = EtcdError("The run has lost its lease, and with it all its keys.")
-            raise self._fatal
-        # A deposed leader may still confirm a renewal. This read needs a quorum.
-        state = self._reread(deadline)
-        if self.id not in state.nodes and not state.outcome:
-            self._fatal = EtcdError("This node has lost its lease, and with it its place.")
-            raise self._fatal
-        if renewed:
-            self._renewed = started
-        if self._outage:
-            log.warning("etcd is back, and this node has kept its lease.")
-            self._outage = None
-        if not state.outcome:
-            self._log_departures(state)
-        with self._changed:
-            self.state = state
-            self._changed.notify_all()
-
-    def _log_departures(self, state: State) -> None:
-        for gone in self.state.nodes.keys() - state.nodes.keys():
-            name, departure = self.state.nodes[gone].name, state.departures.get(gone)
-            how = f"has left: {departure.reason}" if departure else "has lost its lease"
-            log.warning("Node %s %s", name, how)
+    def _attend_to(self, state: State) -> None:
+        now, is_observer = time.monotonic(), self.id in state.seats.values()
+        deadline = now + self._settings.cut_off_after
+        if now >= self._check_at and not self._has_ended():
+            interval = self._settings.check_interval
+            self._check_at = on_the_second(now + interval, interval)
+            self._mirror.verify(deadline)
+            if is_observer and not self._client.renew(self.run_lease, deadline):
+                self._fail(EtcdError(_RUN_HAS_EXPIRED))
+        free = [seat for seat in range(SEATS) if str(seat) not in state.seats]
+        if is_observer or not free or state.outcome:
+            self._claim_at = math.inf
+        elif now < self._claim_at:
+            rate = _CLAIMS_PER_SECOND if state.seats else _URGENT_CLAIMS_PER_SECOND
+            if self._claim_at > now + (longest := len(state.round.members) / rate):
+                self._claim_at = now + _CHANCE.uniform(0, longest)
+        else:
+            self._claim_at = math.inf
+            own = present(f"{self.folder}nodes/{self.id}")
+            self._client.transact(deadline, self._take_seat(free[:1]), when=[own])
+            self._client.renew(self.run_lease, deadline)
+        if is_observer:
+            self._mirror.switch_to(self._ranges(is_whole=True))
+        if summary := state.summary_to_publish():
+            self._client.transact(
+                deadline,
+                when=[self._unchanged(state, "summary"), self._unchanged(state, "round")],
+                then=[put(self.folder + "summary", encode(summary), self.run_lease)],
+            )

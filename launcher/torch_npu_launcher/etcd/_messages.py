@@ -15,6 +15,17 @@ class Entry(NamedTuple):
     modified: int
     version: int
 
+    @classmethod
+    def parse(cls, pair: Message) -> "Entry":
+        """Makes one from the gateway's JSON, which leaves out whatever is false, zero or empty."""
+        return cls(
+            base64.b64decode(pair["key"]).decode(errors="replace"),
+            base64.b64decode(pair.get("value", "")),
+            int(pair.get("create_revision", 0)),
+            int(pair["mod_revision"]),
+            int(pair.get("version", 0)),
+        )
+
 
 def _encode(data: str | bytes) -> str:
     return base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
@@ -25,19 +36,23 @@ def one(key: str) -> Message:
     return {"key": _encode(key)}
 
 
-def under(folder: str) -> Message:
-    """All keys that begin with `folder`, which ends in a slash."""
-    return {"key": _encode(folder), "range_end": _encode(folder[:-1] + chr(ord("/") + 1))}
+def under(folder: str, first: str = "") -> Message:
+    """All keys that begin with `folder`, which ends in a slash, from the name `first` on."""
+    return {"key": _encode(folder + first), "range_end": _encode(folder[:-1] + chr(ord("/") + 1))}
 
 
-def read(keys: Message, keys_only: bool = False) -> Message:
-    """The operation that returns a range."""
-    return {"request_range": {**keys, "keys_only": keys_only}}
+def outside(folder: str) -> list[Message]:
+    """The two ranges of all other keys."""
+    inside, no_limit = under(folder), _encode("\0")
+    return [
+        {"key": no_limit, "range_end": inside["key"]},
+        {"key": inside["range_end"], "range_end": no_limit},
+    ]
 
 
-def count(keys: Message) -> Message:
-    """The operation that counts a range's keys."""
-    return {"request_range": {**keys, "count_only": True}}
+def read(keys: Message, **options: int) -> Message:
+    """The operation that returns a range. The options are the fields of etcd's RangeRequest."""
+    return {"request_range": {**keys, **options}}
 
 
 def put(key: str, value: str | bytes, lease: int) -> Message:
@@ -50,19 +65,29 @@ def delete(keys: Message) -> Message:
     return {"request_delete_range": keys}
 
 
+def nested(when: list[Message], then: list[Message], otherwise: list[Message]) -> Message:
+    """The operation that is a transaction itself."""
+    return {"request_txn": {"compare": when, "success": then, "failure": otherwise}}
+
+
 def modified_at(keys: Message, revision: int) -> Message:
     """The condition that the keys were last written at `revision`."""
     return {**keys, "target": "MOD", "result": "EQUAL", "mod_revision": str(revision)}
 
 
-def unmodified_since(keys: Message, revision: int) -> Message:
-    """The condition that no key was written after `revision`."""
-    return {**keys, "target": "MOD", "result": "LESS", "mod_revision": str(revision + 1)}
-
-
 def absent(keys: Message) -> Message:
     """The condition that the range is empty."""
     return modified_at(keys, 0)
+
+
+def present(key: str) -> Message:
+    """The condition that the key exists."""
+    return {**one(key), "target": "VERSION", "result": "GREATER", "version": "0"}
+
+
+def has_value(key: str, value: bytes) -> Message:
+    """The condition that the key exists and holds `value`."""
+    return {**one(key), "target": "VALUE", "result": "EQUAL", "value": _encode(value)}
 
 
 def has_version(key: str, version: int) -> Message:
@@ -76,27 +101,14 @@ class Reply(NamedTuple):
     succeeded: bool
     revision: int
     entries: dict[str, Entry]
-    counted: int
 
     @classmethod
     def parse(cls, reply: Message) -> "Reply":
         """Makes one from the gateway's JSON."""
-        # The gateway leaves out whatever is false, zero or empty.
         ranges = [response.get("response_range", {}) for response in reply.get("responses", ())]
-        entries = [
-            Entry(
-                base64.b64decode(pair["key"]).decode(errors="replace"),
-                base64.b64decode(pair.get("value", "")),
-                int(pair["create_revision"]),
-                int(pair["mod_revision"]),
-                int(pair["version"]),
-            )
-            for found in ranges
-            for pair in found.get("kvs", ())
-        ]
+        entries = [Entry.parse(pair) for found in ranges for pair in found.get("kvs", ())]
         return cls(
             succeeded=bool(reply.get("succeeded")),
             revision=int(reply["header"]["revision"]),
             entries={entry.key: entry for entry in entries},
-            counted=sum(int(found.get("count", 0)) for found in ranges),
         )

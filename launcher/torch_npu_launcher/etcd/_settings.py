@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 _FILES = ("ca_cert", "ssl_cert", "ssl_cert_key")
 CONNECTION_OPTIONS = ("protocol", *_FILES, "user", "password_file", "ttl", "connect_timeout")
 _MAX_PASSWORD = 4096
+_RENEWALS_PER_SECOND = 25  # Of all nodes of a run, as far as `ttl` allows.
 _YEAR = 365 * 24 * 3600
 _USE_A_FILE = (
     "etcd's password must not be on a command line, where process lists and logs show it. "
@@ -33,7 +34,7 @@ class Endpoint(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    """How to reach etcd, and the times that follow from `ttl`. All are in seconds."""
+    """How to reach etcd, and the times that follow from `ttl` and `nodes`, in seconds."""
 
     endpoints: tuple[Endpoint, ...]
     ca_cert: str | None
@@ -43,16 +44,28 @@ class Settings:
     password: str | None = field(repr=False)
     ttl: float
     connect_timeout: float
+    nodes: int  # The most that the run may have.
 
     @property
     def renewal_interval(self) -> float:
-        """The time between two renewals of a lease."""
-        return min(max(self.ttl / 10, 0.5), 2)
+        """The time between two renewals of a lease. The nodes of a large run take turns."""
+        shared = math.floor(min(self.nodes / _RENEWALS_PER_SECOND, self.ttl * 2 / 3))
+        return max(min(max(self.ttl / 10, 0.5), 2), shared)
+
+    @property
+    def check_interval(self) -> float:
+        """The time between two checks that a watch has missed nothing."""
+        return 2 * self.renewal_interval
+
+    @property
+    def retry_pause(self) -> float:
+        """The time before a request that has failed everywhere is sent again."""
+        return min(max(self.renewal_interval / 20, 0.1), 1)
 
     @property
     def request_timeout(self) -> float:
-        """How long one endpoint has to answer."""
-        return max(2 * self.renewal_interval, 2)
+        """How long one endpoint has to answer, unless etcd is known to be slow."""
+        return min(max(self.ttl / 5, 2), 4)
 
     @property
     def cut_off_after(self) -> float:
@@ -89,7 +102,15 @@ def seconds(options: Mapping[str, Any], name: str, default: float, least: float 
     return value
 
 
-def parse_settings(endpoints: str, options: Mapping[str, Any]) -> Settings:
+def flag(options: Mapping[str, Any], name: str, default: bool) -> bool:
+    """The option `name` as a switch. Raises ValueError if it is none."""
+    given = str(options.get(name, default)).strip().lower()
+    if given not in ("true", "1", "false", "0"):
+        raise ValueError(f"etcd-v3: {name} must be true or false, not {options[name]!r}")
+    return given in ("true", "1")
+
+
+def parse_settings(endpoints: str, options: Mapping[str, Any], nodes: int = 1) -> Settings:
     """Checks the endpoints and options, and reads the password's file."""
     files = {name: _file(options, name) for name in _FILES}
     protocol = str(options.get("protocol", "https" if any(files.values()) else "http")).lower()
@@ -107,6 +128,7 @@ def parse_settings(endpoints: str, options: Mapping[str, Any]) -> Settings:
         password=_password(password_file) if password_file else None,
         ttl=ttl,
         connect_timeout=seconds(options, "connect_timeout", ttl),
+        nodes=nodes,
         **files,
     )
 

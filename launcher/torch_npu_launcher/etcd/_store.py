@@ -4,11 +4,12 @@ import contextlib
 import hashlib
 import math
 import random
+import re
 import threading
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -18,7 +19,9 @@ from torch_npu_launcher.etcd._client import Client, EtcdError
 from torch_npu_launcher.etcd._messages import (
     Entry,
     Message,
+    Reply,
     delete,
+    has_value,
     has_version,
     modified_at,
     one,
@@ -27,20 +30,34 @@ from torch_npu_launcher.etcd._messages import (
     under,
 )
 from torch_npu_launcher.etcd._settings import CONNECTION_OPTIONS, known_options, parse_settings
+from torch_npu_launcher.etcd._watch import Watch
 from torch_npu_launcher.util._torch_private import Store
 
 # Unless told otherwise, etcd takes 128 operations and 1.5 MiB in a request.
 _BATCH = 100
 _MAX_BYTES = 1 << 20
 _SLICE = 0.5
+# A value that stands for OFFSET + STEP * the key's version. Writing it again adds STEP, so that
+# any number of processes can add the same amount at once, and none has to try again.
+_COUNTER = b"\0\xfftorch_npu counter 1\0%d %d"
+_COUNTER_FORM = re.compile(_COUNTER.replace(b"%d", rb"(-?\d{1,40})"))
 
 
 class KeysExpiredError(DistStoreError):
     """A store's keys are no longer in etcd."""
 
 
+def _contended(key: str) -> DistStoreError:
+    return DistStoreError(f"Timed out changing {key!r}, which others keep changing")
+
+
 def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(memoryview(value))
+
+
+def _value_of(entry: Entry) -> bytes:
+    counter = _COUNTER_FORM.fullmatch(entry.value)
+    return b"%d" % (int(counter[1]) + int(counter[2]) * entry.version) if counter else entry.value
 
 
 def _end_of(timeout: timedelta) -> float:
@@ -77,7 +94,7 @@ class LeasedStore(Store):
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         found = self._await(keys, self.timeout)
-        return [found[key].value for key in keys]
+        return [_value_of(found[key]) for key in keys]
 
     def wait(self, keys: Sequence[str], timeout: timedelta | None = None) -> None:
         self._await(keys, self.timeout if timeout is None else timeout)
@@ -87,13 +104,23 @@ class LeasedStore(Store):
         return all(key in found for key in keys)
 
     def add(self, key: str, value: int) -> int:
-        def added(old: bytes | None) -> bytes:
+        where = self._keys + key
+        for entry in self._tries(key):
             try:
-                return b"%d" % (int(b"0" if old is None else old) + value)
+                total = int(_value_of(entry)) if entry else 0
             except ValueError:
                 raise DistStoreError(f"Cannot add to {key!r}, which holds no integer") from None
-
-        return int(added(self._update(key, added)))
+            if entry and not value:
+                return total
+            counter = _COUNTER % (total - value * (entry.version if entry else 0), value)
+            unchanged = modified_at(one(where), entry.modified if entry else 0)
+            when = has_value(where, counter) if entry and entry.value == counter else unchanged
+            if reply := self._write([self._put(key, counter), read(one(where))], [when]):
+                if where not in reply.entries:  # The first reply was lost.
+                    request = [read(one(where), revision=reply.revision)]
+                    reply = self._client.transact(self._deadline(), request)
+                return int(_value_of(reply.entries[where]))
+        raise _contended(key)
 
     def append(self, key: str, value: str | bytes) -> None:
         self._update(key, lambda old: (old or b"") + _bytes(value))
@@ -163,7 +190,7 @@ class LeasedStore(Store):
         end = _end_of(timeout)
         timed_out = f"Timed out after {timeout.total_seconds():g} s waiting for keys in etcd"
         found: dict[str, Entry] = {}
-        missing = list(keys)
+        missing, patience = list(keys), 4 * _SLICE
         while True:
             # Asked before the keys are read: a node may set its key and then leave.
             abort_reason = self._abort_reason()
@@ -182,30 +209,55 @@ class LeasedStore(Store):
                 raise abort_reason
             if (left := end - time.monotonic()) <= 0:
                 raise DistStoreError(f"{timed_out}. {len(missing)} missing, such as {missing[:5]}")
-            self._client.await_change(one(self._keys + missing[-1]), revision, min(left, _SLICE))
+            self._await_change(missing[-1], revision, min(left, patience))
+            patience = min(2 * patience, max(self._client.settings.check_interval, 4 * _SLICE))
+
+    def _await_change(self, key: str, revision: int, seconds: float) -> None:
+        """Sleeps until `key` may have changed since `revision`, or the wait should be given up."""
+        watch = Watch(self._client, [one(self._keys + key)], revision)
+        pause, woken = self._client.settings.retry_pause, threading.Event()
+
+        def listen() -> None:
+            if not next(iter(watch), None) and not watch.is_closed:
+                time.sleep(pause)
+            woken.set()
+
+        end = time.monotonic() + seconds
+        threading.Thread(target=listen, name="etcd-watch", daemon=True).start()
+        with contextlib.closing(watch):
+            while (left := end - time.monotonic()) > 0 and not self._abort_reason():
+                if woken.wait(min(left, pause)):
+                    return
+
+    def _tries(self, key: str) -> Iterator[Entry | None]:
+        """The key as it is now, again after each try that has lost a race, until the timeout."""
+        end, pause = _end_of(self.timeout), 0.002
+        while True:
+            yield self._read([key], self._deadline())[0].get(key)
+            if time.monotonic() > end:
+                return
+            time.sleep(random.SystemRandom().uniform(0, pause))
+            pause = min(2 * pause, _SLICE)
 
     def _update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
         """Applies `change` atomically, with None for an absent key. Returns the old value."""
-        end, where = _end_of(self.timeout), one(self._keys + key)
-        pause = 0.002
-        while True:
-            entry = self._read([key], self._deadline())[0].get(key)
-            old = entry.value if entry else None
+        where = one(self._keys + key)
+        for entry in self._tries(key):
+            old = _value_of(entry) if entry else None
             if (new := change(old)) == old:
                 return old
             operation = delete(where) if new is None else self._put(key, new)
             if self._write([operation], [modified_at(where, entry.modified if entry else 0)]):
                 return old
-            if time.monotonic() > end:
-                raise DistStoreError(f"Timed out changing {key!r}, which others keep changing")
-            time.sleep(random.SystemRandom().uniform(0, pause))
-            pause = min(2 * pause, _SLICE)
+        raise _contended(key)
 
-    def _write(self, operations: Sequence[Message], when: Sequence[Message] = ()) -> bool:
+    def _write(self, operations: Sequence[Message], when: Sequence[Message] = ()) -> Reply | None:
         """Applies the operations once, however often the request has to be sent.
 
         Each write also touches a counter key, whose version counts the writes that were applied.
         A counter serves one write at a time, and is dropped if that ends in doubt.
+
+        Returns None if `when` did not hold, and otherwise a reply with the revision of the write.
         """
         try:
             counter, count = self._write_counters.pop()
@@ -217,14 +269,17 @@ class LeasedStore(Store):
             then=[*operations, put(counter, b"", self._lease)],
             otherwise=[read(one(counter))],
         )
-        version = reply.entries[counter].version if reply.entries else 0
+        entry = reply.entries.get(counter)
+        version = entry.version if entry else 0
         if not reply.succeeded and version < count:
             raise KeysExpiredError(
                 f"The keys in etcd's {self._folder!r} have expired or been deleted"
             )
         applied = reply.succeeded or version > count
         self._write_counters.append((counter, count + applied))
-        return applied
+        if not applied:
+            return None
+        return reply._replace(revision=entry.modified) if entry else reply
 
 
 class EtcdStore(LeasedStore):
@@ -247,7 +302,7 @@ class EtcdStore(LeasedStore):
         folder = prefix.rstrip("/") + "/"
         # All find the same lease, so a key outlives the process that wrote it.
         lease = (int.from_bytes(hashlib.sha256(folder.encode()).digest()[:8], "big") >> 2) + 1
-        client = Client(settings)
+        client = Client(settings, spread=True)
         deadline = time.monotonic() + settings.connect_timeout
         client.transact(deadline, [read(one(folder))])  # A refused login shows here.
         if not client.renew(lease, deadline):

@@ -9,7 +9,7 @@ from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousParam
 
 from torch_npu.distributed._parallel_store import ParallelStore
 from torch_npu_launcher.etcd._handler import EtcdHandler
-from torch_npu_launcher.etcd._membership import log
+from torch_npu_launcher.etcd._lease import log
 from torch_npu_launcher.util import _secret
 from torch_npu_launcher.workers import _store
 

@@ -1,5 +1,6 @@
 """Dataclasses as JSON, for the store. What comes back from there is checked, field by field."""
 
+import contextlib
 import dataclasses
 import json
 from typing import Any, TypeVar
@@ -20,6 +21,11 @@ def encode(message: Any) -> str:
 
 def decode(kind: type[_T], text: bytes | str) -> _T:
     """The `kind` that `text` holds. Raises MalformedError for anything else."""
+    # Every node decodes a plan that lists all nodes. A text that comes out the same lacks nothing.
+    with contextlib.suppress(ValueError, msgspec.MsgspecError, RecursionError):
+        message = msgspec.json.decode(text, type=kind)
+        if msgspec.json.format(msgspec.json.encode(message), indent=0) == text:
+            return message
     try:
         content = json.loads(text)  # Unlike msgspec's parser, it takes names that are not UTF-8.
         message = msgspec.convert(content, kind)

@@ -79,10 +79,17 @@ def has_background_calls() -> bool:
     return any(thread.name == _THREAD_NAME for thread in threading.enumerate())
 
 
-def result_of(call: Callable[[], _T], tick: Callable[[], object] = lambda: None) -> _T:
+def poll_seconds(nodes: int) -> float:
+    """How often a node looks up from a wait for the others. More of them take longer anyway."""
+    return min(max(POLL_SECONDS, nodes / 1000), 0.9)
+
+
+def result_of(
+    call: Callable[[], _T], tick: Callable[[], object] = lambda: None, every: float = POLL_SECONDS
+) -> _T:
     """Calls `tick`, which may raise, until `call` has returned."""
     future = in_background(call)
-    while not futures.wait([future], POLL_SECONDS).done:
+    while not futures.wait([future], every).done:
         tick()
     return future.result()
 

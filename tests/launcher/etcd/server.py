@@ -5,6 +5,7 @@ import contextlib
 import selectors
 import socket
 import threading
+import time
 import uuid
 
 import requests
@@ -120,7 +121,9 @@ class Relay:
         self._sockets = set()
         self._mode = "up"
         self._lose_reply_to = None
+        self._loses_events = False
         self.replies_lost = 0
+        self.delay = 0  # Seconds, for each request.
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -149,6 +152,10 @@ class Relay:
         """Delivers the requests for which `to(bytes)` is true, and drops their replies."""
         self._lose_reply_to = to
 
+    def lose_events(self):
+        """Lets every watch fall silent, and passes all else on."""
+        self._loses_events = True
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -163,7 +170,7 @@ class Relay:
         ):
             other = {client: server, server: client}
             self._sockets.add(client)
-            doomed = False
+            doomed = is_deaf = False
             with selectors.DefaultSelector() as selector:
                 for end in other:
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -177,6 +184,9 @@ class Relay:
                         break
                     if source is client and self._lose_reply_to:
                         doomed = doomed or self._lose_reply_to(data)
-                    if self._mode == "up":
+                    if source is client and data.startswith(b"POST"):
+                        time.sleep(self.delay)
+                    is_deaf = is_deaf or (self._loses_events and b'"events"' in data)
+                    if self._mode == "up" and not is_deaf:
                         other[source].sendall(data)
         self._sockets.discard(client)

@@ -60,6 +60,7 @@ def test_the_lease_outlasts_an_outage_of_ttl_and_the_time_to_stop(ttl):
         ("a", {"ttl": "30s"}, "ttl must be a number"),
         ("a", {"ttl": "0"}, "ttl must be a number"),
         ("a", {"join_timeout": "nan"}, "join_timeout must be a number"),
+        ("a", {"compact": "often"}, "compact must be true or false"),
         ("a", {"tll": "3"}, "no option 'tll'"),
         ("a", {"run_id": "none"}, "--rdzv-id"),
         ("a", {"run_id": " "}, "--rdzv-id"),
