@@ -107,8 +107,13 @@ class Job:
             return [at for part in self._parts.ask("starts", self._generation) for at in part]
 
         before, cpu, began = etcd_counters(self._endpoint), self._cpu(), time.monotonic()
+        if starts():
+            raise CommandError(f"the job has restarted without a cause, before {name!r}")
         cause()
         self._parts.until(lambda: len(starts()) == self._nodes, name)
+        # Each generation but the first follows one failure, for which one node is to blame.
+        if (blames := set().union(*self._parts.ask("blames"))) != {(self._generation,) * 2}:
+            raise CommandError(f"after {name!r}, the failures and blames are {blames}")
         seconds, cpu = max(starts()) - began, self._cpu() - cpu
         used = etcd_counters(self._endpoint) - before
         print(
@@ -158,6 +163,9 @@ class Job:
         before, began = etcd_counters(self._endpoint), time.monotonic()
         self._parts.ask("tell", "success")
         self._parts.until(lambda: not any(self._parts.ask("running")), "the end of the run")
+        errors = [error for part in self._parts.ask("errors") for error in part]
+        if errors != ["this node is lost"]:
+            raise CommandError(f"{len(errors)} launchers have failed: {errors[:3]}")
         seconds, used = time.monotonic() - began, etcd_counters(self._endpoint) - before
         print(
             f"  success: all have left after {seconds:.1f} s, with",

@@ -12,7 +12,7 @@ from typing import Any, cast
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerState
-from torch.distributed.elastic.rendezvous import RendezvousParameters
+from torch.distributed.elastic.rendezvous import RendezvousGracefulExitError, RendezvousParameters
 
 from torch_npu_launcher.agent._agent import Agent, Options
 from torch_npu_launcher.agent._metrics import LauncherMetrics
@@ -149,6 +149,16 @@ class Launchers:
     def stops(self) -> int:
         """How often a launcher has stopped its workers."""
         return sum(each.stops for each in self.all)
+
+    def blames(self) -> set[tuple[int, int]]:
+        """The numbers of failures and of blames that the launchers without an error know of."""
+        known = (each.history for each in self.all if each.started and not each.error)
+        return {(history.failures, sum(history.blames.values())) for history in known}
+
+    def errors(self) -> list[str]:
+        """What has ended launchers, apart from a spare's learning that the run has finished."""
+        errors = (each.error for each in self.all)
+        return [str(e) for e in errors if e and not isinstance(e, RendezvousGracefulExitError)]
 
     def running(self) -> int:
         """How many launchers have not ended."""

@@ -94,6 +94,11 @@ class Client:
             endpoint: [] for endpoint in settings.endpoints
         }
 
+    @property
+    def endpoint(self) -> Endpoint:
+        """The one that the next request goes to."""
+        return self.settings.endpoints[self._preferred]
+
     def transact(
         self,
         deadline: float,
@@ -104,6 +109,11 @@ class Client:
         """Applies `then` if all of `when` hold, and else `otherwise`, atomically."""
         request = {"compare": list(when), "success": list(then), "failure": list(otherwise)}
         return Reply.parse(self.call("kv/txn", request, deadline))
+
+    def read(self, keys: Message, deadline: float, patience: float = 0, **options: int) -> Reply:
+        """Needs a quorum. Unlike a transaction, it also works when etcd is full."""
+        reply = self.call("kv/range", {**keys, **options}, deadline, patience=patience)
+        return Reply.parse({"header": reply["header"], "responses": [{"response_range": reply}]})
 
     def grant(self, lease: int, seconds: int, deadline: float) -> None:
         """Creates the lease, unless it exists."""
@@ -121,14 +131,13 @@ class Client:
 
     def stream(self, path: str, messages: Sequence[Message]) -> BaseHTTPResponse:
         """Opens a stream on a connection of its own. It tries once, and raises as urllib3 does."""
-        with self._connect(self.settings.endpoints[self._preferred]) as gateway:
+        with self._connect(self.endpoint) as gateway:
             body = "".join(map(json.dumps, messages))
             return _send(gateway, path, body, self._headers(), self._timeout(), is_stream=True)
 
-    def pass_over(self) -> str:
-        """Turns to the next endpoint, and returns words for the one that was in use."""
-        self._fail_over(index := self._preferred)
-        return f"etcd at {self.settings.endpoints[index]}"
+    def pass_over(self, endpoint: Endpoint) -> None:
+        """Turns to the next endpoint, if that one is still in use."""
+        self._fail_over(self.settings.endpoints.index(endpoint))
 
     def call(
         self, path: str, request: Message, deadline: float, harmless: str = "", patience: float = 0
@@ -161,7 +170,7 @@ class Client:
                 raise EtcdError(f"Cannot use etcd. {causes}")
             if time.monotonic() >= deadline:
                 break
-            if isinstance(failures[endpoint], _Timeout):
+            if all(isinstance(each, _Timeout) for each in failures.values()):
                 timeout = self._timeout(timeout)
             time.sleep(self.settings.retry_pause)
         raise OutageError(f"Could not reach etcd for {time.monotonic() - started:.0f} s. {causes}")

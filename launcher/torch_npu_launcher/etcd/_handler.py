@@ -82,7 +82,9 @@ class _RoundStore(_MemberStore):
 
     def _abort_reason(self) -> Exception | None:
         state = self._membership.current()
-        superseded = state.round.generation != self._generation
+        if state.round.generation < self._generation and not state.outcome:
+            return None  # This node has read of the round before its watch has told it.
+        superseded = state.round.generation > self._generation
         reason = "a later one has begun" if superseded else state.why_broken
         return RoundOverError(f"Round {self._generation} is over: {reason}") if reason else None
 

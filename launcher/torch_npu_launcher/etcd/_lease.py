@@ -1,5 +1,6 @@
 """A node's lease, and the time until which the node may count on it."""
 
+import contextlib
 import logging
 import random
 import threading
@@ -11,13 +12,16 @@ from torch_npu_launcher.etcd._client import Client, EtcdError, new_lease_id
 log = logging.getLogger(__package__)
 
 
-def on_the_second(moment: float, period: float) -> float:
-    """Moves a periodic request forward to a whole second of the wall clock, if its period allows.
+def _on_a_tick(moment: float, period: float) -> float:
+    """Moves a periodic request forward to a tick of the wall clock, if its period allows.
 
     Waking up is most of what a request costs etcd, so it needs a third of the time for requests
     that come together. Nothing else depends on the clocks.
     """
-    return moment - (moment - time.monotonic() + time.time()) % 1 if period >= 2 else moment
+    if period < 2:
+        return moment
+    tick = next((each for each in (4, 2) if period % each == 0 and period >= 5 * each), 1)
+    return moment - (moment - time.monotonic() + time.time()) % tick
 
 
 class Lease:
@@ -49,9 +53,13 @@ class Lease:
             self.number = new_lease_id()
             self._client.grant(self.number, self._settings.lease_seconds, self.cut_off_at)
 
-    def keep(self, on_doubt: Callable[[], None]) -> None:
-        """Goes on renewing. `on_doubt` is called after an outage, and if the lease has gone."""
-        self._on_doubt = on_doubt
+    def keep(self, confirm: Callable[[float, float], None], on_loss: Callable[[], None]) -> None:
+        """Goes on renewing, and calls `on_loss` if etcd says that the lease has gone.
+
+        A deposed leader may still grant a renewal. So one counts only after `confirm`, which makes
+        a small read that needs a quorum, with a deadline and a patience as for `Client.call`.
+        """
+        self._confirm, self._on_loss = confirm, on_loss
         threading.Thread(target=self._keep, name="etcd-lease", daemon=True).start()
 
     def stop(self) -> None:
@@ -67,16 +75,18 @@ class Lease:
         while not self._stopped.wait(max(due - time.monotonic(), 0)):
             if self._renewed > known:
                 known, gap = self._renewed, timeout
-                due = on_the_second(known + interval, interval)
+                due = _on_a_tick(known + interval, interval)
                 continue
-            sent = time.monotonic()
+            sent, endpoint = time.monotonic(), self._client.endpoint
             renewal = threading.Thread(
                 target=self._renew, args=(sent,), name="etcd-lease", daemon=True
             )
-            renewal.start()
-            renewal.join(timeout)
+            with contextlib.suppress(RuntimeError):  # A limit on threads may pass.
+                renewal.start()
+                renewal.join(timeout)
             if renewal.is_alive():
-                self._note_outage(f"{self._client.pass_over()} has not answered in {timeout:g} s")
+                self._client.pass_over(endpoint)
+                self._note_outage(f"etcd at {endpoint} has not answered in {timeout:g} s")
                 # A large job must not add to the load that may be the cause.
                 due, gap = sent + gap, min(2 * gap, max(timeout, interval))
                 if sent < (last_chance := self.cut_off_at - timeout):
@@ -85,23 +95,21 @@ class Lease:
                 due = time.monotonic() + self._settings.retry_pause
 
     def _renew(self, sent: float) -> None:
-        timeout = self._settings.request_timeout
+        timeout, patience = self._settings.request_timeout, self._settings.cut_off_after
         try:
-            is_alive = self._client.renew(
-                self.number, sent + timeout / 2, patience=self._settings.cut_off_after
-            )
+            if not self._client.renew(self.number, sent + timeout / 2, patience):
+                self._on_loss()
+                return
+            self._confirm(sent + timeout / 2, patience)
         except EtcdError as error:
             if sent > self._renewed:
                 self._note_outage(str(error))
             return
         with self._lock:
-            if is_alive:
-                self._renewed = max(self._renewed, sent)
-            if is_back := is_alive and self.outage and time.monotonic() < sent + timeout:
+            self._renewed = max(self._renewed, sent)
+            if self.outage and time.monotonic() < sent + timeout:
                 log.warning("etcd is back, and this node has kept its lease.")
                 self.outage = None
-        if is_back or not is_alive:
-            self._on_doubt()
 
     def _note_outage(self, cause: str) -> None:
         with self._lock:

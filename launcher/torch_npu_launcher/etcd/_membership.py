@@ -22,7 +22,7 @@ from torch_npu_launcher.etcd._client import (
     OutageError,
     new_lease_id,
 )
-from torch_npu_launcher.etcd._lease import Lease, log, on_the_second
+from torch_npu_launcher.etcd._lease import Lease, log
 from torch_npu_launcher.etcd._messages import (
     Message,
     Reply,
@@ -49,7 +49,7 @@ from torch_npu_launcher.etcd._state import (
     encode,
     pack,
 )
-from torch_npu_launcher.etcd._watch import Mirror, Snapshot
+from torch_npu_launcher.etcd._watch import Listing, Mirror, Snapshot
 from torch_npu_launcher.state._outcome import Outcome
 
 _RUN_HAS_EXPIRED = "The run has lost its lease, and with it all its keys."
@@ -94,14 +94,14 @@ class Membership:
         self._fatal: Exception | None = None
         self._lock = threading.Lock()
         self._has_left = False
-        self._check_at = time.monotonic() + self._settings.check_interval * _CHANCE.random()
+        self._listing: Listing | None = None  # From the latest renewal, until it is checked.
         self._claim_at = math.inf
         self._needs_attention = threading.Event()
         ranges, reply = self._join(deadline)
         self.joined_at = reply.revision
         self._state = self._parse(Snapshot(0, reply.revision, ranges, reply.entries), State())
         self._mirror = Mirror(client, ranges, reply, self._on_change)
-        self._lease.keep(self._check_soon)
+        self._lease.keep(self._confirm, on_loss=self._mirror.restart)
         threading.Thread(target=self._follow, name="etcd-follow", daemon=True).start()
 
     @property
@@ -379,10 +379,10 @@ class Membership:
     def _stop(self) -> None:
         self._lease.stop()
         self._mirror.close()
-        self._check_soon()
+        self._needs_attention.set()
 
-    def _check_soon(self) -> None:
-        self._check_at = 0
+    def _confirm(self, deadline: float, patience: float) -> None:
+        self._listing = self._mirror.list_keys(deadline, patience)
         self._needs_attention.set()
 
     def _on_change(self, keys: list[str]) -> None:
@@ -393,25 +393,26 @@ class Membership:
     def _follow(self) -> None:
         try:
             while not self._has_ended():
-                self._needs_attention.clear()
+                if self._mirror.error:
+                    raise self._mirror.error
                 try:
                     self._attend_to(state := self.state)
                 except EtcdError:  # The renewals of the lease report an outage.
                     time.sleep(10 * self._settings.retry_pause)
                     continue
                 time.sleep(_rest_after(state))
-                due = min(self._check_at, self._claim_at)
-                self._needs_attention.wait(max(due - time.monotonic(), 0))
+                left = max(self._claim_at - time.monotonic(), 0)
+                self._needs_attention.wait(min(left, self._settings.lease_seconds))
+                self._needs_attention.clear()
         except Exception as error:
             self._fail(RendezvousStateError(f"Cannot follow the run in etcd: {error!r}"))
 
     def _attend_to(self, state: State) -> None:
         now, is_observer = time.monotonic(), self.id in state.seats.values()
         deadline = now + self._settings.cut_off_after
-        if now >= self._check_at and not self._has_ended():
-            interval = self._settings.check_interval
-            self._check_at = on_the_second(now + interval, interval)
-            self._mirror.verify(deadline)
+        if listing := self._listing:
+            self._listing = None
+            self._mirror.verify(listing)
             if is_observer and not self._client.renew(self.run_lease, deadline):
                 self._fail(EtcdError(_RUN_HAS_EXPIRED))
         free = [seat for seat in range(SEATS) if str(seat) not in state.seats]

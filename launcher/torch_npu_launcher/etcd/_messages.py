@@ -41,6 +41,11 @@ def under(folder: str, first: str = "") -> Message:
     return {"key": _encode(folder + first), "range_end": _encode(folder[:-1] + chr(ord("/") + 1))}
 
 
+def first_key(keys: Message) -> str:
+    """Where a range begins."""
+    return base64.b64decode(keys["key"]).decode()
+
+
 def outside(folder: str) -> list[Message]:
     """The two ranges of all other keys."""
     inside, no_limit = under(folder), _encode("\0")

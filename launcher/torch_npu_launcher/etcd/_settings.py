@@ -53,11 +53,6 @@ class Settings:
         return max(min(max(self.ttl / 10, 0.5), 2), shared)
 
     @property
-    def check_interval(self) -> float:
-        """The time between two checks that a watch has missed nothing."""
-        return 2 * self.renewal_interval
-
-    @property
     def retry_pause(self) -> float:
         """The time before a request that has failed everywhere is sent again."""
         return min(max(self.renewal_interval / 20, 0.1), 1)

@@ -210,7 +210,7 @@ class LeasedStore(Store):
             if (left := end - time.monotonic()) <= 0:
                 raise DistStoreError(f"{timed_out}. {len(missing)} missing, such as {missing[:5]}")
             self._await_change(missing[-1], revision, min(left, patience))
-            patience = min(2 * patience, max(self._client.settings.check_interval, 4 * _SLICE))
+            patience = min(2 * patience, max(2 * self._client.settings.renewal_interval, 2))
 
     def _await_change(self, key: str, revision: int, seconds: float) -> None:
         """Sleeps until `key` may have changed since `revision`, or the wait should be given up."""

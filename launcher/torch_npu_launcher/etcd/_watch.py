@@ -11,7 +11,10 @@ from typing import NamedTuple
 from urllib3.exceptions import HTTPError
 
 from torch_npu_launcher.etcd._client import Client, EtcdError
-from torch_npu_launcher.etcd._messages import Entry, Message, Reply, read
+from torch_npu_launcher.etcd._messages import Entry, Message, Reply, first_key
+
+# So that the kernel ends a watch whose member's host has gone without a word.
+_PROBES = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 1, socket.TCP_KEEPCNT: 3}
 
 
 class Watch:
@@ -26,6 +29,7 @@ class Watch:
             {"create_request": {**keys, "start_revision": str(revision + 1)}} for keys in ranges
         ]
         self._socket: socket.socket | None = None
+        self.endpoint = client.endpoint
         self.is_closed = False
 
     def __iter__(self) -> Iterator[list[Entry]]:
@@ -38,6 +42,9 @@ class Watch:
         ):
             if connected := getattr(response.connection, "sock", None):
                 connected.settimeout(None)
+                connected.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                for option, value in _PROBES.items():
+                    connected.setsockopt(socket.IPPROTO_TCP, option, value)
                 self._socket = connected
             if self.is_closed:
                 return
@@ -66,6 +73,14 @@ class Snapshot(NamedTuple):
     entries: dict[str, Entry]
 
 
+class Listing(NamedTuple):
+    """The keys from `first` on, as etcd had them while `watch` was in use."""
+
+    first: str
+    reply: Reply
+    watch: Watch
+
+
 class Mirror:
     """A copy of the keys in `ranges`, beginning with `first`. It costs etcd nothing when calm.
 
@@ -88,6 +103,7 @@ class Mirror:
         self._closed = threading.Event()
         self.changed = threading.Condition()
         self.changes = 0
+        self.error: Exception | None = None  # What has ended the thread.
         threading.Thread(target=self._follow, name="etcd-watch", daemon=True).start()
 
     def snapshot(self) -> Snapshot:
@@ -102,20 +118,32 @@ class Mirror:
                 self._wanted = ranges
                 self._watch.close()
 
-    def verify(self, deadline: float) -> None:
-        """Compares the copy with what a quorum of etcd has, and starts anew if it stays behind."""
+    def list_keys(self, deadline: float, patience: float) -> Listing:
+        """Asks a quorum of etcd what the first range should hold."""
         with self.changed:
-            ranges, watch = self._ranges, self._watch
-        listing = self._client.transact(deadline, [read(keys, keys_only=True) for keys in ranges])
-        expected = {key: entry.modified for key, entry in listing.entries.items()}
+            keys, watch = self._ranges[0], self._watch
+        reply = self._client.read(keys, deadline, patience, keys_only=True)
+        return Listing(first_key(keys), reply, watch)
+
+    def verify(self, listing: Listing) -> None:
+        """Starts anew if the copy stays behind, or if the client has left the watch's member."""
+        first, reply, watch = listing
+        expected = {key: entry.modified for key, entry in reply.entries.items()}
 
         def has_caught_up() -> bool:
-            held = {key: entry.modified for key, entry in self._entries.items()}
-            return held == expected or self._revision > listing.revision or watch.is_closed
+            held = {key: entry.modified for key, entry in self._entries.items() if key >= first}
+            return held == expected or self._revision > reply.revision or watch.is_closed
 
+        grace = 5 * self._client.settings.retry_pause
         with self.changed:
-            if not self.changed.wait_for(has_caught_up, 5 * self._client.settings.retry_pause):
+            has_moved = watch.endpoint != self._client.endpoint
+            if has_moved or not self.changed.wait_for(has_caught_up, grace):
                 watch.close()
+
+    def restart(self) -> None:
+        """Reads the keys again, and watches them anew."""
+        with self.changed:
+            self._watch.close()
 
     def close(self) -> None:
         """Stops following etcd."""
@@ -125,6 +153,12 @@ class Mirror:
             self.changed.notify_all()
 
     def _follow(self) -> None:
+        try:
+            self._keep_up()
+        except Exception as error:
+            self.error = error
+
+    def _keep_up(self) -> None:
         while not self._closed.is_set():
             for entries in self._watch:
                 self._apply(entries)
@@ -148,9 +182,11 @@ class Mirror:
     def _reload(self) -> bool:
         ranges, deadline = self._wanted, time.monotonic() + self._client.settings.cut_off_after
         try:
-            reply = self._client.transact(deadline, [read(keys) for keys in ranges])
+            reply, *more = [self._client.read(keys, deadline) for keys in ranges]
         except EtcdError:  # The renewals of the lease report it.
             return False
+        for other in more:
+            reply.entries.update(other.entries)
         keys = [*self._entries, *reply.entries]
         with self.changed:
             self._ranges, self._entries, self._revision = ranges, reply.entries, reply.revision

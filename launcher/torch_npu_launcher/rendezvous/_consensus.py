@@ -8,6 +8,7 @@ import contextlib
 import functools
 import math
 import threading
+import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -229,7 +230,7 @@ class RoundConsensus:
         channel, token = self._channel, uuid.uuid4().hex.encode()
         ping, pong, silent = (f"{name}/{node}" for name in ("ping", "pong", "silent"))
         before, waited = self._retry(lambda: channel.read(pong)), Stopwatch()
-        is_timing = False
+        is_timing, timed, since = False, b"", 0.0
         lag = 8 * (POLL_SECONDS if channel.is_watched else channel.interval)  # Of a listener.
 
         def has_news() -> bool:
@@ -237,7 +238,7 @@ class RoundConsensus:
             return channel.read(pong) != before or (is_silent and node not in self._silent)
 
         def is_answered() -> bool:
-            nonlocal waited, is_timing
+            nonlocal waited, is_timing, timed, since
             if (channel.fetch if is_timing else channel.read)(pong) != before:
                 return True
             if is_timing:
@@ -254,6 +255,11 @@ class RoundConsensus:
                 self._silent.add(node)
             elif asked == token:  # The reply to that swap was lost.
                 is_timing, waited = True, Stopwatch()
+            elif asked != timed:
+                timed, since = asked, time.monotonic()
+            elif time.monotonic() > since + 2 * (_PING_SECONDS + lag) + self._deference:
+                # The node that was timing it has gone too.
+                is_timing, waited = channel.swap(ping, asked, token) == token, Stopwatch()
             return False
 
         with contextlib.suppress(StoreFullError):

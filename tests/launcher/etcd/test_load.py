@@ -13,7 +13,7 @@ from launcher.etcd.nodes import Run, handler
 from launcher.etcd.server import Etcd, Relay, new_run_id
 from launcher.jobs import IDLE, assert_exits
 from torch_npu_launcher.etcd import EtcdStore
-from torch_npu_launcher.etcd._client import EtcdFullError
+from torch_npu_launcher.etcd._client import EtcdError, EtcdFullError
 from torch_npu_launcher.etcd._settings import parse_settings
 from torch_npu_launcher.etcd._state import SEATS
 
@@ -67,8 +67,8 @@ def test_a_calm_node_sends_only_its_renewals_and_writes_nothing(etcd):
         began = time.monotonic()
         used = cost_of(etcd, lambda: quiet_period(2))
         intervals = (time.monotonic() - began) / 2 + 1
-    # A renewal in each interval, and in every second one a check and perhaps the run's renewal.
-    assert 0 < used["requests"] <= 9 * 2 * intervals and not used["writes"], used
+    # In each interval a renewal and its read, and from the observers the run's renewal.
+    assert 0 < used["requests"] <= (9 * 2 + SEATS) * intervals and not used["writes"], used
 
 
 @pytest.mark.parametrize("nodes", [1, 100, 300, 1000])
@@ -118,6 +118,27 @@ def test_a_watch_that_has_lost_an_event_is_replaced(run):
         other.leave("unheard")
         assert "has left: unheard" in eventually(deaf.why_round_is_over)
         deaf.shutdown()
+
+
+@slow
+def test_a_renewal_does_not_count_unless_a_quorum_confirms_it(run):
+    with Relay(run.etcd.ports[0]) as relay:
+        run.rendezvous(node := run.node(1, endpoint=relay.endpoint, ttl=1))
+        relay.lose_replies(lambda request: b"/v3/kv/range" in request)
+        with pytest.raises(EtcdError, match="cut off"):
+            eventually(node.num_nodes_waiting)
+        assert run.living()
+        relay.lose_replies(None)
+        node.shutdown()
+
+
+def test_a_calm_watch_moves_with_the_renewals_to_another_member(run):
+    with Relay(run.etcd.ports[0]) as relay:
+        node = run.node(1, endpoint=f"{relay.endpoint},{run.etcd.endpoint}", ttl=10)
+        run.rendezvous(node)
+        relay.go_silent()
+        eventually(lambda: node._membership._mirror._watch.endpoint.port == run.etcd.ports[0])
+        node.shutdown()
 
 
 @slow

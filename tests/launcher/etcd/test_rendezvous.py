@@ -268,7 +268,8 @@ def own_key(run, node):
 
 def test_a_first_node_that_loses_its_lease_while_it_opens_a_round_comes_back(run):
     with Relay(run.etcd.ports[0]) as relay:
-        go_on = stall_at(relay, base64.b64encode(b"127.0.0.1"))  # It publishes its address.
+        # It publishes its address. Without the quotes, its name in a round might match too.
+        go_on = stall_at(relay, b'"%s"' % base64.b64encode(b"127.0.0.1"))
         first, asked = spare_of(run, 2, endpoint=relay.endpoint)
         (key,) = run.living()
         others = [run.ask(run.node(2))]
