@@ -126,6 +126,7 @@ bench: $(PACKAGE) etcd
 	$(BIN)/python -m benchmarks.distributed.fsdp2_step
 	$(BIN)/python -m benchmarks.distributed.fsdp2_memory
 	$(BIN)/python -m benchmarks.distributed.saving
+	$(BIN)/python -m benchmarks.distributed.group_formation
 	$(BIN)/python -m benchmarks.npu.memory_reuse
 	$(BIN)/python -m benchmarks.npu.growing_sequences
 	$(BIN)/python -m benchmarks.npu.device_step

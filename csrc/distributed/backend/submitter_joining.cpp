@@ -39,6 +39,7 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
   const auto& [name, global_ranks, rank, number] = *group_;
   const auto timeout = bounded(options.timeout);
   const auto rendezvous = std::make_shared<Rendezvous>(store, name, rank, global_ranks, timeout);
+  const auto spares = SpareConnections::of(store);
   const auto forget = c10::make_scope_exit([&] { rendezvous->set_observer(nullptr); });
   registration_ = watchdog::register_group(*group_, options.global_ranks_in_group.empty(),
                                            *rendezvous, store, timeout);
@@ -72,14 +73,18 @@ void Submitter::join(const c10::intrusive_ptr<c10d::Store>& store, const Options
             return connect_gloo(rendezvous->fresh_store(), rank, size, timeout, is_one_host);
           },
       .open_store =
-          [rendezvous] {
-            rendezvous->all_gather("");
-            return std::make_shared<GroupStore>(rendezvous->fresh_store(), rendezvous->token());
+          [rendezvous, rank = rank, size] {
+            rendezvous->meet();
+            return std::make_shared<GroupStore>(rendezvous->fresh_store(), rendezvous->token(),
+                                                rank, size);
           },
   });
   if (registration_.watchdog && !communicator->compares_operations()) inflight_.keep_signature();
+  // The next group finds the spare connections open, as long as this one has its communicator.
+  const auto both =
+      std::make_shared<std::pair<decltype(communicator), decltype(spares)>>(communicator, spares);
   const std::lock_guard closing(closing_mutex_);
-  communicator_ = std::move(communicator);
+  communicator_ = {both, communicator.get()};
   joining_.reset();
 }
 

@@ -25,6 +25,8 @@ class AuthenticatedStore final : public c10d::Store {
   // The keys under a prefix.
   c10::intrusive_ptr<AuthenticatedStore> part(const std::string& prefix) const;
   const c10::intrusive_ptr<c10d::Store>& wrapped() const { return store_; }
+  // What the wrapped store's prefixes put before each key.
+  const std::string& prefix() const { return prefix_; }
 
   // It never waits for a key, not even for one that is deleted meanwhile.
   Value look_up(const std::string& key) const;

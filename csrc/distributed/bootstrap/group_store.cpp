@@ -1,5 +1,7 @@
 #include "distributed/bootstrap/group_store.h"
 
+#include "distributed/bootstrap/tree_exchange.h"
+#include "util/running_clock.h"
 #include "util/text.h"
 
 namespace npu::hccl {
@@ -30,6 +32,21 @@ void GroupStore::remove(const std::string& key) {
   const std::lock_guard lock(mutex_);
   shares_.erase(key);
   store_->deleteKey(key);
+}
+
+int64_t GroupStore::barrier(const std::string& key, int64_t vote,
+                            const std::function<void()>& check) {
+  constexpr auto kCheckPeriod = std::chrono::milliseconds(50);
+  const auto count = [](const std::vector<std::string>& votes) -> TreeExchange::Decision {
+    uint64_t sum = 0;
+    for (const std::string& each : votes) sum += std::strtoull(each.c_str(), nullptr, 10);
+    return {std::vector(votes.size(), TreeExchange::Answer{concat(sum)}), ""};
+  };
+  TreeExchange exchange(store_->part(key), rank_, size_, concat(vote), count);
+  RunningClock clock;
+  for (double waited = 0; !exchange.advance(waited, kCheckPeriod); waited += clock.advance())
+    check();
+  return static_cast<int64_t>(std::strtoull(exchange.result().answer.c_str(), nullptr, 10));
 }
 
 }  // namespace npu::hccl

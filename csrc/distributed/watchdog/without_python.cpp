@@ -70,22 +70,15 @@ void start_monitor(std::string board) {
   start_thread("hccl-reaper", [pid] { waitpid(pid, nullptr, 0); }).detach();
 }
 
-}  // namespace
-
-Placement start_job(const hccl::GroupIdentity& group, hccl::Rendezvous& rendezvous) {
-  const json mine = {{"node", node_identity()},
-                     {"machine", loopback_identity()},
-                     {"host", host_name()},
-                     {"address", settings::text("HCCL_IF_IP").value_or(host_name())},
-                     {"port", reserve_port()},
-                     {"pid", getpid()},
-                     {"salt", hccl::random_token() + hccl::random_token()}};
+// Tells each rank the number of its node, and only the node's first rank the roster.
+hccl::TreeExchange::Decision assign_nodes(const std::vector<int>& global_ranks,
+                                          const std::vector<std::string>& texts) {
   std::vector<json> members;
-  for (const std::string& text : rendezvous.all_gather(mine.dump()))
-    members.push_back(json::parse(text));
+  for (const std::string& text : texts) members.push_back(json::parse(text));
   const bool is_one_machine = std::ranges::all_of(
-      members, [&](const json& member) { return member["machine"] == mine["machine"]; });
+      members, [&](const json& member) { return member["machine"] == members[0]["machine"]; });
 
+  hccl::TreeExchange::Decision decision;
   json nodes = json::array();
   std::map<json, size_t> numbers;
   for (size_t rank = 0; rank < members.size(); ++rank) {
@@ -96,19 +89,32 @@ Placement start_job(const hccl::GroupIdentity& group, hccl::Rendezvous& rendezvo
                        {"address", is_one_machine ? "127.0.0.1" : member["address"]},
                        {"port", member["port"]}});
     }
-    nodes[entry->second]["ranks"].push_back(group.global_ranks[rank]);
+    nodes[entry->second]["ranks"].push_back(global_ranks[rank]);
     nodes[entry->second]["pids"].push_back(member["pid"]);
+    decision.answers.push_back({concat(entry->second), /*reads_common=*/is_new});
   }
-  const size_t node = numbers.at(mine["node"]);
-  const Path board = boards_folder() / concat(rendezvous.token(), "-node", node);
+  const json roster = {{"salt", hccl::random_token() + hccl::random_token()}, {"nodes", nodes}};
+  decision.common = roster.dump();
+  return decision;
+}
+
+}  // namespace
+
+Placement start_job(const hccl::GroupIdentity& group, hccl::Rendezvous& rendezvous) {
+  const json mine = {
+      {"node", node_identity()}, {"machine", loopback_identity()},
+      {"host", host_name()},     {"address", settings::text("HCCL_IF_IP").value_or(host_name())},
+      {"port", reserve_port()},  {"pid", getpid()}};
+  const auto [job, answer, common] = rendezvous.exchange(
+      mine.dump(), [&](const auto& texts) { return assign_nodes(group.global_ranks, texts); });
+  const size_t node = json::parse(answer);
+  const Path board = boards_folder() / concat(job, "-node", node);
   create_folders(board);
   if (mkfifo((board / "wake").c_str(), S_IRUSR | S_IWUSR) != 0 && errno != EEXIST)
     throw system_error("create the status board");
-  if (nodes[node]["ranks"][0] == group.global_ranks[group.rank]) {
-    const json roster = {{"job", rendezvous.token()},
-                         {"salt", members[0]["salt"]},
-                         {"node", node},
-                         {"nodes", nodes}};
+  if (!common.empty()) {
+    json roster = json::parse(common);
+    roster.update({{"job", job}, {"node", node}});
     write_whole(board / "roster.json", roster.dump());
     start_monitor(board);
   }

@@ -13,6 +13,7 @@ namespace npu::python {
 namespace {
 
 using hccl::AuthenticatedStore;
+using hccl::TreeExchange;
 using AnyStore = c10::intrusive_ptr<c10d::Store>;
 
 // The secret is any object, because pybind11 would print one that it cannot convert.
@@ -25,8 +26,14 @@ auto authenticate(const AnyStore& store, const py::object& secret) {
 auto fresh_store(const AnyStore& store, const std::string& name, int rank,
                  const std::vector<int>& global_ranks, std::chrono::milliseconds timeout) {
   hccl::Rendezvous rendezvous(store, name, rank, global_ranks, timeout);
-  rendezvous.all_gather("");
+  rendezvous.meet();
   return rendezvous.fresh_store();
+}
+
+// One rank's part in Rendezvous::meet, for a thread that plays many.
+auto make_exchange(const AnyStore& store, int rank, int size) {
+  if (rank < 0 || rank >= size) throw py::value_error("The rank must be from 0 to size - 1.");
+  return std::make_unique<TreeExchange>(hccl::with_job_secret(store)->part("hccl"), rank, size);
 }
 
 std::string store_host(const AnyStore& store) {
@@ -46,6 +53,11 @@ void bind_store(py::module_& module) {
       .def(py::init(&authenticate), store, py::arg("secret"), py::keep_alive<1, 2>());
   module.def("_with_job_secret", hccl::with_job_secret, store, py::keep_alive<0, 1>());
   module.def("_fresh_store", fresh_store, WithoutGil());
+  py::class_<TreeExchange>(module, "_TreeExchange", py::release_gil_before_calling_cpp_dtor())
+      .def(py::init(&make_exchange), store, py::arg("rank"), py::arg("size"),
+           py::keep_alive<1, 2>())
+      .def("advance", &TreeExchange::advance, WithoutGil())
+      .def_property_readonly("token", [](const TreeExchange& self) { return self.result().token; });
   module.def("_store_host", store_host, store);
 }
 

@@ -9,8 +9,10 @@ import pytest
 import torch.distributed as dist
 from programs import Program, eventually, quiet_period
 
+from benchmarks.distributed import light_ranks
 from launcher.etcd.server import Relay, new_run_id
 from torch_npu_launcher.etcd import EtcdStore
+from torch_npu_watchdog.rank.signed_store import SignedStore
 
 
 @pytest.mark.parametrize("from_cpp", [False, True])
@@ -123,3 +125,14 @@ def test_a_process_group_starts_on_it(etcd, backend):
     ):
         for outcome in (first.wait(120), second.wait(120)):
             assert (outcome.status, outcome.stdout) == (0, "3.0\n"), str(outcome)
+
+
+def test_a_tree_of_ranks_meets_on_it_and_leaves_no_key(etcd):
+    store, everyone = EtcdStore(etcd.endpoint, new_run_id()), list(range(10))
+
+    def form(rank):
+        yield from light_ranks.join_watchdog(SignedStore(store, b"secret"), everyone, rank)
+        return (yield from light_ranks.meet(store, rank, len(everyone)))
+
+    assert len(set(light_ranks.play({rank: form(rank) for rank in everyone}).values())) == 1
+    assert store.list_keys() == []

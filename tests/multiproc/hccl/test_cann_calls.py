@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+from programs import eventually
 from torch.distributed import P2POp
 
 from multiproc.harness import run_ranks
@@ -226,3 +227,19 @@ def test_connections_leave_no_keys_in_the_store(env):
         return keys() - before
 
     assert run_ranks(body, 3, env=env | {"TORCH_NPU_WATCHDOG": 0}) == [set()] * 3
+
+
+def test_a_group_of_more_than_eight_connects_and_votes_along_a_tree(env):
+    def body(me):
+        torch.npu.set_device(me.rank % 8)
+        me.init()
+        if me.rank == 9:
+            eventually(lambda: any("/-1/greeting/8" in k for k in me.store.list_keys()), "a tree")
+        dist.all_reduce(total := ones(1))
+        assert total.item() == 10
+        calls = exchange(me, "n" * 10), exchange(me, "n" * 9 + "e", dtype=torch.int32)
+        me.meet("connected")
+        return calls, [key for key in me.store.list_keys() if "test/" not in key]
+
+    results = run_ranks(body, 10, nodes="a" * 8 + "bb", env=env, init=False)
+    assert results == [((EVEN, SIZED), [])] * 10

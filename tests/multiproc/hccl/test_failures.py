@@ -320,6 +320,22 @@ def test_every_wait_answers_ctrl_c(nodes, wait):
     harness.run_ranks(body, 2, nodes=nodes, timeout=3600)
 
 
+@pytest.mark.parametrize("is_watched", [0, 1])
+def test_a_rank_that_blocks_on_the_store_for_a_large_group_answers_ctrl_c(is_watched):
+    def body(me):
+        def interrupt():
+            eventually(lambda: any("greeting/0" in key for key in me.store.list_keys()))
+            os.kill(os.getpid(), signal.SIGINT)
+
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=interrupt).start()
+            dist.init_process_group("hccl", store=me.store, rank=0, world_size=100)
+        return [key.rpartition("/")[0].rpartition("/")[2] for key in me.store.list_keys()]
+
+    (keys,) = harness.run_ranks(body, 1, init=False, env={"TORCH_NPU_WATCHDOG": is_watched})
+    assert "greeting" in keys and "report" not in keys
+
+
 def test_a_signal_handler_may_use_the_device_during_a_wait():
     def body(me):
         data = ones()

@@ -16,9 +16,9 @@ from torch_npu_watchdog import files, settings, threads, tracebacks
 from torch_npu_watchdog.board import folders, layout, rank_file
 from torch_npu_watchdog.board.records import Incident, KeptVerdict, Trace, as_dict
 from torch_npu_watchdog.clock import RunningClock
-from torch_npu_watchdog.rank import callbacks, ending, stacks
+from torch_npu_watchdog.rank import callbacks, ending, rendezvous, stacks
 from torch_npu_watchdog.rank.missing_ranks import MissingRankReporter
-from torch_npu_watchdog.rank.rendezvous import NodeAssignment, Rendezvous
+from torch_npu_watchdog.rank.rendezvous import NodeAssignment
 from torch_npu_watchdog.rank.supervisor import Supervisor
 from torch_npu_watchdog.text import encodable, say
 
@@ -62,8 +62,8 @@ def create(
         reservation.bind(("", 0))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         reporter = MissingRankReporter(chosen, name, ranks, rank, timeout)
-        rendezvous = Rendezvous(store, secret, name, ranks, rank, reporter)
-        assignment = rendezvous.run(reservation.getsockname()[1])
+        signed = rendezvous.store_of_job(store, secret, name, ranks)
+        assignment = rendezvous.run(signed, ranks, rank, reservation.getsockname()[1], reporter)
         reporter.note_all_present()
         try:
             kept = (

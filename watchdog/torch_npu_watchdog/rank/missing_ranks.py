@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -17,7 +16,7 @@ from torch_npu_watchdog.board.records import (
 )
 from torch_npu_watchdog.processes import with_ancestors
 from torch_npu_watchdog.rank import identity
-from torch_npu_watchdog.rank.rendezvous import MissingRanks
+from torch_npu_watchdog.rank.roll_call import RollCall
 from torch_npu_watchdog.settings import Settings, text
 from torch_npu_watchdog.text import name_ranks, say
 
@@ -39,12 +38,15 @@ class MissingRankReporter:
         self._next_look = min(settings.stall_limit, _SECRET_WARNING_AFTER)
         self._warning: Incident | None = None  # If this rank wrote it.
 
-    def __call__(self, waited: float, find_missing: Callable[[], MissingRanks]) -> None:
+    def __call__(self, waited: float, roll_call: RollCall) -> None:
         has_expired = waited >= self._timeout
         if waited < self._next_look and not has_expired:
             return
-        missing, with_other_secret, token = find_missing()
-        self._next_look = max(waited + _LOOK_PERIOD, self._settings.stall_limit)
+        if has_expired or waited >= self._settings.stall_limit:
+            missing, with_other_secret, token = roll_call.find_missing()
+        else:
+            missing, with_other_secret, token = [], roll_call.neighbours_with_other_secret(), ""
+        self._next_look = max(waited + _LOOK_PERIOD + roll_call.period, self._settings.stall_limit)
         if with_other_secret:
             problem = (
                 f"What the store holds from {self._named(with_other_secret)} is not signed with "
@@ -56,7 +58,7 @@ class MissingRankReporter:
             # A stranger can cause this, so it must not cut the wait short.
             say(f"warning: group '{self._name}' cannot form yet. {problem}")
             self._next_look = math.inf
-        elif missing and token.isalnum() and (has_expired or waited >= self._settings.stall_limit):
+        elif missing and token.isalnum():
             self._next_look = math.inf
             self._report(missing, token, waited, has_expired)
         elif has_expired:

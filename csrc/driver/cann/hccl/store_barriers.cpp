@@ -5,6 +5,7 @@
 #include <tuple>
 #include <utility>
 
+#include "driver/api/group_barrier.h"
 #include "util/text.h"
 
 namespace npu::cann {
@@ -13,6 +14,8 @@ namespace {
 constexpr auto kLongestPollPause = std::chrono::milliseconds(50);
 constexpr auto kLockAttempt = std::chrono::milliseconds(10);
 constexpr int kVoteShift = 32;
+// More members than these would spend their time on retrying and polling one counter.
+constexpr int kMostAtOneCounter = 8;
 // Each end adds 1 to a pair's counter when it needs the other, and this while it offers to start.
 constexpr int64_t kOffer = 4;
 
@@ -39,6 +42,9 @@ void StoreBarriers::poll(const std::function<bool()>& is_done) const {
 }
 
 int64_t StoreBarriers::barrier(const std::string& key, int size, int64_t vote) {
+  if (auto* tree = dynamic_cast<driver::GroupBarrier*>(store_.get());
+      tree && size > kMostAtOneCounter)
+    return tree->barrier(key, vote, [&] { check_not_cancelled(); });
   used_keys_.push_back(key);
   int64_t total = store_->add(key, 1 + (vote << kVoteShift));
   poll([&] {
@@ -57,7 +63,7 @@ int64_t StoreBarriers::last_barrier(const std::string& key, int size, int64_t vo
 // Each member counts a second time, so the last knows that nobody reads these keys any more.
 void StoreBarriers::leave(const std::string& key, int size) {
   const std::vector<std::string> keys = std::exchange(used_keys_, {});
-  if (static_cast<int32_t>(store_->add(key, 1)) < 2 * size) return;
+  if (keys.empty() || static_cast<int32_t>(store_->add(key, 1)) < 2 * size) return;
   for (const std::string& each : keys) store_->remove(each);
 }
 
