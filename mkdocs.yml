@@ -75,6 +75,7 @@ nav:
           - guides/recovery.md
           - guides/torchft.md
           - guides/health.md
+          - guides/silent-corruption.md
       - Training:
           - guides/parallelism.md
           - guides/frameworks.md
@@ -108,6 +109,7 @@ nav:
           - reference/parallelism.md
           - reference/launcher.md
           - reference/checkpoints.md
+          - reference/recovery.md
           - reference/security.md
       - Diagnosis:
           - reference/verdicts.md
