@@ -1,6 +1,7 @@
 """A node's lease, and the time until which the node may count on it."""
 
 import contextlib
+import functools
 import logging
 import random
 import threading
@@ -8,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from torch_npu_launcher.etcd._client import Client, EtcdError, new_lease_id
+from torch_npu_launcher.util._waiting import in_background
 
 log = logging.getLogger(__package__)
 
@@ -30,6 +32,7 @@ class Lease:
     def __init__(self, client: Client) -> None:
         self._client, self._settings = client, client.settings
         self._renewed = 0.0  # When the latest renewal that succeeded was sent.
+        self._slowest = 0.0  # Of the recent renewals, in seconds.
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self.number = 0
@@ -74,7 +77,7 @@ class Lease:
         known = self._renewed
         while not self._stopped.wait(max(due - time.monotonic(), 0)):
             if self._renewed > known:
-                known, gap = self._renewed, timeout
+                known, gap = self._renewed, max(timeout, 2 * self._slowest)
                 due = _on_a_tick(known + interval, interval)
                 continue
             sent, endpoint = time.monotonic(), self._client.endpoint
@@ -87,25 +90,30 @@ class Lease:
             if renewal.is_alive():
                 self._client.pass_over(endpoint)
                 self._note_outage(f"etcd at {endpoint} has not answered in {timeout:g} s")
-                # A large job must not add to the load that may be the cause.
+                # More requests must not add to the load that may be the cause.
                 due, gap = sent + gap, min(2 * gap, max(timeout, interval))
                 if sent < (last_chance := self.cut_off_at - timeout):
                     due = min(due, last_chance)
-            else:
+                renewal.join(max(due - time.monotonic(), 0))
+            if not renewal.is_alive():
                 due = time.monotonic() + self._settings.retry_pause
 
     def _renew(self, sent: float) -> None:
         timeout, patience = self._settings.request_timeout, self._settings.cut_off_after
+        confirm = functools.partial(self._confirm, sent + timeout / 2, patience)
+        # A slow etcd gets both at once. Any read from `sent` on shows that the member had a quorum.
+        confirmed = in_background(confirm).result if self.outage else confirm
         try:
             if not self._client.renew(self.number, sent + timeout / 2, patience):
                 self._on_loss()
                 return
-            self._confirm(sent + timeout / 2, patience)
+            confirmed()
         except EtcdError as error:
             if sent > self._renewed:
                 self._note_outage(str(error))
             return
         with self._lock:
+            self._slowest = max(time.monotonic() - sent, 0.8 * self._slowest)
             self._renewed = max(self._renewed, sent)
             if self.outage and time.monotonic() < sent + timeout:
                 log.warning("etcd is back, and this node has kept its lease.")
