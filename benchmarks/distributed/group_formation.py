@@ -32,6 +32,7 @@ from benchmarks.distributed import light_ranks
 from benchmarks.distributed.light_ranks import RANKS_PER_NODE, LightRank
 from benchmarks.distributed.traced_store import Trace, TracedStore
 from benchmarks.outcome import against, run_benchmark
+from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu._torch_private import PrefixStore, TCPStore
 from torch_npu.distributed import ParallelStore
 from torch_npu_watchdog.rank.signed_store import SignedStore
@@ -51,23 +52,28 @@ def connect(port: int) -> PrefixStore:
     return PrefixStore("default_pg/0/npu", TCPStore("127.0.0.1", port, timeout=TIMEOUT))
 
 
-def ours(has_watchdog: bool, port: int, ranks: range, size: int) -> Callable[[], object]:
-    """Without the watchdog's join it is what `new_group` does, which opens no new connections."""
-    everyone = list(range(size))
+def ours(is_first: bool, port: int, ranks: range, size: int) -> Callable[[], object]:
+    """A job's first group joins the watchdog, and opens the connections on which ranks wait."""
+    everyone, spares = list(range(size)), _c10d._SpareConnections
     stores = {node: connect(port) for node in {rank // RANKS_PER_NODE for rank in ranks}}
+    kept_by_groups = [spares.of(each) for each in stores.values()]
+    if not is_first:
+        opened = [spares.clone(stores[rank // RANKS_PER_NODE]) for rank in ranks]
+        opened.clear()
 
     def form(rank: int) -> LightRank[str]:
-        store = stores[rank // RANKS_PER_NODE]
-        if has_watchdog:
-            node = (
-                yield from light_ranks.join_watchdog(SignedStore(store, SECRET), everyone, rank)
-            ).node
-            assert node == rank // RANKS_PER_NODE
+        store = stores[node := rank // RANKS_PER_NODE]
+        if is_first:
+            signed = SignedStore(store, SECRET, spares.clone)
+            assignment = yield from light_ranks.join_watchdog(signed, everyone, rank)
+            assert assignment.node == node
+            del assignment  # One process has no room for the rosters of hundreds of nodes.
         return (yield from light_ranks.meet(store, rank, size))
 
-    def form_all() -> None:
+    def form_all() -> object:
         (token,) = set(light_ranks.play({rank: form(rank) for rank in ranks}).values())
         assert token
+        return kept_by_groups
 
     return form_all
 
@@ -93,7 +99,7 @@ def count_in(store: Any, rank: int, size: int) -> None:
 
 WAYS: dict[str, Way] = {
     "init_process_group": functools.partial(ours, True),
-    "without watchdog": functools.partial(ours, False),
+    "new_group": functools.partial(ours, False),
     "PyTorch's barrier": functools.partial(on_threads, count_in),
     "Gloo": functools.partial(on_threads, form_gloo),
 }

@@ -160,7 +160,7 @@ def test_a_wait_leaves_the_connection_free_and_giving_up_leaves_no_thread(kind, 
     assert "waitForInput" not in capfd.readouterr().err  # What a TCPStore logs at a timeout.
 
 
-def test_later_groups_wait_on_the_connection_that_the_first_has_opened():
+def test_later_groups_wait_on_the_connection_that_the_watchdog_has_opened():
     store = ParallelStore("127.0.0.1", 0, is_server=True, wait_workers=False)
 
     def ports():
@@ -172,12 +172,15 @@ def test_later_groups_wait_on_the_connection_that_the_first_has_opened():
         exchange = _c10d._TreeExchange(dist.PrefixStore(str(size), store), 0, size)
         assert not exchange.advance(0, 0.0) and not exchange.advance(0, 0.05)
 
-    _group = _c10d._TreeExchange(store, 0, 1)  # Keeps the spare connections, as a group does.
+    _group = _c10d._SpareConnections.of(store)
     wait_alone(8)
     assert len(ports()) == 1
-    wait_alone(9)
+    signed = SignedStore(dist.PrefixStore("job", store), b"", _c10d._SpareConnections.clone)
+    next(joining := light_ranks.join_watchdog(signed, list(range(9)), 0, float))
     opened = eventually(lambda: len(ports()) == 2 and ports())
+    joining.close()
     wait_alone(10)
+    wait_alone(2)
     assert ports() == opened
 
 

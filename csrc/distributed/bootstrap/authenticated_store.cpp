@@ -42,19 +42,6 @@ std::string hmac_sha1(std::string key, const std::string& message) {
   return c10::sha1(padded(0x5c) + sha1_bytes(padded(0x36) + message)).str();
 }
 
-std::string full_prefix(c10::intrusive_ptr<c10d::Store> store) {
-  // PyTorch shows a prefix only to subclasses.
-  struct Subclass : c10d::PrefixStore {
-    static auto prefix() { return &Subclass::prefix_; }
-  };
-  std::string prefix;
-  while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
-    prefix = concat(prefixed->*Subclass::prefix(), "/", prefix);
-    store = prefixed->getUnderlyingStore();
-  }
-  return prefix;
-}
-
 template <typename To, typename From>
 To converted(const From& bytes) {
   return To(bytes.begin(), bytes.end());
@@ -67,6 +54,19 @@ bool has_passed(std::chrono::milliseconds timeout, std::chrono::steady_clock::ti
 }
 
 }  // namespace
+
+std::string full_prefix(c10::intrusive_ptr<c10d::Store> store) {
+  // PyTorch shows a prefix only to subclasses.
+  struct Subclass : c10d::PrefixStore {
+    static auto prefix() { return &Subclass::prefix_; }
+  };
+  std::string prefix;
+  while (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
+    prefix = concat(prefixed->*Subclass::prefix(), "/", prefix);
+    store = prefixed->getUnderlyingStore();
+  }
+  return prefix;
+}
 
 std::string random_token() {
   std::random_device random;

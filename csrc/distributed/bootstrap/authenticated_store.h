@@ -25,8 +25,6 @@ class AuthenticatedStore final : public c10d::Store {
   // The keys under a prefix.
   c10::intrusive_ptr<AuthenticatedStore> part(const std::string& prefix) const;
   const c10::intrusive_ptr<c10d::Store>& wrapped() const { return store_; }
-  // What the wrapped store's prefixes put before each key.
-  const std::string& prefix() const { return prefix_; }
 
   // It never waits for a key, not even for one that is deleted meanwhile.
   Value look_up(const std::string& key) const;
@@ -77,6 +75,9 @@ class AuthenticatedStore final : public c10d::Store {
 
 // The store beneath all prefixes and signatures.
 c10::intrusive_ptr<c10d::Store> root_store(c10::intrusive_ptr<c10d::Store> store);
+
+// What the prefixes around a store put before each key.
+std::string full_prefix(c10::intrusive_ptr<c10d::Store> store);
 
 // 16 hexadecimal digits that nobody can guess.
 std::string random_token();

@@ -19,17 +19,14 @@ constexpr int kMostRanksThatPoll = 8;
 }  // namespace
 
 struct KeyWaiter::Shared {
-  void serve(const AuthenticatedStore& store, SpareConnections::Store own,
-             SpareConnections* spares) {
+  void serve(const c10::intrusive_ptr<c10d::Store>& store) {
     const WithoutFrames quiet;
     try {
-      if (!own) own = without_prefixes(store.wrapped())->clone();
+      const auto own = SpareConnections::clone(store);
       for (std::vector<std::string> next; !(next = take_keys()).empty();) {
-        for (std::string& key : next) key.insert(0, store.prefix());
         own->wait(next, kLongestStoreWait);
         change([&] { keys.clear(); });
       }
-      if (spares != nullptr) spares->give_back(std::move(own));
     } catch (const std::exception&) {
       // If the store has failed, the caller's next look says so.
     }
@@ -101,14 +98,11 @@ void KeyWaiter::release_thread() {
 }
 
 void KeyWaiter::start() {
-  const SpareConnections::Store spare = spares_ ? spares_->take() : nullptr;
   // A FileStore's wait polls too, and each clone that goes counts toward the removal of its file.
   const bool is_file = dynamic_cast<c10d::FileStore*>(root_store(store_).get()) != nullptr;
-  if (is_file || (!spare && size_ <= kMostRanksThatPoll)) return;
-  thread_ =
-      start_thread("hccl-store-wait", [shared = shared_, store = store_, spare, spares = spares_] {
-        shared->serve(*store, spare, spares.get());
-      });
+  if (is_file || (size_ <= kMostRanksThatPoll && !(spares_ && spares_->has_any()))) return;
+  thread_ = start_thread("hccl-store-wait",
+                         [shared = shared_, store = store_->wrapped()] { shared->serve(store); });
 }
 
 void KeyWaiter::expect(std::vector<std::string> keys) {

@@ -4,15 +4,29 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "distributed/bootstrap/authenticated_store.h"
+
 namespace npu::hccl {
 
-c10::intrusive_ptr<c10d::Store> without_prefixes(const c10::intrusive_ptr<c10d::Store>& store) {
-  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
-  return prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
-}
+class SpareConnections::Borrowed final : public c10d::PrefixStore {
+ public:
+  Borrowed(std::string prefix, const std::shared_ptr<SpareConnections>& owner)
+      : PrefixStore(std::move(prefix), owner->take()), owner_(owner) {}
+
+  ~Borrowed() override {
+    const auto owner = owner_.lock();
+    if (!owner || std::uncaught_exceptions() > 0) return;  // Then the connection may be broken.
+    const std::lock_guard lock(owner->mutex_);
+    owner->idle_.push_back(getUnderlyingStore());
+  }
+
+ private:
+  const std::weak_ptr<SpareConnections> owner_;
+};
 
 std::shared_ptr<SpareConnections> SpareConnections::of(const Store& store) {
-  const Store root = without_prefixes(store);
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  const Store root = prefixed != nullptr ? prefixed->getUnderlyingNonPrefixStore() : store;
   if (dynamic_cast<c10d::TCPStore*>(root.get()) == nullptr) return nullptr;
   static std::mutex mutex;
   static auto& all = *new std::map<c10d::Store*, std::weak_ptr<SpareConnections>>;
@@ -24,17 +38,26 @@ std::shared_ptr<SpareConnections> SpareConnections::of(const Store& store) {
   return made;
 }
 
-SpareConnections::Store SpareConnections::take() {
-  const std::lock_guard lock(mutex_);
-  if (idle_.empty()) return nullptr;
-  Store clone = std::move(idle_.back());
-  idle_.pop_back();
-  return clone;
+SpareConnections::Store SpareConnections::clone(const Store& store) {
+  const auto spares = of(store);
+  std::string prefix = full_prefix(store);
+  if (!spares || prefix.empty()) return store->clone();
+  prefix.pop_back();  // The slash, which a PrefixStore adds.
+  return c10::make_intrusive<Borrowed>(std::move(prefix), spares);
 }
 
-void SpareConnections::give_back(Store clone) {
+bool SpareConnections::has_any() const {
   const std::lock_guard lock(mutex_);
-  idle_.push_back(std::move(clone));
+  return !idle_.empty();
+}
+
+SpareConnections::Store SpareConnections::take() {
+  if (const std::lock_guard lock(mutex_); !idle_.empty()) {
+    Store spare = std::move(idle_.back());
+    idle_.pop_back();
+    return spare;
+  }
+  return root_->clone();
 }
 
 }  // namespace npu::hccl

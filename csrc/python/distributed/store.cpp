@@ -13,6 +13,7 @@ namespace npu::python {
 namespace {
 
 using hccl::AuthenticatedStore;
+using hccl::SpareConnections;
 using hccl::TreeExchange;
 using AnyStore = c10::intrusive_ptr<c10d::Store>;
 
@@ -58,6 +59,9 @@ void bind_store(py::module_& module) {
            py::keep_alive<1, 2>())
       .def("advance", &TreeExchange::advance, WithoutGil())
       .def_property_readonly("token", [](const TreeExchange& self) { return self.result().token; });
+  py::class_<SpareConnections, std::shared_ptr<SpareConnections>>(module, "_SpareConnections")
+      .def_static("of", SpareConnections::of, store)
+      .def_static("clone", SpareConnections::clone, store, WithoutGil());
   module.def("_store_host", store_host, store);
 }
 

@@ -72,8 +72,8 @@ def _join_job(
     begun = (each for each in jobs.open_jobs() if "hccl" not in each.publishers)
     job = shared = next((each for each in begun if set(each.ranks) >= set(ranks)), None)
     try:
-        secret = _c10d._job_secret(store)
-        job = job or jobs.create(store, secret, name, ranks, rank, timeout.total_seconds())
+        secret, clone = _c10d._job_secret(store), _c10d._SpareConnections.clone
+        job = job or jobs.create(store, secret, name, ranks, rank, timeout.total_seconds(), clone)
     except RendezvousError as error:
         raise dist.DistBackendError(f"{error}{dist_error(ErrCode.TIMEOUT)}") from None
     except settings.SettingError as error:

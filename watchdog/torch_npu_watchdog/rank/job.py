@@ -19,6 +19,7 @@ from torch_npu_watchdog.clock import RunningClock
 from torch_npu_watchdog.rank import callbacks, ending, rendezvous, stacks
 from torch_npu_watchdog.rank.missing_ranks import MissingRankReporter
 from torch_npu_watchdog.rank.rendezvous import NodeAssignment
+from torch_npu_watchdog.rank.signed_store import Clone
 from torch_npu_watchdog.rank.supervisor import Supervisor
 from torch_npu_watchdog.text import encodable, say
 
@@ -45,7 +46,13 @@ class Publisher(Protocol):
 
 
 def create(
-    store: Any, secret: bytes, name: str, ranks: list[int], rank: int, timeout: float
+    store: Any,
+    secret: bytes,
+    name: str,
+    ranks: list[int],
+    rank: int,
+    timeout: float,
+    clone: Clone | None = None,
 ) -> "Job | None":
     """Joins a new job.
 
@@ -62,7 +69,7 @@ def create(
         reservation.bind(("", 0))
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
         reporter = MissingRankReporter(chosen, name, ranks, rank, timeout)
-        signed = rendezvous.store_of_job(store, secret, name, ranks)
+        signed = rendezvous.store_of_job(store, secret, name, ranks, clone)
         assignment = rendezvous.run(signed, ranks, rank, reservation.getsockname()[1], reporter)
         reporter.note_all_present()
         try:

@@ -94,7 +94,7 @@ class KeyWaiter:
 
     def _serve(self) -> None:
         with contextlib.suppress(Exception):  # If the store has failed, the next look says so.
-            own = self._store.wrapped.clone()
+            own = self._store.clone_wrapped()
             while (keys := self._requests.get()) and not self._is_closed:
                 own.wait([self._store.full_key(key) for key in keys], _LONGEST_STORE_WAIT)
                 self._replies.put(True)

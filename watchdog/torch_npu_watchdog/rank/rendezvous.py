@@ -18,7 +18,7 @@ from torch_npu_watchdog.clock import RunningClock
 from torch_npu_watchdog.rank import address, identity
 from torch_npu_watchdog.rank.exchange import Answer, Exchange, Result
 from torch_npu_watchdog.rank.roll_call import RollCall
-from torch_npu_watchdog.rank.signed_store import SignedStore
+from torch_npu_watchdog.rank.signed_store import Clone, SignedStore
 
 _SLICE = 0.05
 _LONGEST_ROSTER = 64 << 20
@@ -62,9 +62,12 @@ def run(
     return assignment_of(result)
 
 
-def store_of_job(store: Any, secret: bytes, name: str, ranks: list[int]) -> SignedStore:
+def store_of_job(
+    store: Any, secret: bytes, name: str, ranks: list[int], clone: Clone | None
+) -> SignedStore:
     """In it, what a group of another name or of other ranks has written counts as absent."""
-    return SignedStore(store, hmac.digest(secret, f"{name} {pack_ranks(ranks)}".encode(), "sha256"))
+    key = hmac.digest(secret, f"{name} {pack_ranks(ranks)}".encode(), "sha256")
+    return SignedStore(store, key, clone)
 
 
 def begin(store: SignedStore, ranks: list[int], rank: int, info: RankInfo) -> Exchange:

@@ -1,6 +1,7 @@
 """The watchdog's keys in a job's store, which anybody may write to."""
 
 import hmac
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import msgspec
@@ -9,16 +10,21 @@ _ABSENT = b"(absent)"
 _SIGNATURE_BYTES = 32
 
 _T = TypeVar("_T")
+Clone = Callable[[Any], Any]
 
 
 class SignedStore:
     """Each value is signed together with its key, and one with a bad signature counts as absent.
 
-    No method waits for a key.
+    No method waits for a key. `clone` stands in for the store's own method of that name.
     """
 
-    def __init__(self, store: Any, secret: bytes) -> None:
-        self.wrapped, self._secret = store, secret
+    def __init__(self, store: Any, secret: bytes, clone: Clone | None = None) -> None:
+        self.wrapped, self._secret, self._clone = store, secret, clone
+
+    def clone_wrapped(self) -> Any:
+        """The wrapped store, on a connection that nobody else uses."""
+        return self._clone(self.wrapped) if self._clone else self.wrapped.clone()
 
     def full_key(self, key: str) -> str:
         """What the wrapped store calls it."""
