@@ -26,13 +26,9 @@ dist.all_reduce(torch.ones(8, device=device))
 assert len(torch_npu_watchdog.status()["ranks"]) == 2
 dist.destroy_process_group()
 """
-# These would build the package again. The files have the tests that run them.
-INSTALLATIONS = {
-    'pip install "git+<URL of this repository>"': "tests/package/test_packaging.py",
-    'pip install "git+<URL of this repository>#subdirectory=watchdog"': (
-        "tests/watchdog/test_distribution.py"
-    ),
-}
+# These would build the packages again. tests/package/test_packaging.py and
+# tests/watchdog/test_distribution.py install them.
+INSTALLATIONS = ("pip install .", "pip install ./watchdog")
 
 
 def without_setting_up(steps):
