@@ -165,7 +165,7 @@ def trace_requests(pipe: Connection, size: int) -> None:
         yield from light_ranks.join_watchdog(SignedStore(store, SECRET), everyone, rank, float)
         yield from light_ranks.meet(store, rank, size, float)
 
-    light_ranks.play({rank: form(rank) for rank in everyone})
+    light_ranks.play({rank: form(rank) for rank in everyone}, seconds=900)  # All under one GIL.
     pipe.send((trace.requests, trace.longest_chain))
 
 
