@@ -39,6 +39,7 @@ from torch_npu_watchdog.rank.signed_store import SignedStore
 
 FLOOR_SECONDS, FLOOR_RANKS = 30, 16_384
 MOST_GLOO_RANKS = 64  # Each has a socket for every other.
+MOST_TRACED_RANKS = 2048  # Each has a thread, and all share one GIL.
 PROCESSES = 4
 TIMEOUT = timedelta(seconds=120)
 SECRET = b"0" * 32
@@ -165,7 +166,7 @@ def trace_requests(pipe: Connection, size: int) -> None:
         yield from light_ranks.join_watchdog(SignedStore(store, SECRET), everyone, rank, float)
         yield from light_ranks.meet(store, rank, size, float)
 
-    light_ranks.play({rank: form(rank) for rank in everyone}, seconds=900)  # All under one GIL.
+    light_ranks.play({rank: form(rank) for rank in everyone})
     pipe.send((trace.requests, trace.longest_chain))
 
 
@@ -199,6 +200,8 @@ def main() -> bool:
                 f"{moved / size / 1000:5.1f} kB a rank  {note}".rstrip(),
                 flush=True,
             )
+        if size > MOST_TRACED_RANKS:
+            continue
         with child(trace_requests, size) as (_, pipe):
             requests, chain = pipe.recv()
         print(
