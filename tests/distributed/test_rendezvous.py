@@ -204,6 +204,41 @@ def test_the_missing_ranks_are_named(kind, absent, is_second_attempt):
     give_up(waiting)
 
 
+@pytest.mark.parametrize("dead", [[13], [8], [3, 16]], ids=str)
+def test_the_watchdog_names_ranks_that_die_while_they_wait(dead):
+    kind, size, trace = Watchdog(), 20, Trace()
+    store = TracedStore(trace)
+    waiting = kind.ranks(lambda: store, size, only=set(range(size)) - {1})
+    settle(waiting, trace)
+    for rank in dead:
+        waiting.pop(rank).close()
+    waiting |= kind.ranks(lambda: store, size, only=[1])
+
+    def are_named():
+        take_turns(waiting)
+        return kind.missing(store, 0, size) == dead
+
+    eventually(are_named, f"ranks {dead} to be named", timeout=30)
+    give_up(waiting)
+
+
+def test_hccl_blames_no_healthy_rank_for_one_that_stops_at_the_end():
+    class LosesItsLastWord(TracedStore):
+        def set(self, key, value):
+            if "done" not in key:
+                super().set(key, value)
+
+    def meet(rank):
+        store = (LosesItsLastWord if rank == 2 else TracedStore)(trace)
+        _c10d._fresh_store(store, "test", rank, range(4), timedelta(seconds=3 if rank == 0 else 60))
+
+    trace = Trace()
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        first, *others = [pool.submit(meet, rank) for rank in range(4)]
+    assert "waiting for a rank that stopped halfway" in str(first.exception())
+    assert [each.exception() for each in others] == [None] * 3
+
+
 def test_ranks_that_time_out_together_share_one_roll_call(kind):
     size, trace = 8000, Trace()
     store = TracedStore(trace)

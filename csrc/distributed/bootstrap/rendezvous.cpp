@@ -38,7 +38,7 @@ TreeExchange::Result Rendezvous::exchange(const std::string& mine,
     if (observer_) observer_({waited, has_expired});
     return has_expired;
   });
-  if (!is_done) raise_timeout();
+  if (!is_done) raise_timeout(exchange.has_answer());
   token_ = exchange.result().token;
   if (token_.empty()) raise_disagreement();
   return exchange.result();
@@ -74,8 +74,10 @@ std::string Rendezvous::named(std::vector<int> ranks) const {
   return name_ranks(ranks);
 }
 
-void Rendezvous::raise_timeout() const {
-  const auto [missing, with_other_secret] = call_roll(*store_, rank_, size());
+void Rendezvous::raise_timeout(bool have_all_come) const {
+  // A roll call would miss every rank that has passed its answers on.
+  const auto [missing, with_other_secret] =
+      have_all_come ? Roll() : call_roll(*store_, rank_, size());
   raise(dist_error(Code::kTimeout, "Creating group '", group_name_, "' timed out after ",
                    std::chrono::duration<double>(timeout_).count(), " s, waiting for ",
                    missing.empty() ? "a rank that stopped halfway" : named(missing), ". ",

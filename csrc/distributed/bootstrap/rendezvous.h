@@ -33,7 +33,7 @@ class Rendezvous {
   void warn_of_other_secrets();
   std::string secret_problem(std::vector<int> ranks) const;
   std::string named(std::vector<int> ranks) const;
-  [[noreturn]] void raise_timeout() const;
+  [[noreturn]] void raise_timeout(bool have_all_come) const;
   [[noreturn]] void raise_disagreement() const;
 
   int size() const { return static_cast<int>(global_ranks_.size()); }

@@ -40,6 +40,8 @@ class TreeExchange {
   // Does what can be done, and waits at most `slice` for other ranks. True once there is a result.
   // `waited` is the caller's count of seconds since the first call.
   bool advance(double waited, KeyWaiter::Seconds slice);
+  // Whether all ranks are known to have come.
+  bool has_answer() const { return stage_ > Stage::kAnswer; }
   const Result& result() const { return result_; }
 
  private:

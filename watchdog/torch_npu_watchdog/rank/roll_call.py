@@ -19,12 +19,13 @@ from torch_npu_watchdog.rank.exchange import (
 from torch_npu_watchdog.rank.signed_store import SignedStore
 
 _MOST_SECRETS_CHECKED = 16
+_SECONDS_TO_READ_AN_ANSWER = 0.5
 
 
 class MissingRanks(NamedTuple):
     """The ranks that the rendezvous still waits for, by their numbers in the group."""
 
-    missing: list[int]  # None if all have come, and one has stopped since.
+    missing: list[int]  # Or, if all have come, those that have stopped since.
     with_other_secret: list[int]  # Among the first few of those.
     token: str  # The same for all who are present.
 
@@ -72,9 +73,12 @@ class RollCall:
 
     def _call_and_share(self) -> MissingRanks:
         missing: list[int] = []
+        answered: list[int] = []
         nonces: list[str] = []
-        if not self._descend(0, missing, nonces, has_parent_come=True):
-            missing = []
+        self._descend(0, missing, answered, nonces, has_parent_come=True)
+        if answered:  # So all have come, and a rank without a greeting has passed the answers on.
+            time.sleep(_SECONDS_TO_READ_AN_ANSWER)
+            missing = [rank for rank in answered if self._greeting(rank)]
         with_other_secret = self._with_other_secret(missing[:_MOST_SECRETS_CHECKED])
         found = MissingRanks(pack_ranks(missing), with_other_secret, nonces[0] if nonces else "")
         shared = _SharedRoll(time.time(), self._rank, found)
@@ -82,25 +86,30 @@ class RollCall:
         return found
 
     def _descend(
-        self, rank: int, missing: list[int], nonces: list[str], has_parent_come: bool
-    ) -> bool:
-        """Adds those that `rank` waits for. False if the answers are already on their way down."""
+        self,
+        rank: int,
+        missing: list[int],
+        answered: list[int],
+        nonces: list[str],
+        has_parent_come: bool,
+    ) -> None:
+        """Adds those that `rank` waits for, and those that have yet to read their answer."""
         before, read = len(missing), self._store.read
-        if greeting := read(GREETING.format(rank=rank), Greeting):
+        if greeting := self._greeting(rank):
             nonces.append(greeting.nonce)
             if read(ANSWERS.format(nonce=greeting.nonce), Answers):
-                return False
+                return answered.append(rank)
         else:
             missing.append(rank)
         for child in tree.children(rank, self._size):
-            if greeting and read(REPORT.format(parent=greeting.nonce, rank=child), Report):
-                continue
-            if not self._descend(child, missing, nonces, has_parent_come=greeting is not None):
-                return False
+            if not (greeting and read(REPORT.format(parent=greeting.nonce, rank=child), Report)):
+                self._descend(child, missing, answered, nonces, greeting is not None)
         # Nothing keeps it from going on, so it has stopped or its greeting is a leftover.
         if len(missing) == before and has_parent_come:
             missing.append(rank)
-        return True
+
+    def _greeting(self, rank: int) -> Greeting | None:
+        return self._store.read(GREETING.format(rank=rank), Greeting)
 
     def _with_other_secret(self, ranks: list[int]) -> list[int]:
         return [rank for rank in ranks if self._store.is_foreign(GREETING.format(rank=rank))]
