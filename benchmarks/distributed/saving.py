@@ -79,7 +79,7 @@ def measure(path: str, rounds: int, me: Rank) -> dict[str, float]:
 def main() -> bool:
     """Prints the table."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=16)
     rounds, is_met = parser.parse_args().rounds, True
     print("| Layout | Step | Added | MemoryCheckpoint alone | CheckpointFolder alone |")
     print("|---" * 5 + "|")

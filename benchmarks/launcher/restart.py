@@ -63,7 +63,9 @@ def measure(folder: Path, setup: str, plan: list[Fault], args: argparse.Namespac
     if setup == "torchrun":  # Or its restarted workers would read the last attempt's keys.
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     start = functools.partial(launcher, setup, loses_nodes)
-    return train(folder, start, options, plan, 2 + loses_nodes, 90, **env)
+    # A frozen node is replaced too late for the next fault, so each of those has its own spare.
+    spares = len(plan) if args.fault == "silent-node" else loses_nodes
+    return train(folder, start, options, plan, 2 + spares, 90, **env)
 
 
 def cost_of(fault_at: float, run: Run) -> Cost:
@@ -83,7 +85,7 @@ def main() -> bool:
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=default)
     # With more, a node would be excluded.
     parser.add_argument("--kills", type=int, choices=range(1, 5), default=3)
-    parser.add_argument("--steady", type=float, default=15, help="seconds of calm before each")
+    parser.add_argument("--steady", type=float, default=12, help="seconds of calm before each")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="a new folder for the logs")
     args = parser.parse_args()
     if args.fault != "worker" and not set(args.setups) <= set(default):

@@ -82,7 +82,7 @@ def parse_args() -> argparse.Namespace:
         parser.add_argument(option, action=_options.ListOf, item=item, default=default, help=shown)
     parser.add_argument("--rounds", type=_options.positive_int, default=3, help="default: 3")
     parser.add_argument(
-        "--time-ms", type=_options.positive_int, default=60, help="per timed loop (default: 60)"
+        "--time-ms", type=_options.positive_int, default=40, help="per timed loop (default: 40)"
     )
     parser.add_argument(
         "--busy-loops", type=int, default=0, help="neighbours that keep a core busy (default: 0)"

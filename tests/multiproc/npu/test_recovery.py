@@ -330,6 +330,7 @@ def test_reloading_uneven_fsdp2_shards_leaves_no_unsafe_padding():
         shards = [each.detach().to_local() for each in model.parameters()]
         saved = [each.cpu() for each in shards]
         torch.npu.synchronize()
+        me.meet("stepped")  # A stop would reach a rank that is still in its step.
         recover(me, rebuild_all_resources=True)
         for shard, copy in zip(shards, saved, strict=True):
             shard.copy_(copy)
