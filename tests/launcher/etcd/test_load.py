@@ -71,10 +71,10 @@ def test_a_calm_node_sends_only_its_renewals_and_writes_nothing(etcd):
     assert 0 < used["requests"] <= (9 * 2 + SEATS) * intervals and not used["writes"], used
 
 
-@pytest.mark.parametrize("nodes", [1, 100, 300, 1000])
-def test_the_renewals_of_a_run_do_not_grow_with_it_and_its_lease_still_covers_ttl(nodes):
-    settings = parse_settings("a", {}, nodes)
-    assert nodes / settings.renewal_interval <= 50
+@pytest.mark.parametrize("size", [1, 100, 300, 1000])
+def test_the_renewals_of_a_run_do_not_grow_with_it_and_its_lease_still_covers_ttl(size):
+    settings = parse_settings("a", {}, size)
+    assert size / settings.renewal_interval <= 50
     assert 30 + settings.renewal_interval < settings.cut_off_after <= settings.lease_seconds - 3
 
 
