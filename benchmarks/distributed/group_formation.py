@@ -7,7 +7,8 @@ of its own, as a real one does, but a node's 8 ranks share one for their other r
 
 The peers are Gloo's whole set-up at a size that it can do, and PyTorch's counting barrier, which
 signs nothing and is misled by a leftover key. The kernel counts the store's replies and bytes.
-Requests and their longest chain are counted in another pass, on a store in memory.
+Requests and their longest chain are counted in another pass, on a store in memory. It needs
+`unshare` and `ip`.
 """
 
 import argparse
@@ -15,13 +16,16 @@ import concurrent.futures
 import contextlib
 import ctypes
 import functools
+import gc
 import multiprocessing
 import os
 import resource
+import sys
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -40,9 +44,11 @@ from torch_npu_watchdog.rank.signed_store import SignedStore
 FLOOR_SECONDS, FLOOR_RANKS = 30, 16_384
 MOST_GLOO_RANKS = 64  # Each has a socket for every other.
 MOST_TRACED_RANKS = 2048  # Each has a thread, and all share one GIL.
-PROCESSES = 4
+PROCESSES = 8
 TIMEOUT = timedelta(seconds=120)
 SECRET = b"0" * 32
+PORTS, WIDEST_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range"), ["1024", "65535"]
+PR_FUTEX_HASH, PR_FUTEX_HASH_SET_SLOTS = 78, 1
 
 # Given the store's port, its ranks and the size, it connects, and returns what is timed.
 Way = Callable[[int, range, int], Callable[[], object]]
@@ -129,6 +135,9 @@ def serve(pipe: Connection) -> None:
 
 def take_part(pipe: Connection, way: Way, port: int, ranks: range, size: int) -> None:
     """Plays some of the ranks, once the pipe says so."""
+    # These two costs would grow with the number of ranks that share the process.
+    gc.disable()
+    ctypes.CDLL(None).prctl(PR_FUTEX_HASH, PR_FUTEX_HASH_SET_SLOTS, 1 << 14, 0, 0)
     form = way(port, ranks, size)
     pipe.send("ready")
     if pipe.poll(TIMEOUT.total_seconds()):
@@ -170,6 +179,18 @@ def trace_requests(pipe: Connection, size: int) -> None:
     pipe.send((trace.requests, trace.longest_chain))
 
 
+def enter_own_network() -> None:
+    """Starts this program again in a network namespace that has more ports.
+
+    A cluster's ranks come from many addresses. These have one, and once half of its ports are
+    taken the kernel searches that half for each connection.
+    """
+    if PORTS.read_text().split() != WIDEST_PORTS:
+        setup = f'ip link set lo up && echo {" ".join(WIDEST_PORTS)} > {PORTS} && exec "$@"'
+        command = ["unshare", "--map-root-user", "--net", "sh", "-c", setup, "sh", *sys.orig_argv]
+        os.execvp(command[0], command)
+
+
 def main() -> bool:
     """Prints a table."""
     parser = argparse.ArgumentParser(description=__doc__)
@@ -179,6 +200,7 @@ def main() -> bool:
     needed, limit = max(args.ranks) * 9 // 8 + 100, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     if min(args.ranks) < 2 or needed > limit:
         parser.error(f"--ranks must be 2 or more, and the store needs {needed} of {limit} files")
+    enter_own_network()
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     # PyTorch looks up a name for each connection, which would flood a name server and time that.
     ctypes.CDLL(None)["__nss_configure_lookup"](b"hosts", b"files")

@@ -59,6 +59,6 @@ def play(ranks: Mapping[int, LightRank[_T]], seconds: float = 120) -> dict[int, 
     while waiting:
         if time.monotonic() > deadline:
             raise TimeoutError(f"{len(waiting)} ranks still wait after {seconds} s")
-        time.sleep(0.001 + 1e-5 * len(waiting))  # Or the turns of idle ranks would fill a core.
+        time.sleep(0.001 + 4e-5 * len(waiting))  # Or the turns of idle ranks would fill a core.
         results |= take_turns(waiting)
     return results

@@ -37,12 +37,23 @@ class TracedStore(Store):
             self._count(len(key) + len(value))
             self._write(key, value)
 
+    def check(self, keys: Sequence[str]) -> bool:
+        with self._trace.lock:
+            self._count(sum(map(len, keys)))
+            return all(key in self._trace.values for key in keys)
+
+    def append(self, key: str, value: str | bytes) -> None:
+        with self._trace.lock:
+            self._count(len(key) + len(value))
+            self._write(key, self._trace.values.get(key, (b"", 0))[0] + _bytes(value))
+
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
         with self._trace.lock:
             value, chain = self._trace.values.get(key, (b"", 0))
             self._count(len(key) + len(expected) + len(desired) + len(value), after=chain)
             if value == _bytes(expected):
                 return self._write(key, desired)
+            self._wake(key)  # As a TCPStore does.
             return value or _bytes(expected)
 
     def delete_key(self, key: str) -> bool:
@@ -68,9 +79,12 @@ class TracedStore(Store):
 
     def _write(self, key: str, value: str | bytes) -> bytes:
         self._trace.values[key] = _bytes(value), self._chain
+        self._wake(key)
+        return _bytes(value)
+
+    def _wake(self, key: str) -> None:
         if event := self._trace.awaited.pop(key, None):
             event.set()
-        return _bytes(value)
 
 
 def _bytes(value: str | bytes) -> bytes:

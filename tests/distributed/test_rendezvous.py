@@ -5,9 +5,11 @@ Time stands still unless a test moves it, so what is counted does not depend on 
 
 import concurrent.futures
 import re
+import socket
 import types
 from datetime import timedelta
 
+import msgspec
 import psutil
 import pytest
 import torch.distributed as dist
@@ -18,6 +20,7 @@ from benchmarks.distributed.light_ranks import play, take_turns
 from benchmarks.distributed.traced_store import Trace, TracedStore
 from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu.distributed import ParallelStore
+from torch_npu_watchdog.board.records import Roster
 from torch_npu_watchdog.rank import address, rendezvous, roll_call
 from torch_npu_watchdog.rank.signed_store import SignedStore
 
@@ -145,8 +148,25 @@ def test_ranks_that_wait_ask_for_nothing(kind):
     assert_met(play(waiting | kind.ranks(lambda: TracedStore(trace), 20, only=[19])), 20)
 
 
-def test_a_wait_leaves_the_connection_free_and_giving_up_leaves_no_thread(kind, capfd):
-    store = ParallelStore("127.0.0.1", 0, is_server=True, wait_workers=False)
+def test_neither_a_repair_nor_a_roll_call_wakes_the_ranks_that_wait(kind):
+    trace = Trace()
+    waiting = kind.ranks(lambda: TracedStore(trace), 20, only=set(range(20)) - {8})
+    settle(waiting, trace)
+    awaited = set(trace.awaited)
+    kind.now += 10
+    settle(waiting, trace)
+    assert Watchdog().missing(TracedStore(trace), 1, 20)
+    assert any(key.endswith("greeting/8") for key in awaited) and set(trace.awaited) == awaited
+    give_up(waiting)
+
+
+@pytest.mark.parametrize("use_libuv", [True, False])
+def test_a_wait_leaves_the_connection_free_and_giving_up_leaves_no_thread(kind, capfd, use_libuv):
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, server = listener.getsockname()[1], listener.detach()
+    store = dist.TCPStore(
+        "127.0.0.1", port, None, True, master_listen_fd=server, use_libuv=use_libuv
+    )
     process = psutil.Process()
     threads, files = {each.id for each in process.threads()}, process.num_fds()
     waiting = kind.ranks(lambda: store, 12, only=[1, 2, 8, 9])
@@ -249,6 +269,18 @@ def test_ranks_that_time_out_together_share_one_roll_call(kind):
     assert trace.requests - before < 30
 
 
+def test_ranks_wait_for_a_roll_call_that_a_slow_store_draws_out(kind):
+    class Slow(TracedStore):
+        def check(self, keys):
+            quiet_period(0.0015)
+            return super().check(keys)
+
+    size, trace = 1000, Trace()
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(lambda rank: kind.missing(Slow(trace), rank, size)[0], [1, 2, 3]))
+    assert found == [0, 0, 0] and trace.requests < 1.5 * size
+
+
 def test_what_an_earlier_attempt_wrote_lets_nobody_go_on(kind):
     size, trace, written = 20, Trace(), {}
 
@@ -314,7 +346,12 @@ def test_only_a_nodes_first_rank_gets_the_roster_and_each_machine_has_its_addres
 
     assignments = play({rank: join(rank) for rank in range(size)})
     assert [assignments[rank].node for rank in range(size)] == [n % nodes for n in range(size)]
-    rosters = {rank: each.roster for rank, each in assignments.items() if each.roster}
+    rosters = {
+        rank: msgspec.json.decode(each.roster, type=Roster)
+        for rank, each in assignments.items()
+        if each.roster
+    }
+    assert [assignments[n].ranks_of_node for n in rosters] == [ranks[n::nodes] for n in rosters]
     assert {rank: each.node for rank, each in rosters.items()} == {n: n for n in range(nodes)}
     assert len({each.salt for each in rosters.values()}) == 1
     for roster in rosters.values():

@@ -1,14 +1,15 @@
 #include "distributed/bootstrap/authenticated_store.h"
 
 #include <c10/util/hash.h>
+#include <sys/random.h>
 
 #include <charconv>
-#include <random>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include "core/runtime/wait.h"
 #include "distributed/bootstrap/store_frames.h"
+#include "util/error.h"
 #include "util/text.h"
 
 namespace npu::hccl {
@@ -47,6 +48,13 @@ To converted(const From& bytes) {
   return To(bytes.begin(), bytes.end());
 }
 
+// Not std::random_device, whose constructor asks the processor what it is, which traps in a VM.
+uint64_t random_number() {
+  uint64_t number = 0;
+  if (getentropy(&number, sizeof(number)) != 0) throw system_error("get a random number");
+  return number;
+}
+
 bool has_passed(std::chrono::milliseconds timeout, std::chrono::steady_clock::time_point start) {
   using Seconds = std::chrono::duration<double>;
   return timeout != c10d::Store::kNoTimeout &&
@@ -69,9 +77,7 @@ std::string full_prefix(c10::intrusive_ptr<c10d::Store> store) {
 }
 
 std::string random_token() {
-  std::random_device random;
-  return concat(std::hex, std::setfill('0'), std::setw(kTokenSize),
-                std::uniform_int_distribution<uint64_t>()(random));
+  return concat(std::hex, std::setfill('0'), std::setw(kTokenSize), random_number());
 }
 
 c10::intrusive_ptr<c10d::Store> root_store(c10::intrusive_ptr<c10d::Store> store) {
@@ -129,12 +135,17 @@ std::string AuthenticatedStore::read_raw(const std::string& key) const {
   return raw == kNoValue ? "" : raw;
 }
 
+bool AuthenticatedStore::has(const std::vector<std::string>& keys) const {
+  const WithoutFrames quiet;
+  return store_->check(keys);
+}
+
 AuthenticatedStore::Value AuthenticatedStore::look_up(const std::string& key) const {
   return unseal(key, read_raw(key));
 }
 
 bool AuthenticatedStore::is_foreign(const std::string& key) const {
-  const std::string raw = read_raw(key);
+  const std::string raw = has({key}) ? read_raw(key) : "";
   return !raw.empty() && !unseal(key, raw);
 }
 
@@ -156,7 +167,7 @@ AuthenticatedStore::Value AuthenticatedStore::update(
     }
     TORCH_CHECK_WITH(DistStoreError, !has_passed(getTimeout(), start), "Timed out changing '", key,
                      "', which others keep changing.");
-    std::this_thread::sleep_for(std::chrono::microseconds(std::random_device()() % pause));
+    std::this_thread::sleep_for(std::chrono::microseconds(random_number() % pause));
   }
 }
 

@@ -26,7 +26,10 @@ class AuthenticatedStore final : public c10d::Store {
   c10::intrusive_ptr<AuthenticatedStore> part(const std::string& prefix) const;
   const c10::intrusive_ptr<c10d::Store>& wrapped() const { return store_; }
 
-  // It never waits for a key, not even for one that is deleted meanwhile.
+  // Whether all hold something, signed or not.
+  bool has(const std::vector<std::string>& keys) const;
+  // It never waits for a key, not even for one that is deleted meanwhile. On a TCPStore, looking up
+  // an absent key wakes whoever waits for it, so ask has() if somebody may.
   Value look_up(const std::string& key) const;
   // Whether the key holds something that was not signed with this secret.
   bool is_foreign(const std::string& key) const;

@@ -36,7 +36,7 @@ inline constexpr const char* kRoll = "roll";
 
 // Empty if the key is absent or not signed.
 inline std::string read(const AuthenticatedStore& store, const std::string& key) {
-  return store.look_up(key).value_or("");
+  return store.has({key}) ? store.look_up(key).value_or("") : "";
 }
 
 }  // namespace npu::hccl::exchange_keys

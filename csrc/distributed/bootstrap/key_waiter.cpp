@@ -87,13 +87,16 @@ void KeyWaiter::release_thread() {
   });
   // More than once, since a sibling that gives up too may remove the key before this thread asks.
   for (int attempt = 0; attempt < kReleaseAttempts; ++attempt) {
-    for (const std::string& key : keys)
+    for (const std::string& key : keys) {
       store_->update(key, [](const Value& old) { return old ? Value() : Value(""); });
+      // With USE_LIBUV=0 a compare-and-set wakes nobody.
+      if (attempt > 0) store_->wrapped()->append(key, {});
+    }
     std::unique_lock lock(shared_->mutex);
     if (shared_->changed.wait_for(lock, kReleasePause, [&] { return shared_->has_ended; })) break;
   }
   for (const std::string& key : keys) {
-    if (store_->look_up(key) == "") store_->deleteKey(key);
+    if (store_->has({key}) && store_->look_up(key).value_or("").empty()) store_->deleteKey(key);
   }
 }
 
@@ -107,6 +110,7 @@ void KeyWaiter::start() {
 
 void KeyWaiter::expect(std::vector<std::string> keys) {
   expected_at_ = looked_at_ = Clock::now();
+  has_seen_keys_ = false;
   if (!thread_.joinable()) start();
   shared_->change([&] {
     is_polling_ = !thread_.joinable() || shared_->has_ended || !shared_->keys.empty();
@@ -129,6 +133,7 @@ bool KeyWaiter::await(Seconds slice) {
     if (slice > Seconds()) shared_->changed.wait_for(lock, slice, have_come);
     if (!have_come()) return false;
     is_polling_ = true;
+    has_seen_keys_ = !shared_->has_ended;
   }
   looked_at_ = Clock::now();
   return true;

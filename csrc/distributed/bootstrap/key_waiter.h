@@ -29,6 +29,8 @@ class KeyWaiter {
   void expect(std::vector<std::string> keys);
   // Blocks for at most `slice`. True if it is time to look for the keys.
   bool await(Seconds slice);
+  // Whether the store has said that they are there.
+  bool has_seen_keys() const { return has_seen_keys_; }
 
  private:
   struct Shared;
@@ -43,6 +45,7 @@ class KeyWaiter {
   const std::shared_ptr<Shared> shared_;
   std::thread thread_;
   bool is_polling_ = true;
+  bool has_seen_keys_ = false;
   Clock::time_point expected_at_, looked_at_;
 };
 

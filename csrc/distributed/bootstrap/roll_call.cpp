@@ -7,10 +7,22 @@
 namespace npu::hccl {
 namespace {
 
+int64_t wall_milliseconds() {
+  const auto now = std::chrono::system_clock::now().time_since_epoch();
+  return std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
+}
+
+// Long enough for a call that visits every rank, unless the store is slow.
+double roll_milliseconds(int size) {
+  return size / 2.0;
+}
+
 // Adds those that `rank` waits for. False if the answers are already on their way down.
 bool find_missing(const AuthenticatedStore& store, RankTree tree, int rank,
-                  std::vector<int>& missing, bool has_parent_come) {
+                  std::vector<int>& missing, bool has_parent_come,
+                  c10::function_ref<void()> renew_claim) {
   using namespace exchange_keys;
+  renew_claim();
   const std::string nonce = read(store, greeting(rank));
   if (!nonce.empty() && !read(store, answer(nonce)).empty()) return false;
   const size_t before = missing.size();
@@ -18,7 +30,7 @@ bool find_missing(const AuthenticatedStore& store, RankTree tree, int rank,
   for (const std::vector<int>& level : tree.levels(rank)) {
     for (const int child : level) {
       if (!nonce.empty() && !read(store, report(nonce, child)).empty()) continue;
-      if (!find_missing(store, tree, child, missing, !nonce.empty())) return false;
+      if (!find_missing(store, tree, child, missing, !nonce.empty(), renew_claim)) return false;
     }
   }
   // Nothing keeps it from going on, so it has stopped or its greeting is a leftover.
@@ -26,20 +38,22 @@ bool find_missing(const AuthenticatedStore& store, RankTree tree, int rank,
   return true;
 }
 
-Roll call_roll_alone(const AuthenticatedStore& store, int size) {
+Roll call_roll_alone(AuthenticatedStore& store, int size) {
   constexpr size_t kMostSecretsChecked = 16;
+  constexpr double kShortestRenewal = 20;
+  int64_t claimed_at = wall_milliseconds();
+  const auto renew_claim = [&] {
+    if (wall_milliseconds() - claimed_at > std::max(roll_milliseconds(size) / 3, kShortestRenewal))
+      store.set(exchange_keys::kRoll, concat(claimed_at = wall_milliseconds()));
+  };
   Roll roll;
-  if (!find_missing(store, {size}, 0, roll.missing, /*has_parent_come=*/true)) return {};
+  if (!find_missing(store, {size}, 0, roll.missing, /*has_parent_come=*/true, renew_claim))
+    return {};
   for (size_t i = 0; i < std::min(roll.missing.size(), kMostSecretsChecked); ++i) {
     if (store.is_foreign(exchange_keys::greeting(roll.missing[i])))
       roll.with_other_secret.push_back(roll.missing[i]);
   }
   return roll;
-}
-
-int64_t wall_milliseconds() {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
-  return std::chrono::duration_cast<std::chrono::milliseconds>(now).count();
 }
 
 // A shared roll is its time, and once it is finished each list with a -1 behind it.
@@ -64,29 +78,30 @@ std::optional<Roll> roll_from_text(const std::string& text, int size) {
   return fields ? std::optional(roll) : std::nullopt;
 }
 
-// Long enough for a call that visits every rank. A node whose clock is off only calls by itself.
+// A node whose clock is off only calls by itself.
 bool is_recent_roll(const std::string& text, int size) {
-  return std::abs(std::strtod(text.c_str(), nullptr) - wall_milliseconds()) < size / 2.0;
+  return std::abs(std::strtod(text.c_str(), nullptr) - wall_milliseconds()) <
+         roll_milliseconds(size);
 }
 
 }  // namespace
 
 Roll call_roll(AuthenticatedStore& store, int rank, int size) {
   using Value = AuthenticatedStore::Value;
-  const auto pause = std::chrono::microseconds(50) * size;
-  const auto deadline = std::chrono::steady_clock::now() + 20 * pause;
+  constexpr int kMostLooks = 40;
+  int looks = 0;
   std::optional<Roll> roll;
   auto next_look = std::chrono::steady_clock::time_point();
   poll_until([&] {
     const auto now = std::chrono::steady_clock::now();
     if (now < next_look) return false;
-    next_look = now + pause;
+    next_look = now + std::chrono::microseconds(50) * size * std::min(++looks, 10);
     bool is_caller = false;
     const Value shared = store.update(exchange_keys::kRoll, [&](const Value& old) {
       is_caller = !old || !is_recent_roll(*old, size);
       return is_caller ? Value(concat(wall_milliseconds())) : std::nullopt;
     });
-    return is_caller || (roll = roll_from_text(*shared, size)) || now >= deadline;
+    return is_caller || (roll = roll_from_text(*shared, size)) || looks == kMostLooks;
   });
   if (!roll) store.set(exchange_keys::kRoll, roll_as_text(*(roll = call_roll_alone(store, size))));
   std::erase(roll->missing, rank);

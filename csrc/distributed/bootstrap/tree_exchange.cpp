@@ -12,7 +12,7 @@ namespace keys = exchange_keys;
 
 // The more ranks wait, the more seldom each asks, so that the store's load has a bound.
 double repair_period(int size) {
-  return 0.25 + size / 2000.0;
+  return 0.25 + size / 1000.0;
 }
 
 // The first character of an answer.
@@ -57,11 +57,12 @@ bool TreeExchange::advance(double waited, KeyWaiter::Seconds slice) {
   } else if (stage_ != Stage::kNew && !waiter_.await(slice)) {
     return false;
   }
-  if (!read_awaited()) return false;
+  if (!read_awaited(waiter_.has_seen_keys())) return false;
   do {
     end_stage(std::exchange(values_, {}));
     if (stage_ == Stage::kEnded) return true;
-  } while (read_awaited());
+  } while (stage_ != Stage::kAnswer &&
+           read_awaited(/*are_there=*/false));  // No answer is so quick.
   waiter_.expect({keys_.begin() + std::ssize(values_), keys_.end()});
   return false;
 }
@@ -85,9 +86,10 @@ std::vector<std::string> TreeExchange::awaited_keys() const {
   return awaited;
 }
 
-bool TreeExchange::read_awaited() {
+bool TreeExchange::read_awaited(bool are_there) {
+  if (!keys_.empty() && !are_there && !store_->has(keys_)) return false;
   while (values_.size() < keys_.size()) {
-    std::string value = keys::read(*store_, keys_[values_.size()]);
+    std::string value = store_->look_up(keys_[values_.size()]).value_or("");
     if (value.empty()) return false;
     values_.push_back(std::move(value));
   }

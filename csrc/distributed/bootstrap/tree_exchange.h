@@ -49,7 +49,7 @@ class TreeExchange {
 
   void begin(Stage stage);
   std::vector<std::string> awaited_keys() const;
-  bool read_awaited();
+  bool read_awaited(bool are_there);
   void end_stage(const std::vector<std::string>& values);
   void take_reports(const std::vector<std::string>& reports);
   void report_to(const std::string& parent_nonce);

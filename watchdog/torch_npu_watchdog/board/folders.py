@@ -13,7 +13,7 @@ import msgspec
 
 from torch_npu_watchdog import files
 from torch_npu_watchdog.board import layout
-from torch_npu_watchdog.board.records import BoardInfo, Incident, KeptVerdict, Roster
+from torch_npu_watchdog.board.records import BoardInfo, Incident, KeptVerdict
 from torch_npu_watchdog.text import encodable
 
 _MAX_JSON_BYTES = 1 << 30
@@ -39,12 +39,9 @@ def create_board(job: str, node: int, temporary: str) -> Path:
     return board
 
 
-def write_info(board: Path, roster: Roster, run_id: str) -> None:
+def write_info(board: Path, job: str, run_id: str, size: int, ranks: list[int]) -> None:
     """Writes what `status` and the metrics need to know of the job."""
-    size = sum(len(node.ranks) for node in roster.nodes)
-    info = BoardInfo(
-        roster.job, encodable(run_id or roster.job), size, roster.nodes[roster.node].ranks
-    )
+    info = BoardInfo(job, encodable(run_id or job), size, ranks)
     files.write_whole(board / "job.json", msgspec.json.encode(info))
 
 

@@ -83,7 +83,8 @@ class _MonitorProcess:
         self._wake = files.open_own(board / "wake", os.O_RDWR)
         self._selector.register(self._wake, selectors.EVENT_READ, self._on_wake)
         if not (board / "job.json").exists():
-            folders.write_info(board, roster, settings.run_id)
+            size, own = sum(len(node.ranks) for node in roster.nodes), roster.nodes[roster.node]
+            folders.write_info(board, roster.job, settings.run_id, size, own.ranks)
         if len(roster.nodes) > 1:
             try:
                 monitor.tree.listen()

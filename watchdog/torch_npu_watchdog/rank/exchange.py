@@ -80,7 +80,7 @@ class Exchange:
         self._nonces: dict[int, str] = {}  # Of its children.
         self._posted: dict[str, bytes] = {}
         # The more ranks wait, the more seldom each asks, so that the store's load has a bound.
-        self._repair_period = self._repair_at = 0.25 + size / 2000
+        self._repair_period = self._repair_at = 0.25 + size / 1000
         self._waiter = KeyWaiter(store, size)
         self._steps = self._run()
 
@@ -118,7 +118,8 @@ class Exchange:
         if self._rank:
             (parent,) = yield from self._await([self._parent_key()], Greeting)
             self._report_to(parent)
-            (given,) = yield from self._await([ANSWERS.format(nonce=nonce)], Answers)
+            yield (keys := [ANSWERS.format(nonce=nonce)])  # They cannot be there yet.
+            (given,) = yield from self._await(keys, Answers, is_expected=True)
         else:
             answers, text = self._decide([self._make_card(False), *self._cards])
             given = Answers(nonce, answers)
@@ -144,16 +145,20 @@ class Exchange:
             self._store.delete(ROLL)
         return Result(given.token, own.text, common)
 
-    def _await(self, keys: list[str], kind: type[_T]) -> _Steps[list[_T]]:
+    def _await(
+        self, keys: list[str], kind: type[_T], is_expected: bool = False
+    ) -> _Steps[list[_T]]:
         values: list[_T] = []
-        is_expected = False
-        while len(values) < len(keys):
-            if (value := self._store.read(keys[len(values)], kind)) is not None:
-                values.append(value)
-            else:
-                yield None if is_expected else keys[len(values) :]
-                is_expected = True
-        return values
+        while True:
+            if (is_expected and self._waiter.has_seen_keys) or self._store.has(*keys):
+                for key in keys[len(values) :]:
+                    if (value := self._store.unsealed(key, self._store.raw(key), kind)) is None:
+                        break
+                    values.append(value)
+                else:
+                    return values
+            yield None if is_expected else keys
+            is_expected = True
 
     def _report_to(self, parent: Greeting) -> None:
         self._withdraw_report()

@@ -10,8 +10,6 @@ import time
 from pathlib import Path
 from typing import Any, Protocol
 
-import msgspec
-
 from torch_npu_watchdog import files, settings, threads, tracebacks
 from torch_npu_watchdog.board import folders, layout, rank_file
 from torch_npu_watchdog.board.records import Incident, KeptVerdict, Trace, as_dict
@@ -73,11 +71,7 @@ def create(
         assignment = rendezvous.run(signed, ranks, rank, reservation.getsockname()[1], reporter)
         reporter.note_all_present()
         try:
-            kept = (
-                reservation.dup()
-                if assignment.roster and len(assignment.roster.nodes) > 1
-                else None
-            )
+            kept = reservation.dup() if 0 < len(assignment.ranks_of_node) < len(ranks) else None
             _jobs.append(Job(chosen, assignment, ranks, ranks[rank], kept))
         except OSError as error:
             say(f"warning: rank {ranks[rank]} runs without it. {error}")
@@ -146,8 +140,10 @@ class Job:
         self._supervisor = Supervisor(self.board, chosen, len(ranks))
         if assignment.roster:
             self._supervisor.claim()
-            files.write_whole(self.board / "roster.json", msgspec.json.encode(assignment.roster))
-            folders.write_info(self.board, assignment.roster, chosen.run_id)
+            files.write_whole(self.board / "roster.json", assignment.roster)
+            folders.write_info(
+                self.board, self.token, chosen.run_id, len(ranks), assignment.ranks_of_node
+            )
             self._supervisor.start()
         self._announced: tuple[int, bool] = 0, False
         self._verdict: KeptVerdict | None = None

@@ -40,11 +40,13 @@ class KeyWaiter:
         self._can_block = size > _MOST_RANKS_THAT_POLL and not is_file
         self._is_polling, self._is_closed = True, False
         self._expected_at = self._looked_at = 0.0
+        self.has_seen_keys = False  # Whether the store has said that they are there.
 
     def expect(self, keys: list[str]) -> None:
         """Begins to wait for all of these, in place of the earlier ones."""
         self._expected_at = self._looked_at = time.monotonic()
         self._is_polling = not (self._is_thread_free(0) and self._can_block)
+        self.has_seen_keys = False
         if not self._is_polling:
             self._pending = keys
             self._requests.put(keys)
@@ -60,7 +62,9 @@ class KeyWaiter:
                 time.sleep(min(left, seconds))
             if left > seconds:
                 return False
-        elif not self._is_thread_free(seconds):
+        elif self._is_thread_free(seconds):
+            self.has_seen_keys = self._can_block
+        else:
             return False
         self._is_polling, self._looked_at = True, time.monotonic()
         return True
@@ -75,14 +79,16 @@ class KeyWaiter:
         fillers = {key: self._store.sealed(key, None) for key in keys}
         with contextlib.suppress(Exception):  # A store that has failed ends the wait by itself.
             # More than once, since a sibling that gives up may remove the key too early for us.
-            for _ in range(_RELEASE_ATTEMPTS):
+            for attempt in range(_RELEASE_ATTEMPTS):
                 for key, filler in fillers.items():
                     self._store.replace_raw(key, b"", filler)
+                    if attempt:
+                        self._store.wake_waiters(key)
                 self._thread.join(_RELEASE_PAUSE)
                 if not self._thread.is_alive():
                     break
             for key, filler in fillers.items():
-                if self._store.raw(key) == filler:
+                if self._store.has(key) and self._store.raw(key) in (filler, b""):
                     self._store.delete(key)
         self._thread.join(_RELEASE_PAUSE)
 

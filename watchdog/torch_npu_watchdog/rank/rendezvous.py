@@ -1,6 +1,6 @@
 """How a job's ranks find each other through its store, and learn who is on which node.
 
-Only the first rank of each node fetches the roster.
+Only the first rank of each node fetches the roster, and it leaves the parsing to the monitor.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any
 
 import msgspec
 
-from torch_npu_watchdog.board.records import Node, Roster, pack_ranks
+from torch_npu_watchdog.board.records import Node, pack_ranks
 from torch_npu_watchdog.clock import RunningClock
 from torch_npu_watchdog.rank import address, identity
 from torch_npu_watchdog.rank.exchange import Answer, Exchange, Result
@@ -29,7 +29,9 @@ class NodeAssignment(msgspec.Struct):
 
     job: str
     node: int
-    roster: Roster | None = None  # For the node's first rank.
+    # For the node's first rank.
+    ranks_of_node: list[int] = []
+    roster: bytes = b""  # A `Roster` as JSON.
 
 
 class RankInfo(msgspec.Struct, array_like=True):
@@ -85,12 +87,12 @@ def assignment_of(result: Result) -> NodeAssignment:
     """What the exchange has given a rank."""
     if not result.token.isalnum():  # It goes into paths, and a job may have no secret.
         raise ValueError(f"The store holds a job token that no rank made: {result.token!r}")
-    assignment = NodeAssignment(result.token, msgspec.msgpack.decode(result.answer, type=int))
-    if result.common:
-        text = zlib.decompressobj().decompress(result.common, _LONGEST_ROSTER)
-        salt, nodes = msgspec.msgpack.decode(text, type=tuple[str, list[Node]])
-        assignment.roster = Roster(result.token, salt, assignment.node, nodes)
-    return assignment
+    node, salt, ranks = msgspec.msgpack.decode(result.answer, type=tuple[int, str, list[int]])
+    if not result.common:
+        return NodeAssignment(result.token, node)
+    nodes = msgspec.Raw(zlib.decompressobj().decompress(result.common, _LONGEST_ROSTER))
+    roster = {"job": result.token, "salt": salt, "node": node, "nodes": nodes}
+    return NodeAssignment(result.token, node, ranks, msgspec.json.encode(roster))
 
 
 def _assign_nodes(ranks: list[int], cards: list[bytes]) -> tuple[list[Answer], bytes]:
@@ -99,13 +101,19 @@ def _assign_nodes(ranks: list[int], cards: list[bytes]) -> tuple[list[Answer], b
     addresses = {infos[0].machine: address.for_monitor(remote) if remote else "127.0.0.1"}
     numbers: dict[str, int] = {}
     nodes: list[Node] = []
-    answers = []
     for rank, info in zip(ranks, infos, strict=True):
         number = numbers.setdefault(info.node, len(nodes))
-        if is_first := number == len(nodes):
+        if number == len(nodes):
             reached_at = addresses.setdefault(info.machine, info.address)
             nodes.append(Node(info.host, reached_at, info.port, [], []))
-        answers.append(Answer(msgspec.msgpack.encode(number), reads_common=is_first))
         nodes[number].ranks.append(rank)
         nodes[number].pids.append(info.pid)
-    return answers, zlib.compress(msgspec.msgpack.encode((os.urandom(16).hex(), nodes)))
+    salt = os.urandom(16).hex()
+
+    def answer_for(rank: int, info: RankInfo) -> Answer:
+        node = nodes[number := numbers[info.node]]
+        is_first = rank == node.ranks[0]
+        told = (number, salt, node.ranks) if is_first else (number, "", [])
+        return Answer(msgspec.msgpack.encode(told), reads_common=is_first)
+
+    return list(map(answer_for, ranks, infos)), zlib.compress(msgspec.json.encode(nodes))

@@ -19,6 +19,8 @@ from torch_npu_watchdog.rank.exchange import (
 from torch_npu_watchdog.rank.signed_store import SignedStore
 
 _MOST_SECRETS_CHECKED = 16
+_MOST_LOOKS = 40
+_SHORTEST_RENEWAL = 0.02
 _SECONDS_TO_READ_AN_ANSWER = 0.5
 
 
@@ -41,8 +43,9 @@ class RollCall:
 
     def __init__(self, store: SignedStore, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size
-        # Long enough for a call that visits every rank.
+        # Long enough for a call that visits every rank, unless the store is slow.
         self.period = size / 2000
+        self._claimed_at = 0.0
 
     def neighbours_with_other_secret(self) -> list[int]:
         """Those of its parent and children whose greeting is signed with another secret."""
@@ -60,16 +63,19 @@ class RollCall:
 
     def _await_shared(self) -> MissingRanks | None:
         """None if this rank is to call. A node whose clock is off only calls by itself."""
-        for _ in range(20):
+        for look in range(1, _MOST_LOOKS):
             shared = self._store.unsealed(ROLL, raw := self._store.raw(ROLL), _SharedRoll)
             if shared is None or not abs(shared.time - time.time()) < self.period:
-                claim = self._store.sealed(ROLL, _SharedRoll(time.time(), self._rank))
-                if self._store.replace_raw(ROLL, raw, claim):
+                if self._store.replace_raw(ROLL, raw, self._claim()):
                     break
             elif shared.found:
                 return shared.found
-            time.sleep(self.period / 10)
+            time.sleep(self.period * min(look / 10, 1))
         return None
+
+    def _claim(self) -> bytes:
+        self._claimed_at = time.time()
+        return self._store.sealed(ROLL, _SharedRoll(self._claimed_at, self._rank))
 
     def _call_and_share(self) -> MissingRanks:
         missing: list[int] = []
@@ -94,6 +100,8 @@ class RollCall:
         has_parent_come: bool,
     ) -> None:
         """Adds those that `rank` waits for, and those that have yet to read their answer."""
+        if time.time() > self._claimed_at + max(self.period / 3, _SHORTEST_RENEWAL):
+            self._store.set_raw(ROLL, self._claim())
         before, read = len(missing), self._store.read
         if greeting := self._greeting(rank):
             nonces.append(greeting.nonce)

@@ -43,16 +43,23 @@ class SignedStore:
         except ValueError:
             return None
 
+    def has(self, *keys: str) -> bool:
+        """Whether all hold something, signed or not."""
+        return bool(self.wrapped.check([self.full_key(key) for key in keys]))
+
     def read(self, key: str, kind: type[_T]) -> _T | None:
         """None unless it is there, signed and of that kind."""
-        return self.unsealed(key, self.raw(key), kind)
+        return self.unsealed(key, self.raw(key), kind) if self.has(key) else None
 
     def is_foreign(self, key: str) -> bool:
         """Whether it holds something that was not signed with this secret."""
-        return bool(raw := self.raw(key)) and self._verified(key, raw) is None
+        return self.has(key) and bool(raw := self.raw(key)) and self._verified(key, raw) is None
 
     def raw(self, key: str) -> bytes:
-        """Empty if it is absent. Then a compare-and-set returns what was expected; `get` waits."""
+        """Empty if it is absent. Then a compare-and-set returns what was expected; `get` waits.
+
+        On a TCPStore that also wakes whoever waits for the key, so ask `has` if somebody may.
+        """
         raw: bytes = self.wrapped.compare_set(self.full_key(key), _ABSENT, _ABSENT)
         return b"" if raw == _ABSENT else raw
 
@@ -63,6 +70,10 @@ class SignedStore:
     def replace_raw(self, key: str, old: bytes, new: bytes) -> bool:
         """Only if the key still holds `old`. Returns whether it holds `new` afterwards."""
         return bool(self.wrapped.compare_set(self.full_key(key), old, new) == new)
+
+    def wake_waiters(self, key: str) -> None:
+        """With `USE_LIBUV=0` a compare-and-set wakes nobody. An absent key is left empty."""
+        self.wrapped.append(self.full_key(key), b"")
 
     def delete(self, key: str) -> None:
         """It need not be there."""

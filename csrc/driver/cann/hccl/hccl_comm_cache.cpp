@@ -224,13 +224,9 @@ void HcclCommCache::make_comm(Ends ends) {
       const auto hccl_lock = lock_hccl();
       device_.bind();
       HcclGetRootInfo(&root);
-      store_->post(key + "/root", {root.bytes, sizeof(root.bytes)});
-    } else {
-      barriers_.poll([&] {
-        return store_->read(key + "/root").copy(root.bytes, sizeof(root.bytes)) ==
-               sizeof(root.bytes);
-      });
     }
+    barriers_.broadcast(key + "/root", size, {root.bytes, rank == 0 ? sizeof(root.bytes) : 0})
+        .copy(root.bytes, sizeof(root.bytes));
     const auto hccl_lock = lock_hccl_together(key, size);
     comm = std::make_shared<HcclComm>(device_, root, rank, size, config);
     if (rank == 0) store_->remove(key + "/root");

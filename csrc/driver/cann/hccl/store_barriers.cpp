@@ -54,6 +54,14 @@ int64_t StoreBarriers::barrier(const std::string& key, int size, int64_t vote) {
   return total >> kVoteShift;
 }
 
+std::string StoreBarriers::broadcast(const std::string& key, int size, const std::string& text) {
+  if (!text.empty()) store_->post(key, text);
+  if (size > kMostAtOneCounter) barrier(key + "/posted", size);  // Or all would poll one key.
+  std::string found = text;
+  poll([&] { return !found.empty() || !(found = store_->read(key)).empty(); });
+  return found;
+}
+
 int64_t StoreBarriers::last_barrier(const std::string& key, int size, int64_t vote) {
   const int64_t votes = barrier(key, size, vote);
   leave(key, size);

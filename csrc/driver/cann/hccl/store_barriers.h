@@ -24,6 +24,8 @@ class StoreBarriers {
   // last_barrier, which remove the key.
   int64_t barrier(const std::string& key, int size, int64_t vote = 0);
   int64_t last_barrier(const std::string& key, int size, int64_t vote);
+  // The text of the one member that gives any. That member removes the key once all have read it.
+  std::string broadcast(const std::string& key, int size, const std::string& text);
   // For a call that waits for the other members, who must all be on their way here.
   HcclLock lock_together(std::timed_mutex& mutex, const std::string& key, int size);
   // Calls `connect` for each peer, when that peer does so for this rank. It must lock_together.
