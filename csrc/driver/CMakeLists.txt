@@ -19,6 +19,8 @@ function(add_reduce_kernel name)
   target_compile_definitions(reduce_${name} PRIVATE REDUCE_KERNEL=reduce_${name})
   # A fused multiply-add rounds differently, and every instruction set must give the same bits.
   target_compile_options(reduce_${name} PRIVATE -O3 -ffp-contract=off -fno-strict-aliasing ${ARGN})
+  # Or GCC makes a memcpy of each block's load, and the block stays on the stack.
+  target_compile_options(reduce_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-loop-distribute-patterns>)
   target_sources(npu_driver PRIVATE $<TARGET_OBJECTS:reduce_${name}>)
 endfunction()
 

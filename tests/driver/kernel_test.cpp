@@ -100,6 +100,27 @@ TEST(every_instruction_set_gives_the_same_bits) {
   }
 }
 
+TEST(any_number_of_sources_are_added_in_their_order_also_in_place) {
+  constexpr size_t kCount = 9001;  // More than two tiles, and no whole blocks.
+  std::mt19937 random(3);
+  for (const auto& kernel : host::reduce_kernels()) {
+    for (const int count : {1, 4, 5, 8, 9, 16}) {
+      std::vector<std::vector<float>> inputs(count, std::vector<float>(kCount));
+      std::vector<const void*> sources;
+      std::vector<float> expected(kCount);
+      for (std::vector<float>& input : inputs) {
+        std::ranges::generate(input, [&] { return std::normal_distribution<float>()(random); });
+        std::ranges::transform(expected, input, expected.begin(), std::plus());
+        sources.push_back(input.data());
+      }
+      for (float& sum : expected) sum /= count;
+      kernel.run({Arithmetic::kFloat32, Reduction::kAverage, sources.data(), count,
+                  inputs.back().data(), kCount, nullptr, count});
+      check(inputs.back() == expected);
+    }
+  }
+}
+
 TEST(a_copy_that_bypasses_the_cache_keeps_to_its_bytes) {
   std::vector<uint8_t> source(200'000);
   std::ranges::generate(source, std::mt19937(2));

@@ -15,13 +15,15 @@ namespace npu::host {
 #if defined(__x86_64__)
 namespace {
 
-constexpr size_t kLine = 64;
+constexpr size_t kLine = 64, kPrefetchBytes = 2048;
 constexpr size_t kShortestStream = 64 << 10;
 
 [[gnu::target("avx2")]] void stream_lines(std::byte* to, const std::byte* from, size_t bytes) {
   for (size_t done = 0; done < bytes; done += kLine) {
     const auto* in = reinterpret_cast<const __m256i*>(from + done);
     auto* out = reinterpret_cast<__m256i*>(to + done);
+    // The processor's own prefetcher stops at the end of each page.
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(in) + kPrefetchBytes));
     const __m256i low = _mm256_loadu_si256(in), high = _mm256_loadu_si256(in + 1);
     _mm256_stream_si256(out, low);
     _mm256_stream_si256(out + 1, high);

@@ -15,6 +15,11 @@ namespace {
 using driver::Arithmetic;
 using driver::Reduction;
 
+constexpr size_t kLine = 64, kPrefetchBytes = 2048, kBlockBytes = 256;
+// Memory is slower with more streams than these. A tile stays in the first cache between passes.
+constexpr int kSourcesAtOnce = 4;
+constexpr size_t kTileBytes = 16 << 10;
+
 struct Float16 {
   uint16_t bits;
 };
@@ -70,7 +75,22 @@ void convert(Float16& to, float from) {
 
 template <size_t kCount, typename To, typename From>
 [[gnu::always_inline]] inline void convert_block(To* to, const From* from) {
-#if defined(__F16C__)
+#if defined(__AVX512F__)
+  // As wide as the sums, since a load cannot take its bytes from two stores that are under way.
+  constexpr __mmask16 kAll = 0xffff;
+  if constexpr (kCount % 16 == 0 && std::is_same_v<From, Float16>) {
+    for (size_t i = 0; i < kCount; i += 16)
+      _mm512_storeu_ps(to + i, _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_epi16(from + i)));
+    return;
+  }
+  if constexpr (kCount % 16 == 0 && std::is_same_v<To, Float16>) {
+    for (size_t i = 0; i < kCount; i += 16) {
+      const __m512 values = _mm512_loadu_ps(from + i);
+      _mm256_storeu_epi16(to + i, _mm512_maskz_cvtps_ph(kAll, values, _MM_FROUND_TO_NEAREST_INT));
+    }
+    return;
+  }
+#elif defined(__F16C__)
   if constexpr (kCount % 8 == 0 && std::is_same_v<From, Float16>) {
     for (size_t i = 0; i < kCount; i += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
@@ -107,25 +127,37 @@ constexpr auto kMax = []<typename T>(T a, T b) { return (a > b) | (a != a) ? a :
 constexpr auto kOr = [](uint8_t a, uint8_t b) -> uint8_t { return (a | b) != 0; };
 constexpr auto kAnd = [](uint8_t a, uint8_t b) -> uint8_t { return (a != 0) & (b != 0); };
 
+// Some of the sources, for one tile. The passes before it have left their result in `partial`.
+template <typename Wide>
+struct Pass {
+  int first, end;
+  size_t tile;  // Its first element.
+  Wide* partial;
+};
+
 // A block of fixed size stays in registers while each source is read once.
-template <size_t kCount, typename In, typename Wide, typename Out, typename Combine>
-[[gnu::always_inline]] inline void reduce_block(const ReduceJob& job, size_t start,
-                                                Combine combine) {
+template <size_t kCount, bool kScales, typename In, typename Wide, typename Out, typename Combine>
+[[gnu::always_inline]] inline void reduce_block(const ReduceJob& job, const Pass<Wide>& pass,
+                                                size_t start, Combine combine) {
   const auto load = [&](Wide* block, int source) __attribute__((always_inline)) {
-    convert_block<kCount>(block, static_cast<const In*>(job.sources[source]) + start);
-    if constexpr (std::is_floating_point_v<Wide>) {
-      if (job.scales != nullptr) {
-        for (size_t i = 0; i < kCount; ++i) block[i] *= static_cast<Wide>(job.scales[source]);
-      }
+    const In* from = static_cast<const In*>(job.sources[source]) + start;
+    // The processor's own prefetcher stops at the end of each page.
+    for (size_t line = 0; line + kLine <= kCount * sizeof(In); line += kLine)
+      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + kPrefetchBytes + line));
+    convert_block<kCount>(block, from);
+    if constexpr (kScales) {
+      for (size_t i = 0; i < kCount; ++i) block[i] *= static_cast<Wide>(job.scales[source]);
     }
   };
   Wide total[kCount];
-  load(total, 0);
-  for (int source = 1; source < job.source_count; ++source) {
+  Wide* partial = pass.partial + (start - pass.tile);
+  pass.first == 0 ? load(total, 0) : convert_block<kCount>(total, partial);
+  for (int source = pass.first + (pass.first == 0); source < pass.end; ++source) {
     Wide next[kCount];
     load(next, source);
     for (size_t i = 0; i < kCount; ++i) total[i] = combine(total[i], next[i]);
   }
+  if (pass.end < job.source_count) return convert_block<kCount>(partial, total);
   if constexpr (std::is_floating_point_v<Wide>) {
     if (job.divisor != 1) {
       for (size_t i = 0; i < kCount; ++i) total[i] /= static_cast<Wide>(job.divisor);
@@ -134,27 +166,25 @@ template <size_t kCount, typename In, typename Wide, typename Out, typename Comb
   convert_block<kCount>(static_cast<Out*>(job.destination) + start, total);
 }
 
-// The processor's own prefetcher follows only a few sources, and stops at the end of each page.
-[[gnu::always_inline]] inline void prefetch(const ReduceJob& job, size_t offset, size_t bytes) {
-  constexpr size_t kAhead = 512, kLine = 64;
-  for (int source = 0; source < job.source_count; ++source) {
-    const uintptr_t next = reinterpret_cast<uintptr_t>(job.sources[source]) + offset + kAhead;
-    for (size_t line = 0; line < bytes; line += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next + line));
+// The job is a copy, so that the compiler knows that no store changes it.
+template <typename In, typename Wide = In, typename Out = In, bool kScales = false,
+          typename Combine>
+void reduce_all(const ReduceJob job, Combine combine) {
+  constexpr size_t kBlock = kBlockBytes / sizeof(Wide), kTile = kTileBytes / sizeof(Wide);
+  alignas(kLine) Wide partial[kTile];
+  for (size_t tile = 0; tile < job.count; tile += kTile) {
+    const size_t end = job.count - tile < kTile ? job.count : tile + kTile;
+    for (int first = 0; first < job.source_count; first += kSourcesAtOnce) {
+      const int left = job.source_count - first;
+      const Pass<Wide> pass{first, first + (left < kSourcesAtOnce ? left : kSourcesAtOnce), tile,
+                            partial};
+      size_t start = tile;
+      for (; start + kBlock <= end; start += kBlock)
+        reduce_block<kBlock, kScales, In, Wide, Out>(job, pass, start, combine);
+      for (; start < end; ++start)
+        reduce_block<1, kScales, In, Wide, Out>(job, pass, start, combine);
     }
   }
-}
-
-// The job is a copy, so that the compiler knows that no store changes it.
-template <typename In, typename Wide = In, typename Out = In, typename Combine>
-void reduce_all(const ReduceJob job, Combine combine) {
-  constexpr size_t kBlock = 256 / sizeof(Wide);
-  size_t start = 0;
-  for (; start + kBlock <= job.count; start += kBlock) {
-    prefetch(job, start * sizeof(In), kBlock * sizeof(In));
-    reduce_block<kBlock, In, Wide, Out>(job, start, combine);
-  }
-  for (; start < job.count; ++start) reduce_block<1, In, Wide, Out>(job, start, combine);
 }
 
 template <typename In, typename Wide = In, typename Out = In>
@@ -167,6 +197,9 @@ void reduce_numbers(const ReduceJob& job) {
     case Reduction::kMax:
       return reduce_all<In, Wide, Out>(job, kMax);
     default:
+      if constexpr (std::is_floating_point_v<Wide>) {
+        if (job.scales != nullptr) return reduce_all<In, Wide, Out, true>(job, kSum);
+      }
       return reduce_all<In, Wide, Out>(job, kSum);
   }
 }
