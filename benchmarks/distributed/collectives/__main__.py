@@ -1,12 +1,13 @@
 """Compare hccl's collectives with three MPIs', Gloo's, a bare loop and a backend that does nothing.
 
-All are called from Python. They take turns over several rounds, and the median counts. A turn is a
-job of its own, so the others have no process that could use the CPU. Needs a C++ compiler, Debian's
-Open MPI and mpi4py, and matplotlib for --plot. It installs the other MPIs under build/. The exit
-status is 1 if a result is wrong or a job fails, not if a floor is missed.
+All are called from Python. In each case they take turns of a few milliseconds, while the others'
+ranks sleep, and the median of the rounds counts. Needs a C++ compiler, Debian's Open MPI and
+mpi4py, and matplotlib for --plot. It installs the other MPIs under build/. The exit status is 1 if
+a result is wrong or a job fails, not if a floor is missed.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import itertools
 import json
@@ -19,8 +20,8 @@ import torch
 import torch_npu
 from benchmarks.distributed.collectives import floors
 from benchmarks.distributed.collectives.contenders import CONTENDERS, MPIS, TWO_NODES
+from benchmarks.distributed.collectives.job import CORES, OPERATIONS, Job
 from benchmarks.distributed.collectives.plot import plot
-from benchmarks.distributed.collectives.turn import CORES, OPERATIONS, Turn
 from benchmarks.load import busy_loops
 from benchmarks.outcome import run_benchmark
 from benchmarks.turns import in_turn
@@ -32,21 +33,38 @@ SIZES = (64, 64 << 10, 1 << 20, 16 << 20)
 DTYPES = ("float32", "bfloat16")
 
 
+def time_case(case: Case, jobs: dict[str, Job], args: argparse.Namespace) -> dict[str, list[float]]:
+    """Return every round's microseconds per call, by contender."""
+    times = defaultdict(list)
+    for job in jobs.values():
+        job.prepare(case, args.time_ms / 1000)
+    for number in range(args.rounds):
+        for name in in_turn(jobs, number):
+            times[name].append(jobs[name].time())
+    for name, job in jobs.items():
+        if wrong := job.count_wrong():
+            raise CommandError(f"{name} gets {wrong} elements wrong in {case}")
+    return times
+
+
 def take_turns(args: argparse.Namespace) -> dict[Case, dict[str, list[float]]]:
     """Return every round's microseconds per call, by case and contender."""
-    samples: dict[Case, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for number, ranks in itertools.product(range(args.rounds), args.ranks):
+    samples: dict[Case, dict[str, list[float]]] = {}
+    for ranks in args.ranks:
         cases = [
             Case.of_size(op, size, getattr(torch, dtype), ranks)
             for dtype, size, op in itertools.product(args.dtypes, args.sizes, args.ops)
         ]
-        for name in in_turn(args.contenders, number):
-            if not (taken := list(filter(CONTENDERS[name].takes, cases))):
-                continue
-            print(f"round {number + 1}/{args.rounds}: {name}, {ranks} ranks", file=sys.stderr)
-            times = CONTENDERS[name].run(Turn(ranks, taken, args.time_ms / 1000))
-            for case, time in zip(taken, times, strict=True):
-                samples[case][name].append(time)
+        with contextlib.ExitStack() as stack:
+            print(f"{ranks} ranks", file=sys.stderr)
+            jobs = {
+                name: stack.enter_context(CONTENDERS[name].start(ranks))
+                for name in args.contenders
+                if any(map(CONTENDERS[name].takes, cases))
+            }
+            for case in cases:
+                if names := [name for name in jobs if CONTENDERS[name].takes(case)]:
+                    samples[case] = time_case(case, {name: jobs[name] for name in names}, args)
     if not samples:
         raise CommandError("none of those contenders takes any of those cases")
     return samples
@@ -80,9 +98,9 @@ def parse_args() -> argparse.Namespace:
     ):
         shown = f"default: {','.join(map(str, default))}"
         parser.add_argument(option, action=_options.ListOf, item=item, default=default, help=shown)
-    parser.add_argument("--rounds", type=_options.positive_int, default=3, help="default: 3")
+    parser.add_argument("--rounds", type=_options.positive_int, default=9, help="default: 9")
     parser.add_argument(
-        "--time-ms", type=_options.positive_int, default=40, help="per timed loop (default: 40)"
+        "--time-ms", type=_options.positive_int, default=10, help="per timed loop (default: 10)"
     )
     parser.add_argument(
         "--busy-loops", type=int, default=0, help="neighbours that keep a core busy (default: 0)"

@@ -4,16 +4,18 @@ import ctypes
 import functools
 import itertools
 import mmap
+import os
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from benchmarks.distributed.collectives.turn import BUILD, CORES, OPERATIONS, Turn
+from benchmarks.distributed.collectives.job import BUILD, CORES, OPERATIONS, fork_ranks, serve
 from torch_npu._local_job import Member
-from torch_npu.cli._bench.measure import Result
 from torch_npu.cli._bench.process_group import GroupCommunicator
+
+_LARGEST_BUFFER = 256 << 20
 
 
 @functools.cache
@@ -32,6 +34,7 @@ class _Communicator(GroupCommunicator):
         super().__init__(member, torch.device("cpu"))
         self._memory = memory
         self._buffers = itertools.cycle(memory[self.rank])
+        self._barrier = self.bind("barrier", memory, memory)
 
     def copy_in(self, values: torch.Tensor) -> torch.Tensor:
         buffer: torch.Tensor = next(self._buffers)
@@ -53,13 +56,21 @@ class _Communicator(GroupCommunicator):
         return functools.partial(_library().run, call)
 
     def barrier(self) -> None:
-        self.bind("barrier", self._memory, self._memory)()
+        self._barrier()
+
+    def synchronize(self) -> None:
+        """Its calls leave nothing to wait for."""
 
 
-def run(turn: Turn) -> list[Result]:
-    """Measures the turn's cases."""
+def launch(ranks: int, address: str) -> None:
+    """Runs ranks that are pinned to the cores in turn."""
     _library()
-    size = -(-max(case.size for case in turn.cases) // mmap.PAGESIZE) * mmap.PAGESIZE
-    shared = mmap.mmap(-1, (turn.ranks + 1) * 2 * size)
-    memory = torch.frombuffer(shared, dtype=torch.uint8).view(-1, 2, size)
-    return turn.on_forked_ranks(lambda member: turn.measure(_Communicator(member, memory)))
+    shared = mmap.mmap(-1, (ranks + 1) * 2 * _LARGEST_BUFFER)
+    memory = torch.frombuffer(shared, dtype=torch.uint8).view(-1, 2, _LARGEST_BUFFER)
+    cores = sorted(os.sched_getaffinity(0))
+
+    def work(member: Member) -> None:
+        os.sched_setaffinity(0, {cores[member.rank % CORES]})
+        serve(_Communicator(member, memory), address)
+
+    fork_ranks(work, ranks)

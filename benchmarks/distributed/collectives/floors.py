@@ -25,6 +25,7 @@ class Floor(NamedTuple):
     combine: Callable[[list[float]], float]
     bound: float
     is_upper: bool = False
+    limit: str = ""  # A contender that does less than a backend must, and shows what is possible.
 
 
 def with_fastest_mpi(row: _Row) -> _Row:
@@ -43,7 +44,9 @@ def _cases(least: int = 0, most: float = math.inf, ranks: int = 0) -> Callable[[
 
 def _over_mpi(sizes: str, least: int, most: float, ranks: int, bound: float) -> Floor:
     name = f"{sizes}, {ranks} ranks: speed over MPI, geometric mean"
-    return Floor(name, _cases(least, most, ranks), _ratio("mpi", "hccl"), geometric_mean, bound)
+    return Floor(
+        name, _cases(least, most, ranks), _ratio("mpi", "hccl"), geometric_mean, bound, limit="bare"
+    )
 
 
 FLOORS = (
@@ -75,23 +78,35 @@ FLOORS = (
         max,
         0,
         is_upper=True,
+        limit="null-yield",
     ),
     Floor("Speed over Gloo, geometric mean", _cases(), _ratio("gloo", "hccl"), geometric_mean, 60),
     Floor("Two nodes: speed over flat Gloo, lowest", _cases(), _ratio("gloo", TWO_NODES), min, 1.5),
 )
 
 
+def _figure(floor: Floor, times: Times, contender: str) -> tuple[float, int] | None:
+    """With that contender in hccl's place, and the number of cases. None if there are none."""
+    values = []
+    for case in filter(floor.selects, times):
+        with contextlib.suppress(KeyError):
+            values.append(
+                floor.of(with_fastest_mpi(times[case]) | {"hccl": times[case][contender]})
+            )
+    return (floor.combine(values), len(values)) if values else None
+
+
 def report(times: Times) -> dict[str, float]:
     """Prints and returns the figures whose contenders have run."""
     found = {}
     for floor in FLOORS:
-        values = []
-        for case in filter(floor.selects, times):
-            with contextlib.suppress(KeyError):
-                values.append(floor.of(with_fastest_mpi(times[case])))
-        if values:
-            found[floor.name] = value = floor.combine(values)
-            is_met = value <= floor.bound if floor.is_upper else value >= floor.bound
-            note = against(f"at {'most' if floor.is_upper else 'least'} {floor.bound:g}", is_met)
-            print(f"{floor.name:<54}{value:7.2f} of {len(values):2} cases", note)
+        if not (figure := _figure(floor, times, "hccl")):
+            continue
+        value, cases = figure
+        found[floor.name] = value
+        is_met = value <= floor.bound if floor.is_upper else value >= floor.bound
+        note = against(f"at {'most' if floor.is_upper else 'least'} {floor.bound:g}", is_met)
+        if limit := _figure(floor, times, floor.limit):
+            note += f"  {floor.limit}: {limit[0]:.2f}"
+        print(f"{floor.name:<54}{value:7.2f} of {cases:2} cases", note)
     return found

@@ -2,22 +2,18 @@
 
 import importlib
 import os
-import pickle
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from benchmarks.distributed.collectives.turn import BUILD, CORES, Turn
+from benchmarks.distributed.collectives.job import BUILD, CORES, LIFETIME, serve
 from torch_npu.cli import _launch
 from torch_npu.cli._bench.cases import Case
-from torch_npu.cli._bench.measure import Result
 from torch_npu_watchdog.cli.errors import CommandError
 
 
@@ -36,23 +32,20 @@ class Mpi:
         can_compute = case.dtype == torch.float32 or "reduce" not in case.op
         return can_compute and not (self._is_mpich and case.ranks > CORES)
 
-    def run(self, turn: Turn) -> list[Result]:
-        """Measures the turn's cases."""
+    def launch(self, ranks: int, address: str) -> None:
+        """Runs ranks that serve at the address."""
         mpiexec, env = self._install()
-        command = [mpiexec, "-n", str(turn.ranks)]
+        command = [mpiexec, "-n", str(ranks)]
         if self._is_mpich:
             command += ["-launcher", "fork", "-hosts", "localhost", "-bind-to", "core"]
         else:
             command += ["--host", f"localhost:{CORES}", "--allow-run-as-root"]
-        if turn.ranks > CORES:
+        if ranks > CORES:
             # Otherwise ranks that wait spin on the cores that the others need.
             command += ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "turn").write_bytes(pickle.dumps(turn))
-            # Under `-m mpi4py` an exception on one rank ends the job instead of hanging it.
-            command += [sys.executable, "-m", "mpi4py", "-m", __spec__.name, folder]
-            _launch.run_command(command, turn.timeout * len(turn.cases), env)
-            return list(pickle.loads(Path(folder, "results").read_bytes()))
+        # Under `-m mpi4py` an exception on one rank ends the job instead of hanging it.
+        command += [sys.executable, "-m", "mpi4py", "-m", __spec__.name, address]
+        _launch.run_command(command, LIFETIME, env)
 
     def _install(self) -> tuple[str, dict[str, str]]:
         if self.wheel is None:
@@ -105,7 +98,4 @@ class _Communicator:
 
 
 if __name__ == "__main__":
-    comm = _Communicator()
-    results = pickle.loads(Path(sys.argv[1], "turn").read_bytes()).measure(comm)
-    if comm.rank == 0:
-        Path(sys.argv[1], "results").write_bytes(pickle.dumps(results))
+    serve(_Communicator(), sys.argv[1])

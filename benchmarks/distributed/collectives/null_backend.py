@@ -1,12 +1,14 @@
 """Prints PyTorch's own microseconds for each collective, on a backend that does nothing.
 
-Usage: null_backend.py BUILD_FOLDER RANKS SECONDS. It must run without torch_npu, which adds to
-every backend's calls. The ranks call at the same time, so those that share a core take longer.
+Usage: null_backend.py BUILD_FOLDER RANKS YIELDS, and then a line "OPERATION SECONDS" for each
+figure. It must run without torch_npu, which adds to every backend's calls. The ranks call at the
+same time, so those that share a core take longer. With YIELDS 1 they also take turns on it from
+call to call, as the ranks of any real backend must.
 """
 
 import functools
-import json
 import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +18,8 @@ import torch
 import torch.distributed as dist
 from torch.utils import cpp_extension
 
-CALLS_BETWEEN_CLOCK_READS = 100
+CALLS_BETWEEN_CLOCK_READS = 10
+WARM_UP_SECONDS = 0.01
 
 
 def count_calls(op: str, seconds: float) -> int:
@@ -29,19 +32,23 @@ def count_calls(op: str, seconds: float) -> int:
         "all_to_all": functools.partial(dist.all_to_all_single, output, source),
     }
     call, count = calls[op], 0
-    if all_ranks.wait(60) == 0:
-        end.value = time.monotonic() + seconds
+    if (rank := all_ranks.wait(60)) == 0:
+        start.value = time.monotonic() + WARM_UP_SECONDS
+    os.sched_setaffinity(0, {cores[rank % len(cores)]})
     all_ranks.wait(60)
-    deadline = end.value
-    while time.monotonic() < deadline:
+    begins = start.value
+    while (now := time.monotonic()) < begins + seconds:
         for _ in range(CALLS_BETWEEN_CLOCK_READS):
             call()
-        count += CALLS_BETWEEN_CLOCK_READS
+            if yields:
+                os.sched_yield()
+        count += CALLS_BETWEEN_CLOCK_READS * (now >= begins)
     return count
 
 
 if __name__ == "__main__":
-    folder, ranks, seconds = Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
+    folder, ranks, yields = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    cores = sorted(os.sched_getaffinity(0))
     folder.mkdir(parents=True, exist_ok=True)
     source = str(Path(__file__).with_suffix(".cpp"))
     backend = cpp_extension.load("null_backend", source, ["-O2"], build_directory=str(folder))
@@ -49,10 +56,8 @@ if __name__ == "__main__":
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group("null", store=store, rank=0, world_size=1)
     fork = multiprocessing.get_context("fork")
-    all_ranks, end = fork.Barrier(ranks), fork.Value("d")
+    all_ranks, start = fork.Barrier(ranks), fork.Value("d")
     with fork.Pool(ranks) as pool:
-        counts = {  # The second of each counts.
-            op: sum(pool.starmap(count_calls, [(op, seconds)] * ranks, chunksize=1))
-            for op in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all") * 2
-        }
-    print(json.dumps({op: 1e6 * seconds * ranks / count for op, count in counts.items()}))
+        for op, seconds in map(str.split, sys.stdin):
+            count = sum(pool.starmap(count_calls, [(op, float(seconds))] * ranks, chunksize=1))
+            print(1e6 * float(seconds) * ranks / max(count, 1), flush=True)

@@ -10,6 +10,7 @@ import torch
 from torch_npu.cli._bench.cases import UNWRITTEN, Case
 
 _MIN_ITERATIONS = 3
+_SETTLING_CALLS = 3  # They may connect, and map or move memory, so they predict nothing.
 
 
 class Communicator(Protocol):
@@ -47,50 +48,65 @@ class Result:
     wrong: int
 
 
+class TimedLoop:
+    """Calls of one case that fill about ``seconds``. All ranks must use theirs together."""
+
+    def __init__(self, comm: Communicator, case: Case, seconds: float) -> None:
+        self._comm = comm
+        self._values, self._expected = case.input(comm.rank), case.expected_output(comm.rank)
+        self._source = self._output = comm.copy_in(self._values)
+        if not case.in_place:
+            self._output = comm.copy_in(torch.zeros_like(self._expected))
+        self._call = comm.bind(case.op, self._output, self._source)
+
+        self.repeat(_SETTLING_CALLS)
+        self.iterations = 1
+        # The better of two, since one delay would end this early.
+        while (
+            latency := min(self.seconds_per_call() for _ in range(2))
+        ) * self.iterations < seconds / 8:
+            self.iterations *= 4
+        self.iterations = max(_MIN_ITERATIONS, round(seconds / latency))
+
+    def repeat(self, times: int) -> None:
+        """Make the call so often."""
+        call = self._call
+        for _ in range(times):
+            call()
+
+    def seconds_per_call(self) -> float:
+        """Run the loop, and return the mean on the slowest rank."""
+        self._comm.barrier()
+        self._comm.synchronize()
+        start = time.perf_counter()
+        self.repeat(self.iterations)
+        self._comm.synchronize()
+        seconds = time.perf_counter() - start
+        self._comm.barrier()  # Or what follows would delay the ranks that share this one's core.
+        return max(self._comm.share(seconds)) / self.iterations
+
+    def count_wrong(self) -> int:
+        """Make one more call, and return how many elements of all ranks are wrong."""
+        # Start afresh: sums in place have overflowed, and an earlier call's output must not pass.
+        self._output.fill_(UNWRITTEN)
+        self._source.copy_(self._values)
+        self._call()
+        wrong = int((self._output.cpu() != self._expected).count_nonzero())
+        return int(sum(self._comm.share(wrong)))
+
+
 def measure(comm: Communicator, case: Case, seconds: float) -> Result:
     """Time ``case`` for about ``seconds``, then check it. All ranks must call this together."""
-    values, expected = case.input(comm.rank), case.expected_output(comm.rank)
-    source = comm.copy_in(values)
-    output = source if case.in_place else comm.copy_in(torch.zeros_like(expected))
-    call = comm.bind(case.op, output, source)
-
-    iterations = _warm_up(comm, call, seconds)
-    latency = _time_loop(comm, call, iterations) / iterations
-
-    # Start afresh: sums in place have overflowed, and an earlier call's output must not pass.
-    output.fill_(UNWRITTEN)
-    source.copy_(values)
-    call()
-    wrong = sum(comm.share(int((output.cpu() != expected).count_nonzero())))
-
+    loop = TimedLoop(comm, case, seconds)
+    latency = loop.seconds_per_call()
     bandwidth = case.size / latency / 1e9
     return Result(
         op=case.op,
         size_bytes=case.size,
         count=case.count,
-        iterations=iterations,
+        iterations=loop.iterations,
         time_us=latency * 1e6,
         algbw_gb_s=bandwidth,
         busbw_gb_s=bandwidth * case.bus_factor,
-        wrong=int(wrong),
+        wrong=loop.count_wrong(),
     )
-
-
-def _warm_up(comm: Communicator, call: Callable[[], object], seconds: float) -> int:
-    """Run ever longer loops, and return how many calls fill ``seconds``."""
-    call()  # The first call may connect and map memory, so it predicts nothing.
-    iterations = 1
-    while (elapsed := _time_loop(comm, call, iterations)) < seconds / 8:
-        iterations *= 4
-    return max(_MIN_ITERATIONS, round(iterations * seconds / elapsed))
-
-
-def _time_loop(comm: Communicator, call: Callable[[], object], iterations: int) -> float:
-    """Return the seconds that the slowest rank took."""
-    comm.barrier()
-    comm.synchronize()
-    start = time.perf_counter()
-    for _ in range(iterations):
-        call()
-    comm.synchronize()
-    return max(comm.share(time.perf_counter() - start))
