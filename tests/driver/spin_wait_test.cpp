@@ -5,8 +5,11 @@
 #include <algorithm>
 #include <cmath>
 #include <fstream>
+#include <map>
+#include <utility>
 
 #include "check.h"
+#include "driver/host/collectives/core_balancer.h"
 #include "driver/host/runtime/machine.h"
 #include "util/cgroup.h"
 
@@ -55,22 +58,49 @@ TEST(the_quota_is_the_lowest_of_a_control_group_and_its_ancestors) {
                     {top + "cpu/job/cpu.cfs_period_us", "50000"}}) == 2);
 }
 
-TEST(yields_stop_for_a_while_only_when_they_keep_coming_back_late) {
+TEST(yields_stop_for_a_while_only_when_many_of_them_come_back_late) {
   using namespace std::chrono_literals;
   host::YieldBackoff backoff;
   host::Deadline now(1h);
-  const auto yield_for = [&](auto time) {
-    const host::Deadline begin = std::exchange(now, now + time);
-    backoff.note_yield(begin, now);
-    const host::Deadline end = now;
+  const auto pause_after = [&](int prompt_waits) {
+    while (prompt_waits-- > 0) backoff.note_prompt_wait();
+    const host::Deadline begin = std::exchange(now, now + 3ms), end = now;
+    for (int rank = 0; rank < 8; ++rank) backoff.note_late_yield(begin, end);
     while (!backoff.allows_yield(now)) now += 1ms;
     return now - end;
   };
-  check(yield_for(5us) == 0ms && yield_for(3ms) == 0ms);
-  check(yield_for(3ms) == 3ms && yield_for(3ms) == 12ms && yield_for(3ms) == 48ms);
-  check(yield_for(3ms) == 128ms && yield_for(3ms) == 128ms);
-  now += 10ms;
-  check(yield_for(3ms) == 0ms);
+  for (int turn = 0; turn < 10; ++turn) check(pause_after(20) == 0ms);
+  check(pause_after(1) == 0ms && pause_after(1) == 0ms);
+  for (const auto expected : {3ms, 12ms, 48ms, 128ms, 128ms}) check(pause_after(1) == expected);
+  check(pause_after(20) == 0ms);
+}
+
+TEST(a_rank_moves_only_to_an_allowed_core_with_two_ranks_fewer) {
+  const auto choice = [](std::vector<int> cores, int own, std::vector<int> allowed) {
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (const int core : allowed) CPU_SET(core, &set);
+    return host::choose_emptier_core(cores, own, set).value_or(-1);
+  };
+  check(choice({0, 0, 0, 1}, 0, {0, 1}) == 1 && choice({0, 0, 0, 1}, 0, {0, 1, 5}) == 5);
+  check(choice({0, 0, 0, 1}, 1, {0, 1}) == -1 && choice({0, 0, 1}, 0, {0, 1}) == -1);
+  check(choice({0, 0, 0, 1}, 0, {0}) == -1);
+  check(choice({0, 0}, 0, {0, 1}) == -1);  // With a core for each, the kernel knows better.
+}
+
+TEST(a_rank_that_moves_keeps_its_affinity_and_moves_come_ever_more_seldom) {
+  using namespace std::chrono_literals;
+  const std::string allowed = host::own_cores();
+  if (std::ranges::count(allowed, '1') < 2) return;
+  host::CoreBalancer balancer;
+  int turns = 0;
+  for (host::Deadline now(1h); now < host::Deadline(1h + 1s); now += 1ms) {
+    if (!balancer.take_turn(now)) continue;
+    check(!balancer.take_turn(now));
+    balancer.balance(std::vector(CPU_SETSIZE + 1, sched_getcpu()), now);
+    ++turns;
+  }
+  check(turns > 5 && turns < 20 && host::own_cores() == allowed);
 }
 
 }  // namespace npu::test

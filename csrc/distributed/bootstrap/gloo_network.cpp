@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <linux/filter.h>
 #include <netinet/in.h>
+#include <sched.h>
 #include <sys/socket.h>
 
 #include <future>
@@ -172,6 +173,14 @@ c10::intrusive_ptr<c10d::Backend> connect_gloo_backend(
 std::shared_ptr<driver::Network> connect_gloo(const c10::intrusive_ptr<AuthenticatedStore>& store,
                                               int rank, int size, std::chrono::milliseconds timeout,
                                               bool is_one_host) {
+  // Gloo's thread spins for a connection's lock. So it must not preempt the sender that holds it,
+  // which a batch thread never does. It inherits the policy from this one.
+  const sched_param no_priority{};
+  const bool is_changed =
+      sched_getscheduler(0) == SCHED_OTHER && sched_setscheduler(0, SCHED_BATCH, &no_priority) == 0;
+  const auto restore = c10::make_scope_exit([&] {
+    if (is_changed) sched_setscheduler(0, SCHED_OTHER, &no_priority);
+  });
   return std::make_shared<GlooNetwork>(
       connect_gloo_backend(store, rank, size, timeout, is_one_host));
 }

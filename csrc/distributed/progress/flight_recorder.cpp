@@ -5,6 +5,8 @@ namespace {
 
 using hccl::OpRecord;
 
+constexpr size_t kCacheLine = 64;
+
 std::optional<std::vector<int64_t>> as_vector(const std::optional<OpRecord::Sizes>& sizes) {
   return sizes ? std::optional(std::vector(sizes->begin(), sizes->end())) : std::nullopt;
 }
@@ -58,6 +60,10 @@ void FlightRecorder::add(std::shared_ptr<const OpRecord> record) {
   if (capacity_ == 0) return;
   if (ring_.size() < capacity_) ring_.emplace_back();
   ring_[added_++ % capacity_] = std::move(record);
+  // The oldest has long left the cache, and the next call will free it.
+  const auto oldest = reinterpret_cast<uintptr_t>(ring_[added_ % ring_.size()].get());
+  for (uintptr_t line = oldest - kCacheLine; line < oldest + sizeof(OpRecord); line += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const void*>(line), /*for writing*/ 1);
 }
 
 Trace FlightRecorder::trace() {

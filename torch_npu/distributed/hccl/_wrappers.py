@@ -28,7 +28,14 @@ Function = Callable[..., Any]
 # How often this rank has named a group of the same parent and ranks. All members count alike.
 _times_named: Counter[tuple[str, tuple[int, ...]]] = Counter()
 _split_parent: ContextVar[str] = ContextVar("split_parent", default="")
-_this_thread = threading.local()
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.open_blocks: dict[dist.ProcessGroup, list[Any]] = {}
+
+
+_this_thread = _ThisThread()
 
 
 def install() -> None:
@@ -65,8 +72,7 @@ def _wrap(original: Function, wrapper: Function) -> Function:
 
 
 def _open_blocks(world: object) -> dict[dist.ProcessGroup, list[Any]]:
-    blocks: dict[dist.ProcessGroup, list[Any]] = vars(_this_thread).setdefault("blocks", {})
-    return blocks
+    return _this_thread.open_blocks
 
 
 @contextlib.contextmanager

@@ -11,7 +11,8 @@ using driver::Span;
 using driver::span_for;
 
 bool Collective::run(Deadline pause) {
-  while (step_ == Step::kPost || group_->await_barrier(pause)) {
+  while (step_ == Step::kPost ||
+         group_->await_barrier(pause, step_ == Step::kRead ? 0 : descriptors_.footprint())) {
     const std::optional<Step> next = take_step();
     if (!next) {
       links_.corrupt();

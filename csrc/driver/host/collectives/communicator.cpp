@@ -1,10 +1,8 @@
 #include "driver/host/collectives/communicator.h"
 
-#include <algorithm>
-#include <set>
-
 #include "driver/host/collectives/card_limits.h"
 #include "driver/host/collectives/collective.h"
+#include "driver/host/collectives/network.h"
 #include "driver/host/collectives/p2p.h"
 
 namespace npu::host {
@@ -77,14 +75,8 @@ class Communicator final : public driver::Communicator {
       pending_peers.awaited.push_back(rank);
       if (gone) pending_peers.gone.push_back(rank);
     }
-    std::vector<int> remote;
-    for (const int node :
-         std::set<int>{control.header().awaited_node - 1, group_->collectives.sends_to_node,
-                       group_->collectives.receives_from_node}) {
-      if (node < 0 || node >= topology.node_count()) continue;
-      remote.insert(remote.end(), topology.members[node].begin(), topology.members[node].end());
-    }
-    std::ranges::sort(remote);
+    std::vector<int> remote = awaited_remote_ranks(*group_, topology.slot);
+    if (remote.empty()) remote = awaited_remote_ranks(*group_, /*slot=*/0);  // The leader's.
     if (!remote.empty()) pending_peers.awaited = remote;
     return pending_peers;
   }

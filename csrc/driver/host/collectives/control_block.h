@@ -5,6 +5,7 @@
 #include <atomic>
 #include <span>
 
+#include "driver/host/collectives/core_balancer.h"
 #include "driver/host/collectives/signature.h"
 #include "driver/host/collectives/spin_wait.h"
 #include "driver/host/runtime/futex_condition.h"
@@ -48,7 +49,10 @@ struct Descriptor {
 
 struct alignas(kCacheLine) RankSlot {
   std::atomic<uint64_t> barriers;  // How many this rank has arrived at.
+  std::atomic<int32_t> core;       // On which it arrived at the last.
   std::atomic<int32_t> device;     // Physical id plus one; 0 until the rank is bound.
+  // Plus one; 0 unless a collective of this rank is on the network in that direction.
+  std::atomic<int32_t> sends_to_node, receives_from_node;
 };
 
 // Transfers from one rank to another, one at a time.
@@ -75,8 +79,8 @@ struct alignas(kCacheLine) ControlHeader {
 
   alignas(kCacheLine) FutexCondition barriers;
   alignas(kCacheLine) std::atomic<uint32_t> state;
-  YieldBackoff yields;
-  std::atomic<int32_t> awaited_node;  // Plus one; 0 while the leader is not on the network.
+  alignas(kCacheLine) YieldBackoff yields;
+  CoreBalancer cores;
   Code failure_code;
   char failure_text[2048];
   Delivery deliveries[2];  // Used in turn: one is filled while the other is read.

@@ -17,6 +17,10 @@ using driver::Reduction;
 // A smaller one costs less as a part of a frame than as a message of its own.
 constexpr size_t kLeastDirectBytes = kFrameBytes;
 
+bool has_pieces_for_one_rank(Kind kind) {
+  return kind == Kind::kAllToAll || kind == Kind::kGather || kind == Kind::kScatter;
+}
+
 // One piece of the sequence from one node to another.
 struct Route {
   int source;
@@ -93,10 +97,7 @@ void for_window(const std::vector<Route>& routes, uint64_t begin, uint64_t count
 }
 
 bool CrossNodeCollective::goes_directly(uint64_t count) const {
-  const Kind kind = operation_.kind;
-  const bool is_for_one =
-      kind == Kind::kAllToAll || kind == Kind::kGather || kind == Kind::kScatter;
-  return is_for_one && count * element_ >= kLeastDirectBytes;
+  return has_pieces_for_one_rank(operation_.kind) && count * element_ >= kLeastDirectBytes;
 }
 
 // One of the two nodes is this one, and its descriptors give the counts.
@@ -155,22 +156,17 @@ void CrossNodeCollective::exchange_large_pieces() {
       const int source = sends ? topology_.rank : peer, destination = sends ? peer : topology_.rank;
       if (!descriptors_.signature().flows(source, destination)) continue;
       const auto [data, count] = span_for(sends ? operation_.inputs : operation_.outputs, peer);
-      const size_t bytes = goes_directly(count) ? count * element_ : 0;
-      for (size_t done = 0; done < bytes; done += kLargestMessage) {
-        found.push_back({peer, kPieceChannel, static_cast<std::byte*>(data) + done,
-                         part_of(bytes, done, kLargestMessage)});
-      }
+      if (!goes_directly(count)) continue;
+      std::ranges::copy(cut_into_messages(peer, kPieceChannel, data, count * element_),
+                        std::back_inserter(found));
     }
     return found;
   };
   for (int step = 1; step < topology_.node_count(); ++step) {
     const Messages sends = pieces(ahead(step), true), receives = pieces(behind(step), false);
-    if (sends.empty() && receives.empty()) continue;
-    group_.collectives.sends_to_node = sends.empty() ? -1 : ahead(step);
-    group_.collectives.receives_from_node = receives.empty() ? -1 : behind(step);
-    exchange_or_throw(group_, operation_.kind, sends, receives);
+    if (!sends.empty() || !receives.empty())
+      exchange_or_throw(group_, operation_.kind, sends, receives);
   }
-  group_.collectives.sends_to_node = group_.collectives.receives_from_node = -1;
 }
 
 void CrossNodeCollective::move_data() {
@@ -295,7 +291,7 @@ void CrossNodeCollective::publish(bool is_last) {
 void cross_nodes(Group& group, const Operation& operation, const Descriptors& descriptors) {
   CrossNodeCollective collective(group, operation, descriptors);
   group.topology().slot == 0 ? collective.lead() : collective.follow();
-  collective.exchange_large_pieces();
+  if (has_pieces_for_one_rank(operation.kind)) collective.exchange_large_pieces();
 }
 
 }  // namespace npu::host

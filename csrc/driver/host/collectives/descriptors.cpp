@@ -9,6 +9,8 @@ using driver::Reduction;
 using driver::Span;
 using driver::span_for;
 
+constexpr size_t kLinesPrefetched = 6;  // About all that a small collective has.
+
 void Descriptors::post() {
   number_ = ++group_.collectives.started;
   if (number_ == 1) {
@@ -22,6 +24,7 @@ void Descriptors::post() {
   mine = {signature_, operation_.scale, static_cast<uint32_t>(operation_.inputs.size()),
           static_cast<uint32_t>(operation_.outputs.size()), input_bytes <= kPayloadBytes};
   const auto in_arena = [&, &arena = group_.device().arena()](const Span& span) -> Piece {
+    if (!mine.has_payload) arena.note_use(span.data, span.count * size);
     return {span.count == 0 ? 0 : arena.offset_of(span.data, span.count * size), span.count};
   };
   uint64_t used = 0;
@@ -44,6 +47,12 @@ void Descriptors::post() {
 
 void Descriptors::verify() const {
   const std::vector<int>& locals = group_.topology().locals();
+  // Other cores have just written these, and the misses can overlap.
+  for (int rank : locals) {
+    const auto* start = reinterpret_cast<const std::byte*>(&of(rank));
+    for (size_t line = 0; line < kLinesPrefetched; ++line)
+      __builtin_prefetch(start + line * kCacheLine);
+  }
   bool uneven = false;
   for (int rank : locals) {
     if (number_ == 1) {

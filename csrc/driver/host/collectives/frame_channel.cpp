@@ -66,10 +66,7 @@ std::byte* FrameChannel::exchange(int to, size_t bytes, int from, bool expects, 
     receive = {{topology_.members[from].front(), kFrameChannel, frame, kFrameCapacity}};
   }
   group_.check();  // A rank that left early may have reused the buffer that was just read.
-  std::atomic<int32_t>& awaited = group_.control().header().awaited_node;
-  awaited = (receive.empty() ? to : from) + 1;
   exchange_or_throw(group_, descriptors_.signature().kind, send, receive);
-  awaited = 0;
   if (first) check_header(from, frame);
   return frame + header_bytes(from, first);
 }

@@ -7,6 +7,11 @@
 #include "util/cgroup.h"
 
 namespace npu::host {
+namespace {
+
+constexpr size_t kBytesPerNanosecond = 10;  // What a core can be expected to move.
+
+}  // namespace
 
 std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
   const PeerListener listener;
@@ -31,6 +36,8 @@ std::shared_ptr<Group> Group::join(const driver::GroupSpec& spec) {
     }
   }
   auto group = std::make_shared<Group>(spec, std::move(topology));
+  group->outnumbers_cores_ =
+      std::ssize(group->topology_.locals()) > std::ranges::count(own_cores(), '1');
   // Every member is past the exchange above, so a peer that takes long now has died.
   const auto timeout = std::min<driver::Timeout>(spec.timeout, std::chrono::seconds(30));
   group->connect_node(listener, addresses, Clock::now() + timeout);
@@ -130,10 +137,22 @@ bool Group::is_gone(int local_rank) const {
 
 void Group::arrive() {
   check();
-  control_.slot(topology_.slot).barriers.fetch_add(1);
+  RankSlot& slot = control_.slot(topology_.slot);
+  slot.core.store(sched_getcpu(), std::memory_order_relaxed);
+  slot.barriers.fetch_add(1);
 }
 
-bool Group::await_barrier(Deadline pause) {
+void Group::balance_cores() {
+  ControlHeader& header = control_.header();
+  const Deadline now = Clock::now();
+  if (!header.yields.allows_yield(now) || !header.cores.take_turn(now)) return;
+  std::vector<int> cores(local_peers_.size());
+  for (size_t slot = 0; slot < cores.size(); ++slot) cores[slot] = control_.slot(slot).core.load();
+  header.cores.balance(cores, now);
+  control_.slot(topology_.slot).core.store(sched_getcpu());
+}
+
+bool Group::await_barrier(Deadline pause, size_t bytes) {
   const uint64_t barrier = control_.slot(topology_.slot).barriers.load(std::memory_order_relaxed);
   int next = 0;
   const auto all_arrived = [&] {
@@ -142,8 +161,12 @@ bool Group::await_barrier(Deadline pause) {
     return next == std::ssize(local_peers_);
   };
   // Only the last to arrive rings, so the others sleep through to the end.
-  if (!all_arrived()) return await(control_.header().barriers, all_arrived, pause);
+  if (!all_arrived()) {
+    const std::chrono::nanoseconds work(bytes / kBytesPerNanosecond);
+    return await(control_.header().barriers, all_arrived, pause, work);
+  }
   control_.header().barriers.notify_all();
+  if (outnumbers_cores_) balance_cores();  // The last is on the fullest core.
   return true;
 }
 

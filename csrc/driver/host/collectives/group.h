@@ -48,11 +48,11 @@ class Group {
   // The barrier of the node's ranks. Arriving confirms what this rank has read
   // from its peers so far, so it throws if one of them may have left early.
   void arrive();
-  // False if `pause` came first.
-  bool await_barrier(Deadline pause);
+  // False if `pause` came first. The peers are known to be moving so many bytes before they arrive.
+  bool await_barrier(Deadline pause, size_t bytes = 0);
   // Waits on a condition of the control block. Throws when the group fails or closes.
   template <typename Condition>
-  bool await(FutexCondition& condition, Condition holds, Deadline pause);
+  bool await(FutexCondition& condition, Condition holds, Deadline pause, Clock::duration work = {});
 
   // Throws if the group has failed or closed.
   void check() {
@@ -68,8 +68,6 @@ class Group {
     uint64_t started = 0;
     std::vector<std::byte> outgoing_frame;
     std::vector<std::byte> partial_result;
-    // Those with which this rank by itself exchanges pieces. Any thread may read them.
-    std::atomic<int> sends_to_node{-1}, receives_from_node{-1};
   } collectives;
 
  private:
@@ -85,11 +83,13 @@ class Group {
     return control_.header().state.load() != ControlHeader::kHealthy || ended_here_.load();
   }
   [[noreturn]] void throw_ending();
+  void balance_cores();
   void wake_waiters();
 
   const std::string name_;
   const std::vector<int> global_ranks_;
   const Topology topology_;
+  bool outnumbers_cores_ = false;
   ControlBlock control_;
   std::vector<LocalPeer> local_peers_;  // By slot.
   std::vector<std::atomic<P2pState>> p2p_states_;
@@ -103,9 +103,10 @@ class Group {
 };
 
 template <typename Condition>
-bool Group::await(FutexCondition& condition, Condition holds, Deadline pause) {
+bool Group::await(FutexCondition& condition, Condition holds, Deadline pause,
+                  Clock::duration work) {
   const auto holds_or_ended = [&] { return holds() || has_ended(); };
-  for (SpinWait moment(control_.header().yields); !holds_or_ended() && moment.spin();) {
+  for (SpinWait moment(control_.header().yields, work); !holds_or_ended() && moment.spin();) {
   }
   if (!condition.wait(holds_or_ended, pause)) return false;
   if (!holds()) throw_ending();

@@ -1,6 +1,5 @@
 #include "driver/host/collectives/p2p.h"
 
-#include <algorithm>
 #include <cstring>
 
 #include "driver/host/collectives/link_faults.h"
@@ -79,11 +78,8 @@ void P2pTask::cross_network() {
   exchange({{peer_, sends_ ? kFromSender : kFromReceiver, &mine, sizeof(mine)}},
            {{peer_, sends_ ? kFromReceiver : kFromSender, &theirs, sizeof(theirs)}});
   verify(theirs);
-  for (size_t done = 0; done < bytes_; done += kLargestMessage) {
-    const Messages part{{peer_, kFromSender, static_cast<std::byte*>(span_.data) + done,
-                         std::min(kLargestMessage, bytes_ - done)}};
-    sends_ ? exchange(part, {}) : exchange({}, part);
-  }
+  for (const auto& part : cut_into_messages(peer_, kFromSender, span_.data, bytes_))
+    sends_ ? exchange({part}, {}) : exchange({}, {part});
   p2p_state = P2pState::kIdle;
 }
 

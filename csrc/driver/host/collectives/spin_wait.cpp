@@ -12,10 +12,12 @@ using namespace std::chrono_literals;
 
 std::atomic<WaitPolicy> chosen_policy{WaitPolicy::kSpin};
 
-constexpr auto kSpinTime = 500us;
+// A core that has gone idle can take about as long to come back, in a virtual machine.
+constexpr auto kSpinTime = 4ms;
 // A peer may be on this core after all, as when a neighbour keeps another busy.
 constexpr unsigned kSpinsPerYield = 128;
 constexpr auto kLateYield = 1500us;  // About the scheduler's shortest time slice.
+constexpr int kLateYieldsBorne = 3, kPromptWaitsPerLateYield = 16;
 constexpr Clock::duration kLongestBackoff = 128ms;
 
 void relax() {
@@ -56,34 +58,42 @@ void set_wait_policy(WaitPolicy policy) {
   }
 }
 
-WaitPolicy wait_policy() {
-  return chosen_policy.load(std::memory_order_relaxed);
-}
-
-void YieldBackoff::note_yield(Deadline begin, Deadline end) {
-  const Clock::duration took = end - begin;
-  const Deadline until = until_.load(std::memory_order_relaxed);
-  if (took < kLateYield || begin < until) return;  // The latter: a peer has noted this one.
-  // One by itself may be a timer's, or the watchdog's.
-  const bool is_repeated = begin - until < took;
-  const Clock::duration longer = std::max(4 * length_.load(std::memory_order_relaxed), took);
+void YieldBackoff::note_late_yield(Deadline begin, Deadline end) {
+  if (begin < until_.load(std::memory_order_relaxed)) return;  // A peer has noted this one.
+  const int lateness = lateness_.load(std::memory_order_relaxed) + kPromptWaitsPerLateYield;
+  const bool is_repeated = lateness > kLateYieldsBorne * kPromptWaitsPerLateYield;
+  const Clock::duration longer = std::max(4 * length_.load(std::memory_order_relaxed), end - begin);
   const auto length = is_repeated ? std::min(longer, kLongestBackoff) : Clock::duration();
+  lateness_.store(std::min(lateness, kLateYieldsBorne * kPromptWaitsPerLateYield),
+                  std::memory_order_relaxed);
   length_.store(length, std::memory_order_relaxed);
   until_.store(end + length, std::memory_order_relaxed);
 }
 
+void YieldBackoff::note_prompt_wait() {
+  if (const int lateness = lateness_.load(std::memory_order_relaxed); lateness > 0)
+    lateness_.store(lateness - 1, std::memory_order_relaxed);
+}
+
+SpinWait::~SpinWait() {
+  if (is_prompt_ && until_ != Deadline()) backoff_.note_prompt_wait();
+}
+
 bool SpinWait::spin() {
-  const WaitPolicy policy = wait_policy();
+  const WaitPolicy policy = chosen_policy.load(std::memory_order_relaxed);
   if (policy == WaitPolicy::kSleep) return false;
   if (policy == WaitPolicy::kSpin && ++rounds_ % kSpinsPerYield != 0) {
     relax();
     return true;
   }
   const Deadline now = Clock::now();
-  if (until_ == Deadline()) until_ = now + kSpinTime;
-  if (now >= until_ || !backoff_.allows_yield(now)) return false;
+  if (until_ == Deadline()) until_ = now + kSpinTime + work_;
+  if (now >= until_ || !backoff_.allows_yield(now)) return is_prompt_ = false;
   sched_yield();
-  backoff_.note_yield(now, Clock::now());
+  if (const Deadline end = Clock::now(); end - now > kLateYield + work_) {
+    backoff_.note_late_yield(now, end);
+    is_prompt_ = false;
+  }
   return true;
 }
 

@@ -23,29 +23,37 @@ WaitPolicy choose_wait_policy(const std::vector<std::string>& cores_by_rank, dou
 // For the whole process, since a small group shares the cores with all other ranks too. The policy
 // for the more crowded machine stays.
 void set_wait_policy(WaitPolicy policy);
-WaitPolicy wait_policy();
 
 // A yield gives a thread that computes its whole time slice, where a sleeper would be woken at
-// once. So when yields keep coming back late, a node's ranks do without them for a while. Valid
-// when zeroed; any rank may use it at any time.
+// once. So when yields keep coming back late, a node's ranks do without them for a while. That goes
+// by the share of waits, not of time: a hypervisor that takes a core away delays few waits but for
+// long, and sleeping would then cost the other cores their turns too.
+//
+// Valid when zeroed; any rank may use it at any time.
 class YieldBackoff {
  public:
   bool allows_yield(Deadline now) const { return now >= until_.load(std::memory_order_relaxed); }
-  void note_yield(Deadline begin, Deadline end);
+  void note_late_yield(Deadline begin, Deadline end);
+  void note_prompt_wait();
 
  private:
   std::atomic<Deadline> until_{};
   std::atomic<Clock::duration> length_{};
+  std::atomic<int> lateness_{};
 };
 
 class SpinWait {
  public:
-  explicit SpinWait(YieldBackoff& backoff) : backoff_(backoff) {}
+  // `work` is how long the peers may take for what they are known to be doing.
+  SpinWait(YieldBackoff& backoff, Clock::duration work) : backoff_(backoff), work_(work) {}
+  ~SpinWait();
   // False when the moment is over.
   bool spin();
 
  private:
   YieldBackoff& backoff_;
+  const Clock::duration work_;
+  bool is_prompt_ = true;
   unsigned rounds_ = 0;
   Deadline until_{};
 };

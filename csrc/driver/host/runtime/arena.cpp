@@ -1,6 +1,7 @@
 #include "driver/host/runtime/arena.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "util/error.h"
@@ -13,6 +14,10 @@ namespace {
 constexpr size_t kAddressesPerByte = 4;
 // On a tiny device, each stream's expandable segments still need some.
 constexpr size_t kSpareAddresses = 1 << 30;
+
+// Moving a granule costs a copy of it, which a buffer that is sent only once would not repay.
+constexpr uint8_t kUsesBeforeCollapse = 2;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1. Older headers lack it.
 
 constexpr const char* kLabel = "torch_npu-device";
 
@@ -32,7 +37,8 @@ Arena::Arena(size_t capacity)
     : capacity_(capacity),
       file_(create_memory_file(
           kLabel, round_up(capacity, kGranularity) * kAddressesPerByte + kSpareAddresses)),
-      mapping_(Mapping::of(file_, Mapping::kReadWrite)) {}
+      mapping_(Mapping::of(file_, Mapping::kReadWrite)),
+      uses_(mapping_->size() / kGranularity) {}
 
 void* Arena::allocate(size_t bytes) {
   if (bytes == 0) throw misuse("allocate no memory");
@@ -95,6 +101,8 @@ void Arena::unmap(void* piece) {
                 static_cast<off_t>(found->first), static_cast<off_t>(found->second)) != 0) {
     throw system_error("return device memory to the system");
   }
+  for (size_t done = 0; done < found->second; done += kGranularity)
+    uses_[(found->first + done) / kGranularity] = 0;
   mapped_ -= found->second;
   pieces_.erase(found);
 }
@@ -126,6 +134,26 @@ void* Arena::import_memory(const std::string& key) {
 void Arena::close_memory(const std::string& key) {
   std::lock_guard lock(mutex_);
   imports_.erase(key);  // An exporter holds nothing.
+}
+
+void Arena::note_use(const void* data, size_t bytes) {
+  if (bytes == 0) return;
+  const size_t start = offset_of(data, bytes);
+  for (size_t granule = start / kGranularity; granule * kGranularity < start + bytes; ++granule) {
+    std::atomic<uint8_t>& uses = uses_[granule];
+    if (uses.load(std::memory_order_relaxed) < kUsesBeforeCollapse && ++uses == kUsesBeforeCollapse)
+      collapse(granule * kGranularity);
+  }
+}
+
+void Arena::collapse(size_t offset) {
+  std::lock_guard lock(mutex_);
+  // It fills the holes too, and only unmapping a piece would give those back.
+  const auto next = pieces_.upper_bound(offset);
+  if (next == pieces_.begin()) return;
+  if (const auto [start, bytes] = *std::prev(next); start + bytes < offset + kGranularity) return;
+  // Where the kernel cannot or will not, the small pages serve.
+  madvise(mapping_->data() + offset, kGranularity, kCollapse);
 }
 
 size_t Arena::mapped() const {

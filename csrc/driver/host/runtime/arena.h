@@ -2,10 +2,12 @@
 // file offset, and a peer that holds the file can read any buffer in place.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "util/os.h"
 
@@ -27,6 +29,10 @@ class Arena {
   void* import_memory(const std::string& key);
   void close_memory(const std::string& key);
 
+  // For a collective's buffer. One that is used again moves to huge pages, which spare every rank
+  // that reads it most of its page faults and TLB misses.
+  void note_use(const void* data, size_t bytes);
+
   size_t capacity() const { return capacity_; }
   size_t mapped() const;
 
@@ -40,10 +46,14 @@ class Arena {
 
   // Needs the mutex. The offset of the new range.
   std::optional<size_t> add_range(size_t bytes, size_t alignment);
+  void collapse(size_t offset);
 
   const size_t capacity_;
   const Fd file_;
   const std::shared_ptr<const Mapping> mapping_;
+
+  // By granule, since it was mapped. A race only miscounts.
+  std::vector<std::atomic<uint8_t>> uses_;
 
   mutable std::mutex mutex_;
   Extents ranges_;

@@ -65,7 +65,7 @@ class Device final : public driver::Device {
   void add_error_listener(std::weak_ptr<Group> group);
 
   int physical_id() const { return physical_id_; }
-  const Arena& arena() const { return arena_; }
+  Arena& arena() { return arena_; }
 
  private:
   const int physical_id_;
