@@ -16,7 +16,6 @@ import concurrent.futures
 import contextlib
 import ctypes
 import functools
-import gc
 import multiprocessing
 import os
 import resource
@@ -36,6 +35,7 @@ from benchmarks.distributed import light_ranks
 from benchmarks.distributed.light_ranks import RANKS_PER_NODE, LightRank
 from benchmarks.distributed.traced_store import Trace, TracedStore
 from benchmarks.outcome import against, run_benchmark
+from benchmarks.shared_process import drop_costs_of_sharing
 from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu._torch_private import PrefixStore, TCPStore
 from torch_npu.distributed import ParallelStore
@@ -44,11 +44,10 @@ from torch_npu_watchdog.rank.signed_store import SignedStore
 FLOOR_SECONDS, FLOOR_RANKS = 30, 16_384
 MOST_GLOO_RANKS = 64  # Each has a socket for every other.
 MOST_TRACED_RANKS = 2048  # Each has a thread, and all share one GIL.
-PROCESSES = 8
+PROCESSES = 16
 TIMEOUT = timedelta(seconds=120)
 SECRET = b"0" * 32
 PORTS, WIDEST_PORTS = Path("/proc/sys/net/ipv4/ip_local_port_range"), ["1024", "65535"]
-PR_FUTEX_HASH, PR_FUTEX_HASH_SET_SLOTS = 78, 1
 
 # Given the store's port, its ranks and the size, it connects, and returns what is timed.
 Way = Callable[[int, range, int], Callable[[], object]]
@@ -135,9 +134,7 @@ def serve(pipe: Connection) -> None:
 
 def take_part(pipe: Connection, way: Way, port: int, ranks: range, size: int) -> None:
     """Plays some of the ranks, once the pipe says so."""
-    # These two costs would grow with the number of ranks that share the process.
-    gc.disable()
-    ctypes.CDLL(None).prctl(PR_FUTEX_HASH, PR_FUTEX_HASH_SET_SLOTS, 1 << 14, 0, 0)
+    drop_costs_of_sharing()
     form = way(port, ranks, size)
     pipe.send("ready")
     if pipe.poll(TIMEOUT.total_seconds()):

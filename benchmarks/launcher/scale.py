@@ -6,7 +6,6 @@ real etcd. The exit status is 1 if a floor is missed.
 
 import argparse
 import contextlib
-import gc
 import multiprocessing
 import os
 import resource
@@ -26,6 +25,7 @@ from torch.distributed.elastic.rendezvous import RendezvousParameters, registry
 from benchmarks.launcher.job import Cluster, free_port
 from benchmarks.launcher.simulation import Launchers, etcd_counters
 from benchmarks.outcome import against, run_benchmark
+from benchmarks.shared_process import drop_costs_of_sharing
 from torch_npu.distributed import ParallelStore
 from torch_npu_watchdog.cli import options
 from torch_npu_watchdog.cli.errors import CommandError
@@ -35,14 +35,14 @@ SPARES = 2
 CALM_CORES = 0.1
 GENERATION_SECONDS = 15
 PAUSED, RUNNING = 9, 1  # A slow etcd's seconds, in turn.
-PEER_NODES = 100
+PEER_NODES = 32, 100
 LIMIT = 120
 
 
 def serve(make: Callable[[], Any], log: Path, parent: Connection) -> None:
     """Makes an object, and calls the methods that the parent names."""
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), 2)
-    gc.disable()  # Each collection would go through the objects of all launchers.
+    drop_costs_of_sharing()
     sys.setswitchinterval(1)  # Or each thread that waits for the GIL wakes 200 times a second.
     served = make()
     while True:
@@ -228,12 +228,12 @@ class C10dNodes:
         return time.monotonic() - began, time.process_time() - cpu
 
 
-def measure_peer(folder: Path) -> None:
+def measure_peer(nodes: int, folder: Path) -> None:
     """Prints how long PyTorch's rendezvous takes for a round, and for the next."""
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Or it listens on every interface.
     with Processes(folder / "peer.log") as parts:
-        parts.start(partial(C10dNodes, PEER_NODES))
-        name = f"{PEER_NODES} nodes on PyTorch's c10d rendezvous"
+        parts.start(partial(C10dNodes, nodes))
+        name = f"{nodes} nodes on PyTorch's c10d rendezvous"
         for which in ("first", "second"):
             try:
                 ((seconds, cpu),) = parts.ask("meet")
@@ -258,8 +258,8 @@ def main() -> bool:
     print(f"On {len(os.sched_getaffinity(0))} cores, with the default ttl", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         results = [measure(n, Path(scratch, str(n)), args) for n in dict.fromkeys(args.nodes)]
-        if not args.no_peer:
-            measure_peer(Path(scratch))
+        for nodes in () if args.no_peer else PEER_NODES:
+            measure_peer(nodes, Path(scratch))
     return all(results)
 
 

@@ -1,10 +1,12 @@
 """Launchers as threads: the real agent, rendezvous and consensus, with made-up workers."""
 
 import contextlib
+import itertools
+import os
+import secrets
 import signal
 import threading
 import time
-import uuid
 from collections import Counter
 from types import SimpleNamespace
 from typing import Any, cast
@@ -23,6 +25,7 @@ from torch_npu_launcher.util._waiting import SignalHandler
 
 WORKERS = 8
 LOOK_SECONDS = 0.5  # As --monitor-interval.
+_numbers = itertools.count()
 _COUNTERS = {
     "grpc_server_started_total": "requests",
     "etcd_debugging_mvcc_events_total": "events",
@@ -52,7 +55,7 @@ class Launcher(Agent):
         self._rdzv = cast(Any, self.handler)
         self._options = Options(Limits(max_restarts=1000), False, None, False, 0)
         self._signals = SignalHandler([])
-        self._name = self._id = uuid.uuid4().hex
+        self._name, self._id = f"node-{os.getpid()}-{next(_numbers)}", secrets.token_hex(8)
         self._metrics = LauncherMetrics(RunState(parameters.run_id), -1)
         spec = SimpleNamespace(role="default", local_world_size=WORKERS)
         self._worker_group = cast(Any, SimpleNamespace(spec=spec))

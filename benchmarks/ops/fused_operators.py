@@ -68,6 +68,7 @@ def leaf(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def attentions(rows: int) -> list[Attention]:
     return [
+        Attention(rows // 4),
         Attention(rows // 2),
         Attention(rows * 2),
         Attention(rows // 2, is_causal=False),
@@ -156,7 +157,7 @@ def main() -> bool:
     for name, fused, plain in other_operators(options.rows):
         compare(name, fused, plain, options.repeats)
     print(
-        f"\nFrom length {options.rows // 2}, attention takes at most {worst:.2f} times as long as "
+        f"\nFrom length {options.rows // 4}, attention takes at most {worst:.2f} times as long as "
         f"PyTorch's {against('floor 1x', worst <= 1)}\n"
         f"At length {short.length}, where a call's fixed cost counts, {short_ratio:.2f} times "
         f"{against('goal 1x', short_ratio <= 1)}"

@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from programs import CHECKOUT
 
@@ -155,7 +156,7 @@ def test_restarts_run_out():
 
 
 def test_a_hardware_incident_calls_for_a_new_preflight_even_where_it_was_missed():
-    checked = replace(NODES[0], is_checked=True)
+    checked = msgspec.structs.replace(NODES[0], is_checked=True)
     for kind, is_checked in (("dead", True), ("mismatch", True), ("device_error", False)):
         state = close(told(kind, 5), BYSTANDER, BYSTANDER).state
         plan = open_round([JoinRequest(checked, FRESH), JoinRequest(NODES[1], state)], PLENTY)
@@ -164,7 +165,7 @@ def test_a_hardware_incident_calls_for_a_new_preflight_even_where_it_was_missed(
 
 def test_a_newcomer_adopts_the_history_and_namesakes_are_told_apart():
     old = RunState("run", revision=7, generation=3, failures=2, blames={"b": 2})
-    twin = replace(NODES[0], pid=9)
+    twin = msgspec.structs.replace(NODES[0], pid=9)
     plan = open_round([JoinRequest(NODES[0], RunState("new"), 80), JoinRequest(twin, old)], PLENTY)
     assert plan.state == replace(old, revision=8, generation=4)
     assert ([node.name for node in plan.nodes], plan.store_port) == (["a/1", "a/9"], 80)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import secrets
 import signal
 import socket
 import time
@@ -74,7 +75,7 @@ class Agent(LocalAgent):
         if options.preflight:
             self._preflight = Preflight(tree, spec.local_world_size, options.preflight_seconds)
         self._passed_at = -1  # The number of hardware incidents at the last good preflight.
-        self._name, self._id = _node_name(), uuid.uuid4().hex
+        self._name, self._id = _node_name(), secrets.token_hex(8)
         # Incident files are told apart by this, so "none" will not do.
         run_id = config.run_id if config.run_id not in ("", "none") else str(uuid.uuid4())
         useful_time = self._keeper.file(f"0/{_useful_time.FILE}")
@@ -203,7 +204,8 @@ class Agent(LocalAgent):
 
     def _are_all_fit(self, consensus: RoundConsensus, plan: RoundPlan) -> bool:
         state = plan.state
-        unfit = {node.name: _EXCLUDED for node in plan.nodes if state.excludes(node.name)}
+        excluded = set(filter(state.excludes, state.blames))
+        unfit = {node.name: _EXCLUDED for node in plan.nodes if node.name in excluded}
         if self._preflight and not unfit and not all(node.is_checked for node in plan.nodes):
             if not plan.nodes[consensus.index].is_checked:
                 self._survivors.dismiss()  # The tests need the devices for themselves.

@@ -282,7 +282,8 @@ class EtcdHandler(RendezvousHandler):
             elif state.still_working() or len(state.nodes) < self._min_nodes:
                 last_call_ends = None
                 if now >= self._join_deadline:
-                    raise self._timed_out(state)
+                    timeout = self._timed_out(state)
+                    raise membership.no_room or timeout  # The former is why no others have come.
             else:
                 last_call_ends = last_call_ends or min(now + self._last_call, self._join_deadline)
                 # Where one newcomer has come, more may follow. A mere restart waits for nobody.

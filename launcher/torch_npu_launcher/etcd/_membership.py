@@ -1,6 +1,5 @@
 """One node's place in a run: its lease, its view of the run, and all that it writes there."""
 
-import contextlib
 import math
 import random
 import threading
@@ -45,6 +44,7 @@ from torch_npu_launcher.etcd._state import (
     Round,
     Run,
     State,
+    Summary,
     decode,
     encode,
     pack,
@@ -94,6 +94,7 @@ class Membership:
         self._fatal: Exception | None = None
         self._lock = threading.Lock()
         self._has_left = False
+        self.no_room: EtcdFullError | None = None  # If it could not record why it left.
         self._listing: Listing | None = None  # From the latest renewal, until it is checked.
         self._claim_at = math.inf
         self._needs_attention = threading.Event()
@@ -203,10 +204,16 @@ class Membership:
         old = [self._run_folder + "stores/", self.folder + "shared/"]
         departures = (f"left/{node}" for node in seen.departures)
         stale = [key for key in departures if seen.modified[key] < seen.modified.get("round", 0)]
+        # With the round, so that one event tells each node of both.
+        spares = seen.nodes.keys() - proposal.members
+        summary = Summary(
+            proposal.generation, newcomer=seen.nodes[min(spares)].name if spares else ""
+        )
         self._client.transact(
             self.cut_off_at,
             when=[self._unchanged(seen, "round"), absent(one(self.folder + "outcome"))],
             then=[
+                put(self.folder + "summary", encode(summary), self.run_lease),
                 put(self.folder + "round", pack(encode(proposal).encode()), self.run_lease),
                 *(delete(under(folder)) for folder in old),
                 *(delete(one(self.folder + key)) for key in stale[:_MOST_DELETIONS]),
@@ -256,10 +263,12 @@ class Membership:
         departure = encode(Departure(self._spec.name, reason, succeeded_in))
         try:
             if not has_finished:
-                with contextlib.suppress(EtcdFullError):  # It still takes a revocation.
+                try:
                     self._client.transact(
                         deadline, [put(f"{self.folder}left/{self.id}", departure, self.run_lease)]
                     )
+                except EtcdFullError as error:  # It still takes a revocation.
+                    self.no_room = error
             self._client.revoke(self._lease.number, deadline)
         except EtcdError as error:
             log.warning("The others will miss this node only when its lease runs out. %s", error)

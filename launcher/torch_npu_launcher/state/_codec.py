@@ -1,7 +1,6 @@
 """Dataclasses as JSON, for the store. What comes back from there is checked, field by field."""
 
 import contextlib
-import dataclasses
 import json
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ class MalformedError(ValueError):
 
 def encode(message: Any) -> str:
     """A dataclass as JSON."""
-    return json.dumps(dataclasses.asdict(message))
+    return json.dumps(msgspec.to_builtins(message))
 
 
 def decode(kind: type[_T], text: bytes | str) -> _T:
@@ -42,6 +41,6 @@ def _refuse_defaults(decoded: Any, content: Any) -> None:
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")
         for name, value in decoded.items():
             _refuse_defaults(value, content[name])
-    elif isinstance(decoded, list):
+    elif isinstance(decoded, list | tuple):
         for value, given in zip(decoded, content, strict=True):
             _refuse_defaults(value, given)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
+import msgspec
+
 BLAME_LIMIT = 3
 _PROGRAM_BUGS = ("mismatch", "deadlock")
 _GONE = ("dead", "unreachable")
@@ -36,9 +38,8 @@ class RunState:
         return self.blames.get(node, 0) >= BLAME_LIMIT
 
 
-@dataclass(frozen=True)
-class Node:
-    """A launcher, as the others of its round know it."""
+class Node(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A launcher, as the others of its round know it. Each of them decodes all, so it is light."""
 
     name: str
     pid: int
@@ -135,7 +136,7 @@ def open_round(requests: Sequence[JoinRequest | None], limits: Limits) -> RoundP
     state = overdue.state if overdue else replace(state, working={})
     names = Counter(request.node.name for request in present)
     nodes = [
-        replace(
+        msgspec.structs.replace(
             node,
             # Launchers that share a host must not share their blame.
             name=node.name if names[node.name] == 1 else f"{node.name}/{node.pid}",

@@ -221,6 +221,18 @@ def test_a_full_etcd_is_named_at_once_and_stops_no_healthy_worker(own_run):
         assert not etcd.keys("/nodes/")
 
 
+def test_a_spare_that_is_left_alone_says_that_etcd_is_full(own_run):
+    members = [own_run.node(SEATS) for _ in range(SEATS)]
+    own_run.rendezvous(*members)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(own_run.node(SEATS, join_timeout=4).next_rendezvous)
+        eventually(members[0].has_spare)
+        fill(own_run.etcd)
+        for node in members:
+            node.leave("etcd is full")
+        assert isinstance(waiting.exception(), EtcdFullError)
+
+
 @slow
 def test_a_launcher_says_that_etcd_is_full(job, own_run):
     fill(own_run.etcd)
