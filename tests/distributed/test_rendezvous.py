@@ -7,6 +7,7 @@ import concurrent.futures
 import re
 import socket
 import types
+import zlib
 from datetime import timedelta
 
 import msgspec
@@ -22,6 +23,7 @@ from torch_npu._C import _distributed_c10d as _c10d
 from torch_npu.distributed import ParallelStore
 from torch_npu_watchdog.board.records import Roster
 from torch_npu_watchdog.rank import address, rendezvous, roll_call
+from torch_npu_watchdog.rank.exchange import Result
 from torch_npu_watchdog.rank.signed_store import SignedStore
 
 
@@ -325,6 +327,12 @@ def test_hccl_ranks_that_disagree_about_the_size_are_all_told():
     with concurrent.futures.ThreadPoolExecutor(len(sizes)) as pool:
         list(pool.map(error_of, range(len(sizes))))
     assert store.num_keys() == 0
+
+
+def test_the_stored_list_of_nodes_cannot_change_the_rosters_other_fields():
+    answer, common = msgspec.msgpack.encode((0, "salt", [0])), zlib.compress(b'[],"job":"../x"')
+    roster = rendezvous.assignment_of(Result("token", answer, common)).roster
+    assert msgspec.json.decode(roster, type=Roster) == Roster("token", "salt", 0, [])
 
 
 def test_only_a_nodes_first_rank_gets_the_roster_and_each_machine_has_its_address(monkeypatch):

@@ -21,20 +21,24 @@ TEST(a_buffer_moves_to_huge_pages_at_its_second_use_and_all_of_them_come_back) {
   arena.unmap(probe);
   arena.release(probe);
 
-  for (int life = 0; life < 2; ++life) {
+  int collapses = 0;  // The kernel may be short of huge pages now and then.
+  for (int life = 0; life < 8; ++life) {
     const size_t bytes = kPage + kPage / 2;  // Its second half of a page must stay as it is.
     auto* data = static_cast<char*>(arena.allocate(bytes));
     data[5] = 7, data[kPage + 5] = 9;
     const size_t before = resident();
-    arena.note_use(data, bytes);
+    const driver::Operation in_place{.inputs = {{data, bytes}}, .outputs = {{data, bytes}}};
+    arena.note_use(in_place);
     check(resident() == before);
-    arena.note_use(data, bytes);
+    arena.note_use(in_place);
     check(data[5] == 7 && data[kPage + 5] == 9);
-    check(resident() == (can_collapse ? std::max(before, kPage + before / 2) : before));
+    check(resident() == before || resident() == kPage + before / 2);
+    collapses += resident() >= kPage;
     arena.unmap(data);
     arena.release(data);
     check(before > kPage || resident() == 0);
   }
+  check(collapses >= 2 || !can_collapse);
 }
 
 }  // namespace npu::test

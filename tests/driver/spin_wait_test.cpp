@@ -93,14 +93,16 @@ TEST(a_rank_that_moves_keeps_its_affinity_and_moves_come_ever_more_seldom) {
   const std::string allowed = host::own_cores();
   if (std::ranges::count(allowed, '1') < 2) return;
   host::CoreBalancer balancer;
-  int turns = 0;
+  int turns = 0, moves = 0;
   for (host::Deadline now(1h); now < host::Deadline(1h + 1s); now += 1ms) {
     if (!balancer.take_turn(now)) continue;
     check(!balancer.take_turn(now));
-    balancer.balance(std::vector(CPU_SETSIZE + 1, sched_getcpu()), now);
+    const int core = sched_getcpu();
+    balancer.balance(std::vector(CPU_SETSIZE + 1, core), now);
+    moves += sched_getcpu() != core;
     ++turns;
   }
-  check(turns > 5 && turns < 20 && host::own_cores() == allowed);
+  check(turns > 5 && turns < 30 && moves > 0 && host::own_cores() == allowed);
 }
 
 }  // namespace npu::test

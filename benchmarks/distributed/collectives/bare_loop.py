@@ -4,14 +4,13 @@ import ctypes
 import functools
 import itertools
 import mmap
-import os
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-from benchmarks.distributed.collectives.job import BUILD, CORES, OPERATIONS, fork_ranks, serve
+from benchmarks.distributed.collectives.job import BUILD, CORES, OPERATIONS, fork_ranks, pin, serve
 from torch_npu._local_job import Member
 from torch_npu.cli._bench.process_group import GroupCommunicator
 
@@ -67,10 +66,9 @@ def launch(ranks: int, address: str) -> None:
     _library()
     shared = mmap.mmap(-1, (ranks + 1) * 2 * _LARGEST_BUFFER)
     memory = torch.frombuffer(shared, dtype=torch.uint8).view(-1, 2, _LARGEST_BUFFER)
-    cores = sorted(os.sched_getaffinity(0))
 
     def work(member: Member) -> None:
-        os.sched_setaffinity(0, {cores[member.rank % CORES]})
+        pin(member.rank)
         serve(_Communicator(member, memory), address)
 
     fork_ranks(work, ranks)

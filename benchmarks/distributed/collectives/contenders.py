@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -23,6 +24,7 @@ from benchmarks.distributed.collectives.mpi import Mpi
 from torch_npu._local_job import Member
 from torch_npu.cli._bench.cases import Case
 from torch_npu.cli._bench.process_group import process_group
+from torch_npu_watchdog.cli.errors import CommandError
 
 TWO_NODES = "hccl-2-nodes"
 TWO_NODE_RANKS = 8
@@ -62,7 +64,10 @@ class _NullJob:
 
     def time(self) -> float:
         print(self._request, file=self._requests, flush=True)
-        return float(self._replies.readline())
+        is_ready = select.select([self._replies], [], [], TIMEOUT.total_seconds())[0]
+        if not (reply := is_ready and self._replies.readline()):
+            raise CommandError("the null backend has failed, or does not answer")
+        return float(reply)
 
     def count_wrong(self) -> int:
         """It has no results."""

@@ -53,6 +53,11 @@ def serve(comm: Communicator, address: str) -> None:
                     parent.send(loop.count_wrong())
 
 
+def pin(rank: int) -> None:
+    """Gives the ranks the cores in turn, or the kernel could leave more on one for a whole turn."""
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[rank % CORES]})
+
+
 def fork_ranks(work: Callable[[Member], None], ranks: int) -> None:
     """Returns when `work` has, on all of them."""
     _launch.run_ranks(work, ranks, LIFETIME, steps=0)
@@ -80,10 +85,14 @@ class _Ranks:
             rank.send(request)
 
     def _ask(self, request: object) -> Any:
-        self.tell(request)
-        for rank in self._ranks:
-            self._await(rank)
-            reply = rank.recv()
+        try:
+            self.tell(request)
+            for rank in self._ranks:
+                self._await(rank)
+                reply = rank.recv()
+        except (EOFError, OSError):
+            self._launcher.join(10)  # It prints the ranks' output.
+            raise CommandError("a contender's ranks have failed") from None
         return reply
 
     def _await(self, source: Connection | socket.socket) -> None:

@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.distributed.collectives.job import BUILD, CORES, LIFETIME, serve
+from benchmarks.distributed.collectives.job import BUILD, CORES, LIFETIME, pin, serve
 from torch_npu.cli import _launch
 from torch_npu.cli._bench.cases import Case
 from torch_npu_watchdog.cli.errors import CommandError
@@ -98,4 +98,6 @@ class _Communicator:
 
 
 if __name__ == "__main__":
-    serve(_Communicator(), sys.argv[1])
+    comm = _Communicator()
+    pin(comm.rank)  # A rank that MPI has bound has only one core to choose from.
+    serve(comm, sys.argv[1])

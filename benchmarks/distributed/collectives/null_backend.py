@@ -9,6 +9,7 @@ call to call, as the ranks of any real backend must.
 import functools
 import multiprocessing
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -47,6 +48,7 @@ def count_calls(op: str, seconds: float) -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Or a build would leave its lock behind.
     folder, ranks, yields = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     cores = sorted(os.sched_getaffinity(0))
     folder.mkdir(parents=True, exist_ok=True)

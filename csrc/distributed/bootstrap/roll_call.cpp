@@ -88,14 +88,14 @@ bool is_recent_roll(const std::string& text, int size) {
 
 Roll call_roll(AuthenticatedStore& store, int rank, int size) {
   using Value = AuthenticatedStore::Value;
-  constexpr int kMostLooks = 40;
+  constexpr int kMostLooks = 80;
   int looks = 0;
   std::optional<Roll> roll;
   auto next_look = std::chrono::steady_clock::time_point();
   poll_until([&] {
     const auto now = std::chrono::steady_clock::now();
     if (now < next_look) return false;
-    next_look = now + std::chrono::microseconds(50) * size * std::min(++looks, 10);
+    next_look = now + std::chrono::microseconds(50) * size * std::min(++looks, 5);
     bool is_caller = false;
     const Value shared = store.update(exchange_keys::kRoll, [&](const Value& old) {
       is_caller = !old || !is_recent_roll(*old, size);

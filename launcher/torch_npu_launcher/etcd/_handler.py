@@ -26,7 +26,7 @@ from torch.distributed.elastic.rendezvous import (
 )
 
 from torch_npu_launcher.etcd._channel import RoundOverError, WatchedChannel
-from torch_npu_launcher.etcd._client import Client, EtcdError, OutageError
+from torch_npu_launcher.etcd._client import Client, EtcdError, EtcdFullError, OutageError
 from torch_npu_launcher.etcd._compaction import compact_unless_shared
 from torch_npu_launcher.etcd._lease import log
 from torch_npu_launcher.etcd._membership import Membership, NodeSpec
@@ -50,7 +50,7 @@ _OPTIONS = (*CONNECTION_OPTIONS, "key_prefix", "compact", *_TIMES)
 _EXIT_BARRIER = "torchelastic/agent/terminal_state"
 _OPENING = "opening"
 # Nodes that differ in it cannot share a run, since they expect other keys of each other.
-_LAYOUT = 2
+_LAYOUT = 3
 _SPREAD_FROM = 16  # Nodes. Fewer use the endpoints in the order given.
 
 
@@ -164,6 +164,8 @@ class EtcdHandler(RendezvousHandler):
                 return self._enter_round(membership, self._await_round(membership))
             except (RoundOverError, KeysExpiredError) as error:  # A later round deletes them.
                 log.warning("%s", error)
+            except EtcdFullError:
+                raise
             except EtcdError as error:
                 # An outage may have ended just after a request gave up.
                 may_pass = isinstance(error, OutageError) or membership.is_cut_off()

@@ -91,7 +91,8 @@ def assignment_of(result: Result) -> NodeAssignment:
     if not result.common:
         return NodeAssignment(result.token, node)
     nodes = msgspec.Raw(zlib.decompressobj().decompress(result.common, _LONGEST_ROSTER))
-    roster = {"job": result.token, "salt": salt, "node": node, "nodes": nodes}
+    # The unchecked text first, so that a field which it may smuggle in loses to the real one.
+    roster = {"nodes": nodes, "job": result.token, "salt": salt, "node": node}
     return NodeAssignment(result.token, node, ranks, msgspec.json.encode(roster))
 
 

@@ -19,7 +19,7 @@ from torch_npu_watchdog.rank.exchange import (
 from torch_npu_watchdog.rank.signed_store import SignedStore
 
 _MOST_SECRETS_CHECKED = 16
-_MOST_LOOKS = 40
+_MOST_LOOKS = 80
 _SHORTEST_RENEWAL = 0.02
 _SECONDS_TO_READ_AN_ANSWER = 0.5
 
@@ -70,7 +70,7 @@ class RollCall:
                     break
             elif shared.found:
                 return shared.found
-            time.sleep(self.period * min(look / 10, 1))
+            time.sleep(self.period * min(look, 5) / 10)
         return None
 
     def _claim(self) -> bytes:

@@ -76,7 +76,8 @@ class Communicator final : public driver::Communicator {
       if (gone) pending_peers.gone.push_back(rank);
     }
     std::vector<int> remote = awaited_remote_ranks(*group_, topology.slot);
-    if (remote.empty()) remote = awaited_remote_ranks(*group_, /*slot=*/0);  // The leader's.
+    if (remote.empty() && pending_peers.awaited == std::vector{topology.locals().front()})
+      remote = awaited_remote_ranks(*group_, /*slot=*/0);
     if (!remote.empty()) pending_peers.awaited = remote;
     return pending_peers;
   }

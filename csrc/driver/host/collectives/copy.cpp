@@ -40,7 +40,7 @@ size_t last_cache_bytes() {
 
 bool overflows_cache(size_t footprint) {
   static const size_t cache = __builtin_cpu_supports("avx2") ? last_cache_bytes() : 0;
-  return cache > 0 && footprint >= cache / 2;  // Other programs want some of it too.
+  return cache > 0 && footprint > cache / 2;  // Other programs want some of it too.
 }
 
 }  // namespace

@@ -24,7 +24,6 @@ void Descriptors::post() {
   mine = {signature_, operation_.scale, static_cast<uint32_t>(operation_.inputs.size()),
           static_cast<uint32_t>(operation_.outputs.size()), input_bytes <= kPayloadBytes};
   const auto in_arena = [&, &arena = group_.device().arena()](const Span& span) -> Piece {
-    if (!mine.has_payload) arena.note_use(span.data, span.count * size);
     return {span.count == 0 ? 0 : arena.offset_of(span.data, span.count * size), span.count};
   };
   uint64_t used = 0;
@@ -32,6 +31,7 @@ void Descriptors::post() {
     if (span.count > 0) std::memcpy(mine.payload() + used, span.data, span.count * size);
     return {std::exchange(used, used + span.count * size), span.count};
   };
+  if (!mine.has_payload) group_.device().arena().note_use(operation_);
   Piece* piece = mine.pieces();
   for (const Span& span : operation_.inputs) {
     *piece++ = mine.has_payload ? in_payload(span) : in_arena(span);

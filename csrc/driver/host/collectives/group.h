@@ -106,7 +106,8 @@ template <typename Condition>
 bool Group::await(FutexCondition& condition, Condition holds, Deadline pause,
                   Clock::duration work) {
   const auto holds_or_ended = [&] { return holds() || has_ended(); };
-  for (SpinWait moment(control_.header().yields, work); !holds_or_ended() && moment.spin();) {
+  for (SpinWait moment(control_.header().yields, work, pause);
+       !holds_or_ended() && moment.spin();) {
   }
   if (!condition.wait(holds_or_ended, pause)) return false;
   if (!holds()) throw_ending();

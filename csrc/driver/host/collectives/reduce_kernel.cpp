@@ -80,13 +80,16 @@ template <size_t kCount, typename To, typename From>
   constexpr __mmask16 kAll = 0xffff;
   if constexpr (kCount % 16 == 0 && std::is_same_v<From, Float16>) {
     for (size_t i = 0; i < kCount; i += 16)
-      _mm512_storeu_ps(to + i, _mm512_maskz_cvtph_ps(kAll, _mm256_loadu_epi16(from + i)));
+      _mm512_storeu_ps(to + i,
+                       _mm512_maskz_cvtph_ps(
+                           kAll, _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + i))));
     return;
   }
   if constexpr (kCount % 16 == 0 && std::is_same_v<To, Float16>) {
     for (size_t i = 0; i < kCount; i += 16) {
       const __m512 values = _mm512_loadu_ps(from + i);
-      _mm256_storeu_epi16(to + i, _mm512_maskz_cvtps_ph(kAll, values, _MM_FROUND_TO_NEAREST_INT));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i),
+                          _mm512_maskz_cvtps_ph(kAll, values, _MM_FROUND_TO_NEAREST_INT));
     }
     return;
   }

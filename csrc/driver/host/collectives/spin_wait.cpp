@@ -14,6 +14,7 @@ std::atomic<WaitPolicy> chosen_policy{WaitPolicy::kSpin};
 
 // A core that has gone idle can take about as long to come back, in a virtual machine.
 constexpr auto kSpinTime = 4ms;
+constexpr Clock::duration kLongestSpin = 50ms;
 // A peer may be on this core after all, as when a neighbour keeps another busy.
 constexpr unsigned kSpinsPerYield = 128;
 constexpr auto kLateYield = 1500us;  // About the scheduler's shortest time slice.
@@ -87,7 +88,8 @@ bool SpinWait::spin() {
     return true;
   }
   const Deadline now = Clock::now();
-  if (until_ == Deadline()) until_ = now + kSpinTime + work_;
+  if (until_ == Deadline())
+    until_ = std::min(now + std::min(kSpinTime + work_, kLongestSpin), pause_);
   if (now >= until_ || !backoff_.allows_yield(now)) return is_prompt_ = false;
   sched_yield();
   if (const Deadline end = Clock::now(); end - now > kLateYield + work_) {

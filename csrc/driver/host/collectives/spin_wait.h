@@ -45,7 +45,8 @@ class YieldBackoff {
 class SpinWait {
  public:
   // `work` is how long the peers may take for what they are known to be doing.
-  SpinWait(YieldBackoff& backoff, Clock::duration work) : backoff_(backoff), work_(work) {}
+  SpinWait(YieldBackoff& backoff, Clock::duration work, Deadline pause)
+      : backoff_(backoff), work_(work), pause_(pause) {}
   ~SpinWait();
   // False when the moment is over.
   bool spin();
@@ -53,6 +54,7 @@ class SpinWait {
  private:
   YieldBackoff& backoff_;
   const Clock::duration work_;
+  const Deadline pause_;
   bool is_prompt_ = true;
   unsigned rounds_ = 0;
   Deadline until_{};

@@ -15,8 +15,6 @@ constexpr size_t kAddressesPerByte = 4;
 // On a tiny device, each stream's expandable segments still need some.
 constexpr size_t kSpareAddresses = 1 << 30;
 
-// Moving a granule costs a copy of it, which a buffer that is sent only once would not repay.
-constexpr uint8_t kUsesBeforeCollapse = 2;
 constexpr int kCollapse = 25;  // MADV_COLLAPSE, of Linux 6.1. Older headers lack it.
 
 constexpr const char* kLabel = "torch_npu-device";
@@ -102,7 +100,7 @@ void Arena::unmap(void* piece) {
     throw system_error("return device memory to the system");
   }
   for (size_t done = 0; done < found->second; done += kGranularity)
-    uses_[(found->first + done) / kGranularity] = 0;
+    uses_[(found->first + done) / kGranularity] = Use::kNever;
   mapped_ -= found->second;
   pieces_.erase(found);
 }
@@ -136,14 +134,25 @@ void Arena::close_memory(const std::string& key) {
   imports_.erase(key);  // An exporter holds nothing.
 }
 
-void Arena::note_use(const void* data, size_t bytes) {
-  if (bytes == 0) return;
-  const size_t start = offset_of(data, bytes);
-  for (size_t granule = start / kGranularity; granule * kGranularity < start + bytes; ++granule) {
-    std::atomic<uint8_t>& uses = uses_[granule];
-    if (uses.load(std::memory_order_relaxed) < kUsesBeforeCollapse && ++uses == kUsesBeforeCollapse)
-      collapse(granule * kGranularity);
-  }
+void Arena::note_use(const driver::Operation& operation) {
+  const auto for_each_granule = [&](auto visit) {
+    for (const auto* spans : {&operation.inputs, &operation.outputs}) {
+      for (const auto& [data, count] : *spans) {
+        if (count == 0) continue;
+        const size_t bytes = count * operation.dtype.size, start = offset_of(data, bytes);
+        for (size_t at = start / kGranularity; at * kGranularity < start + bytes; ++at) visit(at);
+      }
+    }
+  };
+  // Moving a granule costs a copy of it, which a buffer that is sent only once would not repay. In
+  // two passes, since a granule may hold several of the spans.
+  for_each_granule([&](size_t at) {
+    if (uses_[at] == Use::kOnce && uses_[at].exchange(Use::kAgain) == Use::kOnce)
+      collapse(at * kGranularity);
+  });
+  for_each_granule([&](size_t at) {
+    if (uses_[at] == Use::kNever) uses_[at] = Use::kOnce;
+  });
 }
 
 void Arena::collapse(size_t offset) {

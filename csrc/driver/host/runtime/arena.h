@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "driver/api/operation.h"
 #include "util/os.h"
 
 namespace npu::host {
@@ -29,9 +30,9 @@ class Arena {
   void* import_memory(const std::string& key);
   void close_memory(const std::string& key);
 
-  // For a collective's buffer. One that is used again moves to huge pages, which spare every rank
+  // A collective's buffer that is used again moves to huge pages, which spare every rank
   // that reads it most of its page faults and TLB misses.
-  void note_use(const void* data, size_t bytes);
+  void note_use(const driver::Operation& operation);
 
   size_t capacity() const { return capacity_; }
   size_t mapped() const;
@@ -42,6 +43,7 @@ class Arena {
   size_t offset_of(const void* data, size_t bytes) const;
 
  private:
+  enum class Use : uint8_t { kNever, kOnce, kAgain };
   using Extents = std::map<size_t, size_t>;  // Offset to size.
 
   // Needs the mutex. The offset of the new range.
@@ -53,7 +55,7 @@ class Arena {
   const std::shared_ptr<const Mapping> mapping_;
 
   // By granule, since it was mapped. A race only miscounts.
-  std::vector<std::atomic<uint8_t>> uses_;
+  std::vector<std::atomic<Use>> uses_;
 
   mutable std::mutex mutex_;
   Extents ranges_;
