@@ -249,8 +249,8 @@ def main() -> bool:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     parser.add_argument("--nodes", type=options.positive_int, nargs="+", default=[100, 1000])
-    parser.add_argument("--calm", type=float, default=40, help="seconds, or 0 to leave it out")
-    parser.add_argument("--slow", type=float, default=80, help="seconds, or 0 to leave it out")
+    parser.add_argument("--calm", type=float, default=80, help="seconds, or 0 to leave it out")
+    parser.add_argument("--slow", type=float, default=150, help="seconds, or 0 to leave it out")
     parser.add_argument("--no-peer", action="store_true", help="leave PyTorch's rendezvous out")
     args = parser.parse_args()
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -1,9 +1,7 @@
-"""The package as users get it: a wheel built from a git URL, run away from the checkout."""
+"""The package as users get it: installed by pip from a git URL, and run away from the checkout."""
 
 import importlib.metadata
-import os
 import shutil
-import site
 import subprocess
 import sys
 import venv
@@ -25,7 +23,7 @@ def git(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    """A new environment with the wheel installed. It borrows torch, but not this package."""
+    """A new environment, in which pip has built the package in isolation and got what it needs."""
     folder = tmp_path_factory.mktemp("packaging")
     clone = folder / "clone"
     for name in git(
@@ -37,24 +35,14 @@ def environment(tmp_path_factory):
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
         git(clone, *arguments)
 
-    tools = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    pip = [sys.executable, "-m", "pip"]
-    build = ["wheel", "--no-deps", "--no-build-isolation", "-w", folder, f"git+{clone.as_uri()}"]
-    run([*pip, *build], tools, timeout=900)
-    (wheel,) = folder.glob(f"torch_npu-{TORCH_VERSION}-*.whl")
-
-    root = folder / "environment"
-    venv.create(root)
-    packages = Path(next(root.glob("lib/python*/site-packages")))
-    for entry in Path(site.getsitepackages()[0]).iterdir():
-        if "torch_npu" not in entry.name:
-            (packages / entry.name).symlink_to(entry)
-    run([root / "bin/python", "-m", "pip", "install", "--no-deps", "--no-index", wheel])
+    venv.create(root := folder / "environment", with_pip=True)
+    run([root / "bin/python", "-m", "pip", "install", f"git+{clone.as_uri()}"], timeout=1500)
+    assert list(root.glob(f"lib/python*/site-packages/torch_npu-{TORCH_VERSION}.dist-info"))
     return root
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("cwd", [None, CHECKOUT], ids=["elsewhere", "in the checkout"])
 def test_the_wheel_autoloads_and_computes(environment, cwd):
     output = run([environment / "bin/python", "-c", PROGRAM], cwd=cwd).stdout
@@ -62,21 +50,21 @@ def test_the_wheel_autoloads_and_computes(environment, cwd):
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 def test_the_wheel_installs_the_command(environment):
     command = [environment / "bin/torch-npu", "bench", "--ranks=2", "--sizes=64", "--time-ms=1"]
     assert "all_reduce" in run(command).stdout
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 def test_the_wheel_carries_the_example_that_the_selftest_trains(environment):
     command = [environment / "bin/torch-npu", "selftest", "--ranks=2"]
     assert "training: 2 of 2 passed" in run(command).stdout
 
 
 @pytest.mark.long
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1800)
 def test_the_wheel_installs_the_launcher_and_what_cmake_needs(environment, tmp_path):
     (script := tmp_path / "hello.py").write_text("import os; print('rank', os.environ['RANK'])")
     assert "rank 0" in run([environment / "bin/torch_npu_run", script]).stdout

@@ -72,12 +72,15 @@ class Lease:
     def _keep(self) -> None:
         """An overdue renewal is not given up, since etcd may only be slow. More follow it."""
         interval, timeout = self._settings.renewal_interval, self._settings.request_timeout
+        # In a large run, hasty repeats would double the load of an etcd that is only slow.
+        first_gap = max(timeout, min(interval / 2, self._settings.ttl / 3))
+        longest_gap = max(timeout, min(interval, self._settings.ttl / 2))
         # Nodes that have started together must not all renew together.
-        due, gap = self._renewed + interval * random.SystemRandom().random(), timeout
+        due, gap = self._renewed + interval * random.SystemRandom().random(), first_gap
         known = self._renewed
         while not self._stopped.wait(max(due - time.monotonic(), 0)):
             if self._renewed > known:
-                known, gap = self._renewed, max(timeout, 2 * self._slowest)
+                known, gap = self._renewed, max(first_gap, 2 * self._slowest)
                 due = _on_a_tick(known + interval, interval)
                 continue
             sent, endpoint = time.monotonic(), self._client.endpoint
@@ -91,7 +94,7 @@ class Lease:
                 self._client.pass_over(endpoint)
                 self._note_outage(f"etcd at {endpoint} has not answered in {timeout:g} s")
                 # More requests must not add to the load that may be the cause.
-                due, gap = sent + gap, min(2 * gap, max(timeout, interval))
+                due, gap = sent + gap, min(2 * gap, longest_gap)
                 if sent < (last_chance := self.cut_off_at - timeout):
                     due = min(due, last_chance)
                 renewal.join(max(due - time.monotonic(), 0))

@@ -49,7 +49,7 @@ class Settings:
     @property
     def renewal_interval(self) -> float:
         """The time between two renewals of a lease. The nodes of a large run take turns."""
-        shared = math.floor(min(self.nodes / _RENEWALS_PER_SECOND, self.ttl * 2 / 3))
+        shared = math.floor(min(self.nodes / _RENEWALS_PER_SECOND, self.ttl * 4 / 3))
         return max(min(max(self.ttl / 10, 0.5), 2), shared)
 
     @property

@@ -74,7 +74,7 @@ def test_a_calm_node_sends_only_its_renewals_and_writes_nothing(etcd):
 @pytest.mark.parametrize("size", [1, 100, 300, 1000])
 def test_the_renewals_of_a_run_do_not_grow_with_it_and_its_lease_still_covers_ttl(size):
     settings = parse_settings("a", {}, size)
-    assert size / settings.renewal_interval <= 50
+    assert size / settings.renewal_interval <= 37
     assert 30 + settings.renewal_interval < settings.cut_off_after <= settings.lease_seconds - 3
 
 
