@@ -204,8 +204,7 @@ class Agent(LocalAgent):
 
     def _are_all_fit(self, consensus: RoundConsensus, plan: RoundPlan) -> bool:
         state = plan.state
-        excluded = set(filter(state.excludes, state.blames))
-        unfit = {node.name: _EXCLUDED for node in plan.nodes if node.name in excluded}
+        unfit = {node.name: _EXCLUDED for node in plan.nodes if state.excludes(node.name)}
         if self._preflight and not unfit and not all(node.is_checked for node in plan.nodes):
             if not plan.nodes[consensus.index].is_checked:
                 self._survivors.dismiss()  # The tests need the devices for themselves.

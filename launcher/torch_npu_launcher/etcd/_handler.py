@@ -284,8 +284,7 @@ class EtcdHandler(RendezvousHandler):
             elif state.still_working() or len(state.nodes) < self._min_nodes:
                 last_call_ends = None
                 if now >= self._join_deadline:
-                    timeout = self._timed_out(state)
-                    raise membership.no_room or timeout  # The former is why no others have come.
+                    raise self._timed_out(state)
             else:
                 last_call_ends = last_call_ends or min(now + self._last_call, self._join_deadline)
                 # Where one newcomer has come, more may follow. A mere restart waits for nobody.
@@ -331,7 +330,7 @@ class EtcdHandler(RendezvousHandler):
         """None leaves the choice to PyTorch."""
         return self._local_addr, None
 
-    def _timed_out(self, state: State) -> RendezvousTimeoutError:
+    def _timed_out(self, state: State) -> RendezvousTimeoutError | EtcdFullError:
         if working := state.still_working():
             cause, nodes = "these have not stopped their workers", working
         else:
@@ -344,8 +343,8 @@ class EtcdHandler(RendezvousHandler):
             f"The run {self._run_id!r} has found no round in join_timeout={self._join_timeout:g} "
             f"s; {cause}: {names}"
         )
-        self._leave("it has waited too long for a round")
-        return error
+        # If etcd is full, that is why no others have come.
+        return self._leave("it has waited too long for a round") or error
 
     def _leave_after_success(self, store: _RoundStore, counter: str) -> None:
         try:
@@ -360,7 +359,8 @@ class EtcdHandler(RendezvousHandler):
         if os.getpid() == pid:
             self._leave("its agent was stopped")
 
-    def _leave(self, reason: str, succeeded_in: int = 0) -> None:
+    def _leave(self, reason: str, succeeded_in: int = 0) -> EtcdFullError | None:
         was_in, self._left = not self._left, True
         if was_in and self._membership:
-            self._membership.leave(bounded_text(reason), succeeded_in)
+            return self._membership.leave(bounded_text(reason), succeeded_in)
+        return None

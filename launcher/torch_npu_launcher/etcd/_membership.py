@@ -5,7 +5,7 @@ import random
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -94,7 +94,6 @@ class Membership:
         self._fatal: Exception | None = None
         self._lock = threading.Lock()
         self._has_left = False
-        self.no_room: EtcdFullError | None = None  # If it could not record why it left.
         self._listing: Listing | None = None  # From the latest renewal, until it is checked.
         self._claim_at = math.inf
         self._needs_attention = threading.Event()
@@ -205,10 +204,7 @@ class Membership:
         departures = (f"left/{node}" for node in seen.departures)
         stale = [key for key in departures if seen.modified[key] < seen.modified.get("round", 0)]
         # With the round, so that one event tells each node of both.
-        spares = seen.nodes.keys() - proposal.members
-        summary = Summary(
-            proposal.generation, newcomer=seen.nodes[min(spares)].name if spares else ""
-        )
+        summary = Summary(proposal.generation, newcomer=replace(seen, round=proposal).newcomer)
         self._client.transact(
             self.cut_off_at,
             when=[self._unchanged(seen, "round"), absent(one(self.folder + "outcome"))],
@@ -250,8 +246,12 @@ class Membership:
         )
         return outcome if reply.succeeded else decode(Outcome, reply.entries[key])
 
-    def leave(self, reason: str, succeeded_in: int = 0) -> None:
-        """Records why this node goes, and revokes its lease. An outage is only a warning."""
+    def leave(self, reason: str, succeeded_in: int = 0) -> EtcdFullError | None:
+        """Records why this node goes, and revokes its lease. An outage is only a warning.
+
+        Returns the error of an etcd that had no room for the record.
+        """
+        no_room = None
         has_finished = self.state.outcome is not None
         self._has_left = True
         self._stop()
@@ -268,10 +268,11 @@ class Membership:
                         deadline, [put(f"{self.folder}left/{self.id}", departure, self.run_lease)]
                     )
                 except EtcdFullError as error:  # It still takes a revocation.
-                    self.no_room = error
+                    no_room = error
             self._client.revoke(self._lease.number, deadline)
         except EtcdError as error:
             log.warning("The others will miss this node only when its lease runs out. %s", error)
+        return no_room
 
     def _join(self, deadline: float) -> tuple[Sequence[Message], Reply]:
         pointer = self._spec.id_folder + "run"

@@ -61,10 +61,11 @@ class TimedLoop:
 
         self.repeat(_SETTLING_CALLS)
         self.iterations = 1
-        # The better of two, since one delay would end this early.
-        while (
-            latency := min(self.seconds_per_call() for _ in range(2))
-        ) * self.iterations < seconds / 8:
+        while True:
+            # The better of two, since one delay would end this early.
+            latency = min(self.seconds_per_call() for _ in range(2))
+            if latency * self.iterations >= seconds / 8:
+                break
             self.iterations *= 4
         self.iterations = max(_MIN_ITERATIONS, round(seconds / latency))
 

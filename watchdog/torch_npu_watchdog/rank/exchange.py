@@ -10,7 +10,7 @@ keys that have changed. The keys of a rank that gives up stay, so that no other 
 """
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -151,14 +151,17 @@ class Exchange:
         values: list[_T] = []
         while True:
             if (is_expected and self._waiter.has_seen_keys) or self._store.has(*keys):
-                for key in keys[len(values) :]:
-                    if (value := self._store.unsealed(key, self._store.raw(key), kind)) is None:
-                        break
-                    values.append(value)
-                else:
-                    return values
+                values += self._read_until_unusable(keys[len(values) :], kind)
+            if len(values) == len(keys):
+                return values
             yield None if is_expected else keys
             is_expected = True
+
+    def _read_until_unusable(self, keys: list[str], kind: type[_T]) -> Iterator[_T]:
+        for key in keys:
+            if (value := self._store.unsealed(key, self._store.raw(key), kind)) is None:
+                return
+            yield value
 
     def _report_to(self, parent: Greeting) -> None:
         self._withdraw_report()
